@@ -1,0 +1,1 @@
+"""The CPU backend: Numba kernels, compiled for the host they run on."""
