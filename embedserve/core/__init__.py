@@ -1,0 +1,1 @@
+"""Definitions, errors, input checks and the key hash. NumPy only."""

@@ -1,0 +1,116 @@
+"""All table definitions, as one versioned value. Each change returns the next catalog."""
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+from embedserve.core.definition import Projection, TableDefinition
+from embedserve.core.dtypes import Array
+from embedserve.core.errors import (
+    AlreadyExists,
+    NotFound,
+    ResourceExhausted,
+    StaleTable,
+    Unavailable,
+)
+from embedserve.core.limits import MAX_PROJECTIONS, MAX_TABLES
+
+FIXED_SETTINGS = ("dim", "dtype", "key_limit", "initializer")
+
+# Projections' matrices, by table id and projection name.
+Matrices: TypeAlias = dict[tuple[int, str], Array]
+
+
+class TableRef(NamedTuple):
+    """How a request names a table: by id if it has one, and at one version if it has one."""
+
+    name: str = ""
+    id: int = 0
+    version: int = 0
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """Tables and projections take their versions from `version`, and ids from `last_id`."""
+
+    version: int = 0
+    tables: tuple[TableDefinition, ...] = ()
+    last_id: int = 0
+
+    @cached_property
+    def by_id(self) -> dict[int, TableDefinition]:
+        return {table.id: table for table in self.tables}
+
+    @cached_property
+    def by_name(self) -> dict[str, TableDefinition]:
+        return {table.name: table for table in self.tables}
+
+    def resolve(self, ref: TableRef) -> TableDefinition:
+        table = self.by_id.get(ref.id) if ref.id else self.by_name.get(ref.name)
+        if table is None:
+            if ref.id and ref.name in self.by_name:
+                raise NotFound(f"table {ref.name!r} was dropped; a new table has its name")
+            raise NotFound(f"there is no table {ref.name or ref.id!r}")
+        if 0 < ref.version < table.version:
+            raise StaleTable(f"{table} is at version {table.version}, not {ref.version}")
+        if ref.version > table.version:
+            raise Unavailable(f"version {ref.version} of {table} has not arrived here yet")
+        return table
+
+    def create(self, table: TableDefinition) -> "Catalog":
+        if table.name in self.by_name:
+            raise AlreadyExists(f"{table} already exists")
+        return self._with([replace(table, id=self.last_id + 1)])
+
+    def alter(self, table: TableDefinition, **changes: Any) -> "Catalog":
+        return self._with([replace(table, **changes)])
+
+    def drop(self, table: TableDefinition) -> "Catalog":
+        return self._with([], dropped=[table.id])
+
+    def set_projection(self, table: TableDefinition, name: str, dim: int) -> "Catalog":
+        others = [projection for projection in table.projections if projection.name != name]
+        if len(others) >= MAX_PROJECTIONS:
+            raise ResourceExhausted(f"{table} has {MAX_PROJECTIONS} projections, the limit")
+        return self.alter(table, projections=(*others, Projection(name, dim, self.version + 1)))
+
+    def drop_projection(self, table: TableDefinition, name: str) -> "Catalog":
+        dropped = table.projection(name)
+        return self.alter(table, projections=tuple(p for p in table.projections if p != dropped))
+
+    def restore(self, saved: Iterable[TableDefinition]) -> "Catalog":
+        """Put `saved` definitions in the place of their namesakes.
+
+        A table that is still the one saved keeps its id, so that readers' handles go on working.
+        """
+        version, last_id = self.version + 1, self.last_id
+        restored, dropped = [], []
+        for table in saved:
+            present = self.by_name.get(table.name)
+            if present is None or present.id != table.id or differences(present, table):
+                dropped += [present.id] if present else []
+                last_id += 1
+                table = replace(table, id=last_id)
+            projections = tuple(replace(p, version=version) for p in table.projections)
+            restored.append(replace(table, restored_version=version, projections=projections))
+        return self._with(restored, dropped)
+
+    def _with(self, changed: Iterable[TableDefinition], dropped: Container[int] = ()) -> "Catalog":
+        version = self.version + 1
+        tables = {table.id: table for table in self.tables if table.id not in dropped}
+        tables |= {table.id: replace(table, version=version) for table in changed}
+        if len(tables) > MAX_TABLES:
+            raise ResourceExhausted(f"the server has {MAX_TABLES} tables, the limit")
+        return Catalog(version, tuple(tables.values()), max([self.last_id, *tables]))
+
+
+def differences(
+    present: TableDefinition, wanted: TableDefinition, settings: Iterable[str] = FIXED_SETTINGS
+) -> list[str]:
+    """In words, where `present` departs from `wanted`."""
+    return [
+        f"{setting} is {getattr(present, setting)}, not {getattr(wanted, setting)}"
+        for setting in settings
+        if getattr(present, setting) != getattr(wanted, setting)
+    ]

@@ -1,0 +1,148 @@
+"""The one place where users' arrays, tensors and lists become NumPy arrays of known types."""
+
+import operator
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from embedserve.core.definition import TableDefinition
+from embedserve.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT32, Array, DType, Keys
+from embedserve.core.errors import InvalidArgument
+
+# The smallest magnitudes that round to infinity in each type.
+_OVERFLOWS_AT = {FLOAT32: np.inf, FLOAT16: 65520.0, BFLOAT16: 2.0**128 - 2.0**119}
+
+
+def as_keys(table: TableDefinition, given: Any) -> Keys:
+    """Contiguous int64 keys in the shape given. Unsigned keys keep their bits."""
+    array = _as_array(table, "keys", given)
+    if array.dtype.kind in "iu" or array.size == 0:
+        keys = np.asarray(array, np.int64, order="C")
+    elif isinstance(given, list | tuple | int) or array.dtype == object:
+        keys = _exact_keys(table, given)  # NumPy makes float64 of [1, 2**63 + 1]
+    else:
+        raise InvalidArgument(f"{table}: keys must be integers; got {array.dtype}")
+    if table.key_limit is not None and keys.size:
+        unsigned, limit = keys.view(np.uint64), np.uint64(table.key_limit)
+        if unsigned.max() >= limit:
+            place = _first(table, "keys", np.asarray(given, object), unsigned >= limit)
+            raise InvalidArgument(f"{place}; expected a key in [0, {table.key_limit})")
+    return keys
+
+
+def as_columns(table: TableDefinition, given: Any, shape: tuple[int, ...]) -> Array:
+    columns = _as_shape(table, "columns", _as_array(table, "columns", given), shape)
+    return _as_int32(table, "columns", columns, 0, table.dim - 1)
+
+
+def as_values(
+    table: TableDefinition,
+    given: Any,
+    shape: tuple[int, ...] | None,
+    *,
+    stored: bool,
+    what: str = "values",
+) -> Array:
+    """Contiguous, finite values: int32 for an int32 table, else any of the three float types.
+
+    `stored` values are kept as they are, so they must be finite in the table's type too.
+    """
+    array = _as_array(table, what, given)
+    if shape is not None:
+        array = _as_shape(table, what, array, shape)
+    if table.dtype == "int32":
+        return _as_int32(table, what, array, -(2**31), 2**31 - 1)
+    if array.dtype in FLOATS:
+        values = np.asarray(array, order="C")
+    elif array.dtype.kind in "iuf":
+        with np.errstate(over="ignore"):
+            values = np.asarray(array, FLOAT32, order="C")
+    else:
+        raise InvalidArgument(f"{table}: {what} must be numbers; got {array.dtype}")
+    _check_finite(table, what, values, array, table.numpy_dtype if stored else FLOAT32)
+    return values
+
+
+def _as_array(table: TableDefinition, what: str, given: Any) -> Array:
+    if type(given) is np.ndarray:
+        return given
+    torch = sys.modules.get("torch")  # whoever passes a tensor has imported torch already
+    try:
+        if torch is None or not isinstance(given, torch.Tensor):
+            return np.asarray(given)
+        tensor = given.detach().cpu()
+        if tensor.dtype == torch.bfloat16:  # NumPy and torch share it only as 16 bits
+            return np.asarray(tensor.view(torch.int16).numpy()).view(BFLOAT16)
+        return np.asarray(tensor.numpy(force=True))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgument(f"{table}: {what} must be a dense array: {error}") from None
+
+
+def _as_shape(table: TableDefinition, what: str, array: Array, shape: tuple[int, ...]) -> Array:
+    if array.shape == shape:
+        return array
+    if array.shape == (0,) and 0 in shape:  # an empty list has no width to get wrong
+        return array.reshape(shape)
+    raise InvalidArgument(f"{table}: {what} have shape {array.shape}; expected {shape}")
+
+
+def _exact_keys(table: TableDefinition, given: Any) -> Keys:
+    objects = np.asarray(given, object)
+    bits = np.asarray(np.frompyfunc(_key_bits, 1, 1)(objects), object)
+    if (bits < 0).any():
+        raise InvalidArgument(
+            f"{_first(table, 'keys', objects, bits < 0)}; expected a 64-bit integer"
+        )
+    return bits.astype(np.uint64).view(np.int64)
+
+
+def _key_bits(key: Any) -> int:
+    """The key as an unsigned integer, or -1 if it is none."""
+    try:
+        value = operator.index(key)
+    except TypeError:
+        return -1
+    return value % 2**64 if -(2**63) <= value < 2**64 and not isinstance(key, bool) else -1
+
+
+def _as_int32(table: TableDefinition, what: str, array: Array, low: int, high: int) -> Array:
+    if array.size:
+        if array.dtype.kind not in "iu":
+            raise InvalidArgument(f"{table}: {what} must be integers; got {array.dtype}")
+        bounds = np.iinfo(array.dtype)
+        too_low = bounds.min < low and int(array.min()) < low
+        if too_low or (bounds.max > high and int(array.max()) > high):
+            place = _first(table, what, array, (array < low) | (array > high))
+            raise InvalidArgument(f"{place}; expected an integer from {low} to {high}")
+    return np.asarray(array, INT32, order="C")
+
+
+def _check_finite(
+    table: TableDefinition, what: str, values: Array, given: Array, kept_as: DType
+) -> None:
+    # Floats of one sign sort as their bits do, NaN last. So two integer maxima, one for each sign,
+    # find every bad value without a temporary array, and as fast for the half types.
+    if not values.size:
+        return
+    signed, unsigned, bound, sign = _finite_bits(values.dtype, kept_as)
+    bits = values.view(unsigned)
+    if values.view(signed).max() >= bound or bits.max() >= bound + sign:
+        place = _first(table, what, given, bits & (sign - 1) >= bound)
+        raise InvalidArgument(f"{place}; expected a number that is finite in {kept_as}")
+
+
+@cache
+def _finite_bits(dtype: DType, kept_as: DType) -> tuple[DType, DType, int, int]:
+    signed, unsigned = np.dtype(f"i{dtype.itemsize}"), np.dtype(f"u{dtype.itemsize}")
+    with np.errstate(over="ignore"):
+        bound = np.array(_OVERFLOWS_AT[kept_as], FLOAT32).astype(dtype)
+    return signed, unsigned, int(bound.view(unsigned)), 1 << (8 * dtype.itemsize - 1)
+
+
+def _first(table: TableDefinition, what: str, array: Array, bad: Any) -> str:
+    """Name the first bad element, as in "table 'items': values[3, 0] is nan"."""
+    index = np.unravel_index(np.argmax(bad), array.shape)
+    place = f"[{', '.join(map(str, index))}]" if index else ""
+    return f"{table}: {what}{place} is {array[index]!s:.80}"

@@ -1,0 +1,27 @@
+"""The bound on every size and queue. docs/guarantees.md lists them for users."""
+
+KIB = 1024
+MIB = 1024 * KIB
+
+MAX_DIM = 16_384
+MAX_NAME_BYTES = 255
+MAX_TABLES = 1_024
+MAX_PROJECTIONS = 16
+MAX_MATRIX_BYTES = 64 * MIB
+MAX_SHARDS = 1_024
+MAX_ROWS_A_SHARD = 2**32 - 2
+
+# Room for a 256 MiB batch of one key, which cannot be split.
+MAX_MESSAGE_BYTES = 288 * MIB
+MAX_REPLY_BYTES = 256 * MIB
+MAX_BATCHES_A_MESSAGE = 4_096
+# Clients split pushes near this size, so that no one message holds a shard for long.
+PART_BYTES = 4 * MIB
+# Under the 4 MiB that other languages' clients accept by default, with room for the framing.
+STREAMED_REPLY_BYTES = 3 * MIB + 512 * KIB
+
+MAX_REMEMBERED_WRITERS = 65_536
+MAX_GROUPS = 256
+MAX_WORLD_SIZE = 4_096
+MAX_STEPS_AHEAD = 64
+MAX_WAITING_BYTES = 1_024 * MIB

@@ -1,0 +1,54 @@
+"""What the server says about itself."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ShardAddress:
+    """An empty `host` is the gateway's. `instance` names one run of the shard."""
+
+    host: str
+    port: int
+    instance: str
+    up: bool
+
+
+@dataclass(frozen=True)
+class ShardStatus:
+    id: int
+    up: bool
+    pid: int
+    node: str
+    device: str
+    rows: int
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Status:
+    version: str
+    shards: list[ShardStatus]
+    tables: int
+    deterministic: bool
+
+
+@dataclass(frozen=True)
+class GroupStatus:
+    """`next_steps` is by rank. The others' batches are waiting for the `missing` ranks."""
+
+    name: str
+    world_size: int
+    next_steps: list[int]
+    left: list[int]
+    missing: list[int]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A named snapshot. `path` is its folder, relative to the data directory."""
+
+    name: str
+    created_ms: int
+    tables: list[str]
+    size_bytes: int
+    path: str

@@ -1,0 +1,38 @@
+"""Checks of single arguments: names, counts and numbers."""
+
+from numbers import Integral, Real
+
+import numpy as np
+
+from embedserve.core.errors import InvalidArgument
+from embedserve.core.limits import MAX_NAME_BYTES
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def as_name(value: object, what: str) -> str:
+    if not (
+        isinstance(value, str) and value.isprintable() and 0 < len(value.encode()) <= MAX_NAME_BYTES
+    ):
+        raise InvalidArgument(
+            f"{what} must be 1 to {MAX_NAME_BYTES} bytes of printable text; got {value!r:.80}"
+        )
+    return value
+
+
+def as_integer(value: object, what: str, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise InvalidArgument(f"{what} must be an integer from {low} to {high}; got {value!r:.80}")
+    return int(value)
+
+
+def as_number(value: object, what: str) -> float:
+    if not isinstance(value, float | Real) or not -FLOAT32_MAX <= value <= FLOAT32_MAX:  # type: ignore[operator]
+        raise InvalidArgument(f"{what} must be a number, finite in float32; got {value!r:.80}")
+    return float(value)
+
+
+def as_flag(value: object, what: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidArgument(f"{what} must be True or False; got {value!r:.80}")
+    return bool(value)

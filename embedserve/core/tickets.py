@@ -1,0 +1,77 @@
+"""Who sent a push and in what order. rows.proto explains each field."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from embedserve.core.definition import TableDefinition
+from embedserve.core.errors import InvalidArgument
+from embedserve.core.limits import MAX_WORLD_SIZE
+from embedserve.core.scalars import as_integer, as_name
+from embedserve.core.updates import Update
+
+WRITER_BYTES = 16
+
+Action: TypeAlias = Literal["join", "step", "leave"]
+
+
+@dataclass(frozen=True, slots=True)
+class Membership:
+    table: TableDefinition
+    group: str
+    rank: int
+    world_size: int
+    action: Action
+    step: int
+    start_step: int
+
+    def __post_init__(self) -> None:
+        as_name(self.group, f"{self.table}: a group's name")
+        as_integer(self.world_size, f"{self.table}: world_size", 1, MAX_WORLD_SIZE)
+        as_integer(self.rank, f"{self.table}: rank", 0, self.world_size - 1)
+        as_integer(self.start_step, f"{self.table}: start_step", 0, 2**62)
+        as_integer(self.step, f"{self.table}: step", self.start_step, 2**63 - 1)
+
+    def __str__(self) -> str:
+        return f"{self.table}: rank {self.rank} of group {self.group!r}"
+
+
+@dataclass(slots=True)
+class Ticket:
+    writer: bytes
+    sequence: int
+    part: int = 0
+    last_part: bool = True
+    pipelined: bool = False
+    follows_unacknowledged: bool = False
+    retry: bool = False
+    first_sent_ms: int = 0
+    membership: Membership | None = None
+
+
+@dataclass(slots=True)
+class Push:
+    """One message's updates. A shard applies all of its share of them or none."""
+
+    updates: list[Update]
+    ticket: Ticket | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(update.size_bytes for update in self.updates)
+
+    def check(self) -> None:
+        """Refuse a ticket that contradicts itself or the updates."""
+        ticket = self.ticket
+        if ticket is None:
+            return
+        if len(ticket.writer) != WRITER_BYTES or not ticket.sequence or not ticket.first_sent_ms:
+            raise InvalidArgument(
+                f"a ticket needs a writer of {WRITER_BYTES} bytes, a sequence and first_sent_ms"
+            )
+        member = ticket.membership
+        if not ticket.pipelined and (member or ticket.follows_unacknowledged):
+            raise InvalidArgument("a ticket must be pipelined to follow others or join a group")
+        if member and any(
+            member.action != "step" or update.table.id != member.table.id for update in self.updates
+        ):
+            raise InvalidArgument(f"{member}: only a step has updates, and only for this table")

@@ -1,0 +1,120 @@
+"""A checked batch of changes to one table."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from embedserve.core.definition import TableDefinition
+from embedserve.core.dtypes import Array, Keys, Positions
+from embedserve.core.errors import InvalidArgument
+from embedserve.core.inputs import as_columns, as_keys, as_values
+from embedserve.core.limits import MAX_DIM, MAX_MATRIX_BYTES
+from embedserve.core.scalars import as_integer, as_number
+
+
+class Operation(StrEnum):
+    ADD = "add"
+    SET = "set"
+    DELETE = "delete"
+    MUL = "mul"
+    MIN = "min"
+    MAX = "max"
+    MEAN = "mean"
+    ADD_ELEMENTS = "add_elements"
+    SET_ELEMENTS = "set_elements"
+    TRANSFORM = "transform"
+
+
+REDUCTIONS = (Operation.MUL, Operation.MIN, Operation.MAX, Operation.MEAN)
+ON_ELEMENTS = (Operation.ADD_ELEMENTS, Operation.SET_ELEMENTS)
+_SCALED = (Operation.ADD, Operation.ADD_ELEMENTS)
+_OVERWRITING = (Operation.SET, Operation.SET_ELEMENTS)
+
+
+@dataclass(slots=True)
+class Update:
+    """`keys` is (n,). `values` is (n, dim), or (n,) beside `columns`. A transform has `matrix`."""
+
+    table: TableDefinition
+    operation: Operation
+    keys: Keys
+    values: Array | None = None
+    columns: Array | None = None
+    matrix: Array | None = None
+    alpha: float = 1
+
+    @property
+    def size_bytes(self) -> int:
+        arrays = (self.keys, self.values, self.columns, self.matrix)
+        return sum(array.nbytes for array in arrays if array is not None)
+
+    def take(self, positions: Positions) -> "Update":
+        """The update of the keys at `positions` alone."""
+        return Update(
+            self.table,
+            self.operation,
+            self.keys.take(positions),
+            None if self.values is None else self.values.take(positions, axis=0),
+            None if self.columns is None else self.columns.take(positions),
+            self.matrix,
+            self.alpha,
+        )
+
+
+def checked_update(
+    table: TableDefinition,
+    operation: Operation,
+    keys: Any,
+    values: Any = None,
+    *,
+    columns: Any = None,
+    alpha: Any = 1,
+) -> Update:
+    """Build an update from users' input, or say what is wrong with it. Arrays may be shared."""
+    keys = as_keys(table, keys)
+    update = Update(table, operation, keys.reshape(-1), alpha=_as_alpha(table, operation, alpha))
+    if operation is Operation.MEAN and table.dtype == "int32":
+        raise InvalidArgument(f"{table}: an int32 table has no mean")
+    if columns is not None and operation not in ON_ELEMENTS:
+        raise InvalidArgument(f"{table}: {operation} takes no columns")
+    stored = operation in _OVERWRITING
+    if operation is Operation.DELETE:
+        if values is not None:
+            raise InvalidArgument(f"{table}: delete takes no values")
+    elif operation is Operation.TRANSFORM:
+        update.matrix = as_matrix(table, values, square=True)
+    elif operation in ON_ELEMENTS:
+        update.columns = as_columns(table, columns, keys.shape).reshape(-1)
+        update.values = as_values(table, values, keys.shape, stored=stored).reshape(-1)
+    else:
+        rows = as_values(table, values, (*keys.shape, table.dim), stored=stored)
+        update.values = rows.reshape(-1, table.dim)
+    return update
+
+
+def as_matrix(table: TableDefinition, given: Any, *, square: bool = False) -> Array:
+    """A (dim, n) matrix, rounded to the table's type."""
+    if table.dtype == "int32":
+        raise InvalidArgument(f"{table}: an int32 table cannot be multiplied by a matrix")
+    matrix = as_values(table, given, None, stored=True, what="matrix")
+    widths = range(table.dim, table.dim + 1) if square else range(1, MAX_DIM + 1)
+    if matrix.ndim != 2 or matrix.shape[0] != table.dim or matrix.shape[1] not in widths:
+        width = table.dim if square else f"1 to {MAX_DIM}"
+        raise InvalidArgument(
+            f"{table}: the matrix has shape {matrix.shape}; expected ({table.dim}, {width})"
+        )
+    if matrix.size * table.numpy_dtype.itemsize > MAX_MATRIX_BYTES:
+        raise InvalidArgument(f"{table}: the matrix is over the limit of {MAX_MATRIX_BYTES} bytes")
+    return matrix.astype(table.numpy_dtype, copy=False)
+
+
+def _as_alpha(table: TableDefinition, operation: Operation, given: Any) -> float:
+    if type(given) is int and given == 1:
+        return 1
+    alpha = as_number(given, f"{table}: alpha")
+    if alpha != 1 and operation not in _SCALED:
+        raise InvalidArgument(f"{table}: {operation} takes no alpha")
+    if table.dtype == "int32":
+        whole = int(alpha) if alpha.is_integer() else alpha
+        return as_integer(whole, f"{table}: alpha", -(2**31), 2**31 - 1)
+    return alpha

@@ -1,0 +1,105 @@
+"""All that one shard knows. Live requests and log replay change it through the same `apply`."""
+
+from collections import Counter
+
+from embedserve.core.catalog import Catalog, Matrices
+from embedserve.core.definition import TableDefinition
+from embedserve.core.errors import DataLoss
+from embedserve.core.updates import Operation
+from embedserve.table.changes import Change, Commit, DropGroup, Install
+from embedserve.table.device import Device
+from embedserve.table.groups import Groups
+from embedserve.table.ledger import Ledger
+from embedserve.table.meter import Meter
+from embedserve.table.table import Table
+
+
+class Store:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.meter = Meter()
+        self.catalog = Catalog()
+        self.tables: dict[int, Table] = {}
+        self.ledger = Ledger()
+        self.groups = Groups()
+        # Ids of the tables whose rows went with an earlier run of an in-memory shard.
+        self.lost: set[int] = set()
+        # By id, the tables that an install will put in place for the definitions it restores.
+        self.restored: dict[int, Table] = {}
+
+    def table(self, definition: TableDefinition) -> Table:
+        if definition.id in self.lost:
+            raise DataLoss(
+                f"{definition} lost rows when an in-memory shard restarted; drop it and start anew"
+            )
+        return self.tables[definition.id]
+
+    def measure_with(self, meter: Meter) -> None:
+        self.meter = meter
+        for table in self.tables.values():
+            table.meter = meter
+
+    def matrices(self, since_version: int = 0) -> Matrices:
+        return {
+            (table.id, projection.name): self.tables[table.id].matrix(projection)
+            for table in self.catalog.tables
+            for projection in table.projections
+            if projection.version > since_version
+        }
+
+    def restores(self, catalog: Catalog) -> list[TableDefinition]:
+        """The tables of a later catalog whose rows must be in `restored` before it is installed."""
+        return [t for t in catalog.tables if t.restored_version > self.catalog.version]
+
+    def prepare(self, change: Change) -> None:
+        """Take the memory that `change` needs, so that once it is logged it can be applied."""
+        if isinstance(change, Commit):
+            new_keys: Counter[int] = Counter()
+            for update in change.updates:
+                table = self.table(update.table)
+                if update.operation is not Operation.DELETE:
+                    new_keys[update.table.id] += len(update.keys)
+                    table.reserve(new_keys[update.table.id])
+        elif isinstance(change, Install):
+            self._prepare_tables(change)
+
+    def apply(self, change: Change) -> None:
+        match change:
+            case Commit():
+                for update in change.updates:
+                    self.tables[update.table.id].apply(update)
+                for ticket in change.tickets:
+                    self.ledger.record(ticket)
+                for member in change.members:
+                    self.groups.record(member)
+            case Install():
+                self._install(change)
+            case DropGroup():
+                self.groups.pop(change.key, None)
+
+    def check_integrity(self) -> None:
+        if {id_: table.definition for id_, table in self.tables.items()} != self.catalog.by_id:
+            raise AssertionError("the tables are not those of the catalog")
+        for table in self.tables.values():
+            table.check_integrity()
+
+    def _prepare_tables(self, install: Install) -> dict[int, Table]:
+        tables = self.tables | {t.id: self.restored[t.id] for t in self.restores(install.catalog)}
+        for definition in install.catalog.tables:
+            if definition.id not in tables:
+                tables[definition.id] = Table(definition, self.device)
+            for projection in definition.projections:
+                if projection.version > self.catalog.version:
+                    matrix = install.matrices[definition.id, projection.name]
+                    tables[definition.id].prepare(projection, matrix)
+        return {id_: tables[id_] for id_ in install.catalog.by_id}
+
+    def _install(self, install: Install) -> None:
+        tables = self._prepare_tables(install)
+        for definition in install.catalog.tables:
+            tables[definition.id].redefine(definition)
+        kept = {id_ for id_, table in tables.items() if self.tables.get(id_) is table}
+        self.groups = Groups({k: group for k, group in self.groups.items() if k.table_id in kept})
+        self.lost &= kept
+        self.catalog, self.tables, self.restored = install.catalog, tables, {}
+        self.measure_with(self.meter)
