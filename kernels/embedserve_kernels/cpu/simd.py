@@ -1,0 +1,139 @@
+"""Vectors of float32 or int32 as values in kernels.
+
+A vector has any constant number of lanes; LLVM splits it into the host's registers, so one kernel
+serves SSE, AVX2, AVX-512 and NEON. `+`, `*` and `/` round every result and are never fused.
+"""
+
+import operator
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import models, register_model
+
+from embedserve_kernels.cpu.formats import F32, Format, magnitude_bits
+from embedserve_kernels.cpu.intrinsics import (
+    I32,
+    I64,
+    CompileTimeType,
+    call_llvm,
+    pointer,
+    primitive,
+)
+
+Vector: TypeAlias = Any
+
+
+class _VectorType(CompileTimeType):
+    def __init__(self, lanes: int, is_float: bool) -> None:
+        self.lanes, self.is_float = lanes, is_float
+        super().__init__(f"{'float' if is_float else 'int'}32x{lanes}")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _VectorType) -> None:
+        super().__init__(manager, kind, ir.VectorType(F32 if kind.is_float else I32, kind.lanes))
+
+
+def _new_vector(form: Format, _source: Any, lanes: Any) -> _VectorType | None:
+    known = isinstance(lanes, types.IntegerLiteral)
+    return _VectorType(lanes.literal_value, form.is_float) if known else None
+
+
+def _same_vector(first: Any, *others: Any) -> _VectorType | None:
+    alike = isinstance(first, _VectorType) and all(other == first for other in others)
+    return first if alike else None
+
+
+def _is_float(vector: Any) -> bool:
+    return bool(vector.type.element == F32)
+
+
+def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.VectorType(scalar.type, lanes)(ir.Undefined), scalar, I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None))
+
+
+@primitive(types.int64)
+def size_of(builder: Any, form: Format) -> Any:
+    return I64(form.size_bytes)
+
+
+@primitive(_new_vector)
+def load(builder: Any, form: Format, address: Any, lanes: Any) -> Vector:
+    """Consecutive elements, widened to 32 bits."""
+    stored = ir.VectorType(form.stored, lanes.constant)
+    return form.widen(builder, builder.load(pointer(builder, address, stored), align=1))
+
+
+@primitive(_new_vector)
+def load_one(builder: Any, form: Format, address: Any, lanes: Any) -> Vector:
+    """One element in every lane."""
+    stored = builder.load(pointer(builder, address, form.stored), align=1)
+    return form.widen(builder, _broadcast(builder, stored, lanes.constant))
+
+
+@primitive(_new_vector)
+def splat(builder: Any, form: Format, number: Any, lanes: Any) -> Vector:
+    """A float64 in every lane, as float32 or int32."""
+    scalar = builder.fptrunc(number, F32) if form.is_float else builder.fptosi(number, I32)
+    return _broadcast(builder, scalar, lanes.constant)
+
+
+@primitive(types.void)
+def store(builder: Any, form: Format, address: Any, vector: Vector) -> None:
+    """Consecutive elements, rounded to nearest even."""
+    stored = form.narrow(builder, vector)
+    builder.store(stored, pointer(builder, address, stored.type), align=1)
+
+
+@primitive(types.boolean)
+def overflows(builder: Any, form: Format, vector: Vector) -> Any:
+    """Whether any lane would be stored as a NaN or an infinity."""
+    if not form.is_float:
+        return cgutils.false_bit
+    sizes = magnitude_bits(builder, vector)
+    name = f"llvm.vector.reduce.or.v{vector.type.count}i1"
+    beyond = builder.icmp_signed(">=", sizes, sizes.type(form.overflow_bits))
+    return call_llvm(builder, name, ir.IntType(1), beyond)
+
+
+@primitive(_same_vector, operator.add)
+def _add(builder: Any, left: Vector, right: Vector) -> Vector:
+    return builder.fadd(left, right) if _is_float(left) else builder.add(left, right)
+
+
+@primitive(_same_vector, operator.mul)
+def _multiply(builder: Any, left: Vector, right: Vector) -> Vector:
+    return builder.fmul(left, right) if _is_float(left) else builder.mul(left, right)
+
+
+@primitive(_same_vector, operator.truediv)
+def _divide(builder: Any, left: Vector, right: Vector) -> Vector:
+    return builder.fdiv(left, right) if _is_float(left) else builder.sdiv(left, right)
+
+
+@primitive(_same_vector)
+def multiply_add(builder: Any, left: Vector, right: Vector, total: Vector) -> Vector:
+    """`left * right + total`, fused where the CPU can."""
+    return call_llvm(builder, f"llvm.fmuladd.v{left.type.count}f32", left.type, left, right, total)
+
+
+@primitive(_same_vector)
+def minimum(builder: Any, earlier: Vector, later: Vector) -> Vector:
+    return _choose(builder, "<", earlier, later)
+
+
+@primitive(_same_vector)
+def maximum(builder: Any, earlier: Vector, later: Vector) -> Vector:
+    return _choose(builder, ">", earlier, later)
+
+
+def _choose(builder: Any, better: str, earlier: Vector, later: Vector) -> Vector:
+    """A NaN wins; a tie, such as 0.0 against -0.0, goes to `earlier`."""
+    if not _is_float(earlier):
+        return builder.select(builder.icmp_signed(better, later, earlier), later, earlier)
+    is_nan = builder.fcmp_unordered("uno", later, later)
+    wins = builder.or_(builder.fcmp_ordered(better, later, earlier), is_nan)
+    return builder.select(wins, later, earlier)

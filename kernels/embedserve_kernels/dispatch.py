@@ -1,0 +1,25 @@
+"""Which backend serves a device."""
+
+import functools
+
+import torch
+
+from embedserve_kernels.backend import Backend
+
+
+def backend_for(device: torch.device) -> Backend:
+    """The backend for tensors on `device`. Its compiler is imported only now."""
+    return _backend_of_type(device.type)
+
+
+@functools.cache
+def _backend_of_type(device_type: str) -> Backend:
+    if device_type == "cpu":
+        from embedserve_kernels.cpu import CpuBackend
+
+        return CpuBackend()
+    if device_type == "npu":
+        from embedserve_kernels.ascend import AscendBackend
+
+        return AscendBackend()
+    raise ValueError(f"there are kernels for cpu and npu tensors, not for {device_type}")
