@@ -1,0 +1,145 @@
+"""What the operators mean, written to be read: one update at a time, sharing no code with a kernel.
+
+It is slow. Tensors of any device are worked on as copies on the host.
+"""
+
+from collections import defaultdict
+from functools import reduce as fold
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from embedserve_kernels.backend import Reduction
+
+Array = NDArray[Any]
+
+_COMBINE: dict[str, Any] = {
+    "mul": np.multiply,
+    "mean": np.add,
+    "min": lambda kept, new: np.where((new < kept) | np.isnan(new), new, kept),
+    "max": lambda kept, new: np.where((new > kept) | np.isnan(new), new, kept),
+}
+
+
+class ReferenceBackend:
+    """A `Backend` that is always deterministic."""
+
+    name = "reference"
+
+    def warm_up(self) -> None:
+        """There is nothing to compile."""
+
+    @np.errstate(all="ignore")
+    def index_add_(
+        self,
+        target: Tensor,
+        indices: Tensor,
+        values: Tensor,
+        *,
+        alpha: float = 1,
+        deterministic: bool = False,
+        unique: bool = False,
+    ) -> bool:
+        scale = np.array(alpha).astype(np.float32 if target.is_floating_point() else np.int32)
+        updates, overflowed = _widen(values), False
+        for index, positions in _positions_by_index(indices).items():
+            row = _widen(target[..., index, :])
+            for position in positions:
+                row += scale * updates[..., position, :]
+            overflowed |= _round_into(target[..., index, :], row)
+        return overflowed
+
+    @np.errstate(all="ignore")
+    def index_reduce_(
+        self,
+        target: Tensor,
+        indices: Tensor,
+        values: Tensor,
+        reduce: Reduction,
+        *,
+        include_self: bool = True,
+        deterministic: bool = False,
+        unique: bool = False,
+    ) -> bool:
+        updates, overflowed = _widen(values), False
+        for index, positions in _positions_by_index(indices).items():
+            operands = [_widen(target[index])] if include_self else []
+            operands += [updates[position] for position in positions]
+            row = fold(_COMBINE[reduce], operands)
+            if reduce == "mean":
+                row = row / np.float32(len(operands))
+            overflowed |= _round_into(target[index], row)
+        return overflowed
+
+    def scatter_rows_(
+        self, target: Tensor, indices: Tensor, values: Tensor, *, unique: bool = False
+    ) -> None:
+        for position, index in enumerate(indices.tolist()):
+            as_bits(target)[index] = as_bits(values)[position]
+
+    def gather_rows(self, source: Tensor, indices: Tensor, out: Tensor) -> None:
+        for position, index in enumerate(indices.tolist()):
+            as_bits(out)[position] = as_bits(source)[index]
+
+    def scatter_elements_(
+        self, target: Tensor, indices: Tensor, values: Tensor, *, index_base: int = 0
+    ) -> None:
+        self.scatter_rows_(target, indices - index_base, values)
+
+    def add_elements_(
+        self,
+        target: Tensor,
+        indices: Tensor,
+        values: Tensor,
+        *,
+        index_base: int = 0,
+        alpha: float = 1,
+        deterministic: bool = False,
+    ) -> bool:
+        return self.index_add_(target[:, None], indices - index_base, values[:, None], alpha=alpha)
+
+    def masked_scatter_(self, target: Tensor, mask: Tensor, source: Tensor) -> None:
+        self.scatter_rows_(target, mask.nonzero()[:, 0], source)
+
+    def gather_elements(self, source: Tensor, indices: Tensor, out: Tensor) -> None:
+        for (before, position, after), index in np.ndenumerate(indices.cpu().numpy()):
+            as_bits(out)[before, position, after] = as_bits(source)[before, index, after]
+
+    @np.errstate(all="ignore")
+    def gather_matmul_scatter(
+        self, a: Tensor, b: Tensor, indices: Tensor, out: Tensor, *, unique: bool = False
+    ) -> None:
+        matrix = _widen(b)
+        for index in indices.tolist():
+            _round_into(out[index], (_widen(a[index])[:, None] * matrix).sum(axis=0))
+
+    def count_nonfinite_rows(self, source: Tensor, indices: Tensor) -> int:
+        return sum(not source[index].isfinite().all() for index in indices.tolist())
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    """The same memory as integers, which no copy or comparison can mistake."""
+    return tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int32)
+
+
+def _positions_by_index(indices: Tensor) -> dict[int, list[int]]:
+    positions = defaultdict(list)
+    for position, index in enumerate(indices.tolist()):
+        positions[index].append(position)
+    return positions
+
+
+def _widen(tensor: Tensor) -> Array:
+    """A float32 or int32 copy."""
+    host = tensor.cpu()
+    return (host.float() if host.is_floating_point() else host).numpy().copy()
+
+
+def _round_into(target: Tensor, wide: Array) -> bool:
+    """Store `wide`, and say whether that left a NaN or an infinity."""
+    rounded = torch.from_numpy(wide).to(target.dtype)
+    target.copy_(rounded)
+    return not rounded.isfinite().all()
