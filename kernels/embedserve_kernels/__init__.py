@@ -1,0 +1,30 @@
+"""Scatter, gather and fused gather-matmul-scatter operators on torch tensors, for CPU and NPU."""
+
+from embedserve_kernels.backend import Backend, Reduction
+from embedserve_kernels.dispatch import backend_for
+from embedserve_kernels.operators import (
+    gather_elements,
+    gather_matmul_scatter,
+    gather_rows,
+    index_add_,
+    index_reduce_,
+    masked_scatter_,
+    scatter_elements_,
+    scatter_nd_add_,
+    scatter_rows_,
+)
+
+__all__ = [
+    "Backend",
+    "Reduction",
+    "backend_for",
+    "gather_elements",
+    "gather_matmul_scatter",
+    "gather_rows",
+    "index_add_",
+    "index_reduce_",
+    "masked_scatter_",
+    "scatter_elements_",
+    "scatter_nd_add_",
+    "scatter_rows_",
+]

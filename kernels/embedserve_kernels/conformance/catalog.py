@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from embedserve_kernels.arguments import DTYPES
 from embedserve_kernels.backend import Backend
 from embedserve_kernels.conformance import checks
 from embedserve_kernels.conformance.checks import Setting
 from embedserve_kernels.conformance.trial import Pattern, Trial
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-DTYPES = (*FLOATS, torch.int32)
 _I32, _I64 = torch.int32, torch.int64
 
 # Widths below, at and past vector and tile sizes, each with one index type and pattern: the whole

@@ -1,0 +1,1 @@
+"""The kernels against torch, on the same memory and the same number of threads."""

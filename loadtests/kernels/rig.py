@@ -1,0 +1,97 @@
+"""What all kernel benchmarks share: memory, keys and the clock."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedserve_kernels.cpu.memory import HugePages
+
+TABLE_BYTES = 512 << 20
+ZIPF_EXPONENT = 1.05
+
+# One way to do an operator's work, given a batch of indices.
+Route = Callable[[Tensor], object]
+
+_TURN_S = 0.015
+_HOPELESS = 4  # a route this many times slower than the best of its side is timed only once
+
+
+@dataclass
+class Rig:
+    device: torch.device
+    rounds: int
+    random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+    _tables: dict[str, Tensor] = field(default_factory=dict)
+
+    def table(self, name: str, dtype: torch.dtype, rows: int, width: int) -> Tensor:
+        """Random rows at the start of the buffer called `name`, which every route is given."""
+        if name not in self._tables:
+            self._tables[name] = torch.from_numpy(HugePages(TABLE_BYTES).array).to(self.device)
+        buffer = self._tables[name]
+        if buffer.dtype != dtype:
+            buffer = self._tables[name] = buffer.view(dtype)
+            buffer.view(-1, 1 << 20).copy_(self.numbers(dtype, 1 << 20))
+        return buffer[: rows * width].view(rows, width)
+
+    def numbers(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.from_numpy(self.random.standard_normal(shape)).to(dtype).to(self.device)
+
+    def keys(self, pattern: str, rows: int, count: int) -> Tensor:
+        """`count` indices: "uniform", "distinct", or "zipf" with the hot rows spread out."""
+        if pattern == "distinct":
+            keys = self.random.choice(rows, count, replace=False)
+        elif pattern == "uniform":
+            keys = self.random.integers(0, rows, count)
+        else:
+            power = 1 - ZIPF_EXPONENT
+            ranks = (1 + self.random.random(count) * (rows**power - 1)) ** (1 / power)
+            keys = ranks.astype(np.int64) * 2_654_435_761 % rows
+        return torch.from_numpy(keys).to(self.device)
+
+    def race(
+        self, ours: Mapping[str, Route], theirs: Mapping[str, Route], draw: Callable[[], Tensor]
+    ) -> tuple[dict[str, float], str]:
+        """Median seconds a call by route, and which of `theirs` was the fastest.
+
+        Every call gets new indices, so none finds its rows in cache. Routes take turns of many
+        calls: call by call, each side's idle threads would still be spinning on the other's cores.
+        """
+        routes = {**ours, **theirs}
+        times: dict[str, list[float]] = {name: [] for name in routes}
+        for _ in range(self.rounds):
+            for name, route in routes.items():
+                times[name] += self._turn(route, draw)
+            best = min(min(times[name]) for name in theirs)
+            hopeless = [name for name in theirs if min(times[name]) > _HOPELESS * best]
+            routes = {name: route for name, route in routes.items() if name not in hopeless}
+        medians = {name: statistics.median(samples) for name, samples in times.items()}
+        return medians, min(theirs, key=medians.__getitem__)
+
+    def copy_bytes_per_s(self) -> float:
+        """Bytes read plus bytes written a second, copying one half of a table to the other."""
+        source, target = self.table("rows", torch.float32, 2, TABLE_BYTES // 8)
+        return TABLE_BYTES / min(self._time(target.copy_, source) for _ in range(5))
+
+    def _turn(self, route: Route, draw: Callable[[], Tensor]) -> list[float]:
+        times: list[float] = []
+        deadline = time.perf_counter() + _TURN_S
+        while not times or time.perf_counter() < deadline:
+            times.append(self._time(route, draw()))
+        return times
+
+    def _time(self, route: Route, argument: Tensor) -> float:
+        module = torch.get_device_module(self.device)
+        module.synchronize()
+        start = time.perf_counter()
+        route(argument)
+        module.synchronize()
+        return time.perf_counter() - start
+
+
+def short(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
