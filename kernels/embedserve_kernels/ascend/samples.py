@@ -1,0 +1,94 @@
+"""Small calls that between them launch every kernel in every type and tile.
+
+Warming up runs them, the self-check compares them with the reference, and the tests compile them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import product
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from ..backend import Backend, Reduction
+from .tiles import COLUMN_BLOCK, MATMUL_DEPTHS, NARROWEST_ROW, ROW_TILE_COLUMNS
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+TYPES = (*FLOATS, torch.int32)
+_HEIGHT = 32
+# Just under each tile's size, so that every mask has something to cut off.
+_WIDTHS = tuple(columns - 1 for columns in (NARROWEST_ROW, *ROW_TILE_COLUMNS))
+_DEPTHS = (*(depth - 1 for depth in MATMUL_DEPTHS), MATMUL_DEPTHS[-1] + 1)
+
+
+@dataclass(frozen=True)
+class Call:
+    operator: str
+    arguments: tuple[Tensor, ...]
+    options: dict[str, object] = field(default_factory=dict)
+
+    def run(self, backend: Backend, device: torch.device) -> list[Tensor]:
+        """Call `backend` on copies of the arguments, and return the copies and any count."""
+        copies = [argument.to(device, copy=True) for argument in self.arguments]
+        result = getattr(backend, self.operator)(*copies, **self.options)
+        return [*copies, torch.tensor(result)] if type(result) is int else copies
+
+    def __str__(self) -> str:
+        tensors = (f"{t.dtype}{list(t.shape)}".removeprefix("torch.") for t in self.arguments)
+        options = (f"{name}={value}" for name, value in self.options.items())
+        return f"{self.operator}({', '.join((*tensors, *options))})"
+
+
+def sample_calls(index_type: torch.dtype = torch.int64) -> Iterator[Call]:
+    """Their values are small integers, so that any order of summing gives the same bits."""
+    for dtype in TYPES:
+        for width in _WIDTHS:
+            yield from _row_calls(dtype, width, index_type)
+        yield from _element_calls(dtype, index_type)
+    indices = torch.tensor([2, 0, 2], dtype=index_type)
+    for dtype, k in product(FLOATS, _DEPTHS):
+        a, b, out = (small_integers(dtype, *shape) for shape in ((3, k), (k, 9), (3, 9)))
+        yield Call("gather_matmul_scatter", (a, b, indices, out))
+
+
+def small_integers(dtype: torch.dtype, *shape: int) -> Tensor:
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randint(-4, 5, shape, generator=generator).to(dtype)
+
+
+def _row_calls(dtype: torch.dtype, width: int, index_type: torch.dtype) -> Iterator[Call]:
+    # With fewer rows than column blocks, the cores would split the columns into narrower tiles.
+    count = max(3, width // COLUMN_BLOCK + 1)
+    distinct = torch.arange(count, dtype=index_type).flip(0) + (_HEIGHT - count)
+    repeated = distinct.clamp(max=_HEIGHT - 2)
+    table, values = small_integers(dtype, _HEIGHT, width), small_integers(dtype, count, width)
+
+    yield Call("gather_rows", (table, repeated, values))
+    yield Call("scatter_rows_", (table, repeated, values))
+    yield Call("scatter_rows_", (table, distinct, values), {"unique": True})
+    if dtype.itemsize == 2:
+        yield Call("index_add_", (table, distinct, values), {"unique": True})
+    else:
+        yield Call("index_add_", (table, repeated, values), {"alpha": 3})
+    reductions = [r for r in get_args(Reduction) if dtype in FLOATS or r != "mean"]
+    for updates in (values, values.float()) if dtype.itemsize == 2 else (values,):
+        arguments = (table, repeated, updates)
+        yield Call("index_add_", arguments, {"alpha": -2, "deterministic": True})
+        # All reductions are one kernel, so each tile takes its turn at another.
+        reduce = reductions[_WIDTHS.index(width) % len(reductions)]
+        yield Call("index_reduce_", arguments, {"reduce": reduce})
+    if dtype in FLOATS:
+        overflowed = table.clone()
+        overflowed[_HEIGHT - 2, -1] = torch.inf
+        yield Call("count_nonfinite_rows", (overflowed, repeated))
+
+
+def _element_calls(dtype: torch.dtype, index_type: torch.dtype) -> Iterator[Call]:
+    indices = torch.tensor([5, 1, 2, 5], dtype=index_type)
+    target, values = small_integers(dtype, 6), small_integers(dtype, 4)
+    yield Call("scatter_elements_", (target, indices, values), {"index_base": 1})
+    yield Call("add_elements_", (target, indices, values), {"index_base": 1, "alpha": 2})
+    yield Call("masked_scatter_", (target, torch.arange(6) % 3 > 0, values))
+    source = small_integers(dtype, 1, 6, 2)
+    yield Call("gather_elements", (source, indices.view(1, 2, 2), values.view(1, 2, 2)))

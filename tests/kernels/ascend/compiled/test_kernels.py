@@ -1,0 +1,170 @@
+"""Every kernel that the host can launch compiles for both chips, and its IR keeps the promises."""
+
+import gc
+import os
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+import pytest
+import torch
+
+from embedserve_kernels.ascend import AscendBackend
+from embedserve_kernels.ascend.chips import CHIPS
+from embedserve_kernels.ascend.launch import Kernel
+from embedserve_kernels.ascend.samples import FLOATS, TYPES, sample_calls
+
+from . import reading
+from .compiler import compile_for, recorded_launches
+
+INDEX_TYPES = (torch.int64, torch.int32)
+
+
+def launches_of(call):
+    backend = AscendBackend(CHIPS[0], device="cpu")
+    with recorded_launches() as launches:
+        call.run(backend, backend.device)
+    return [variant for variant, _ in launches]
+
+
+def variants_of(calls):
+    return list(dict.fromkeys(variant for call in calls for variant in launches_of(call)))
+
+
+def each(variants):
+    assert variants
+    return pytest.mark.parametrize("variant", variants, ids=str)
+
+
+def named(*names):
+    return [variant for variant in VARIANTS if variant.name in names]
+
+
+CALLS = [call for index_type in INDEX_TYPES for call in sample_calls(index_type)]
+VARIANTS = variants_of(CALLS)
+
+
+@pytest.fixture(scope="module")
+def compilations(request):
+    """Start compiling what the selected tests will read, on all cores."""
+    chosen = (getattr(item, "callspec", None) for item in request.session.items)
+    wanted = dict.fromkeys(c.params["variant"] for c in chosen if c and "variant" in c.params)
+    pool = ThreadPoolExecutor(os.cpu_count())
+    yield {variant: pool.submit(compile_for, variant, CHIPS) for variant in wanted}
+    pool.shutdown(cancel_futures=True)
+
+
+@pytest.fixture
+def compiled(compilations, variant):
+    return compilations[variant].result()
+
+
+def test_the_samples_launch_every_kernel():
+    kernels = [thing.function for thing in gc.get_objects() if type(thing) is Kernel]
+    ours = {k for k in kernels if k.module.startswith("embedserve_kernels.")}
+    assert ours == {variant.function for variant in VARIANTS}
+
+
+@pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: chip.name)
+def test_no_shape_picks_a_variant_that_the_samples_miss(chip):
+    backend = AscendBackend(chip, device="cpu")
+    widths = [1, *(2**power + over for power in range(2, 15) for over in (0, 1))]
+    with recorded_launches() as launches:
+        for dtype, index_type, width, count in product(TYPES, INDEX_TYPES, widths, (1, 16, 100)):
+            call_every_operator(backend, torch.empty(count, width, dtype=dtype), index_type)
+    assert {variant for variant, _ in launches} == set(VARIANTS)
+    for variant, (cores,) in launches:
+        assert cores <= (chip.cube_cores if variant.name == "multiply_rows" else chip.vector_cores)
+
+
+def call_every_operator(backend, rows, index_type):
+    indices = torch.zeros(len(rows), dtype=index_type)
+    column = rows.view(-1)[: len(rows)]
+    value_types = {rows.dtype, torch.float32} if rows.dtype in FLOATS else {rows.dtype}
+    for dtype, deterministic, unique in product(value_types, (False, True), (False, True)):
+        values = torch.empty_like(rows, dtype=dtype)
+        options = {"deterministic": deterministic, "unique": unique}
+        backend.index_add_(rows, indices, values, **options)
+        backend.index_add_(rows[:, None], indices[:1], values[:, None], alpha=2, **options)
+        backend.index_reduce_(rows, indices, values, "max", **options)
+        backend.add_elements_(column, indices, column.to(dtype), deterministic=deterministic)
+    for unique in (False, True):
+        backend.scatter_rows_(rows, indices, rows, unique=unique)
+    backend.gather_rows(rows, indices, rows)
+    backend.scatter_elements_(column, indices, column)
+    backend.masked_scatter_(column, indices == 0, column)
+    backend.gather_elements(column[None, :, None], indices[None, :, None], column[None, :, None])
+    if rows.dtype in FLOATS:
+        backend.count_nonfinite_rows(rows, indices)
+        backend.gather_matmul_scatter(rows, rows.T, indices, rows)
+
+
+@each([variant for variant in VARIANTS if not variant.is_simt])
+def test_tile_kernel_fits_the_ub_keeps_its_masks_and_needs_no_workspace(variant, compiled):
+    for chip, result in zip(CHIPS, compiled, strict=True):
+        assert f'"VECTOR_CORE_COUNT", {chip.vector_cores} ' in result.final
+        assert f'"CUBE_CORE_COUNT", {chip.cube_cores} ' in result.final
+        assert result.ub_bytes <= chip.ub_bytes
+        assert not reading.unmasked_transfers(result.final)
+        assert not reading.uses_workspace(result.final)
+
+
+@each([variant for variant in VARIANTS if variant.is_simt])
+def test_simt_kernel_runs_as_threads_and_keeps_its_masks(variant, compiled):
+    for result in compiled:
+        assert f"launch_func @{variant.name}_vf_simt threads" in result.final
+        assert not reading.unguarded_simt_accesses(result.final)
+
+
+def is_atomic_add(call):
+    """Fast adds are atomic, unless that would round a half-precision row more than once."""
+    fast = call.operator in ("index_add_", "add_elements_") and "deterministic" not in call.options
+    target = call.arguments[0]
+    return fast and (target.element_size() == 4 or (target.dim() == 2 and target.shape[1] >= 8))
+
+
+@each(variants_of(call for call in CALLS if is_atomic_add(call)))
+def test_fast_add_is_atomic(compiled):
+    assert all(reading.has_atomic(result.final) for result in compiled)
+
+
+@each(variants_of(call for call in CALLS if not is_atomic_add(call)))
+def test_deterministic_add_and_everything_else_has_no_atomic(compiled):
+    assert not any(reading.has_atomic(result.final) for result in compiled)
+
+
+@each(named("add_rows", "scatter_unique_rows"))
+def test_updates_arrive_in_double_buffered_2d_loads(variant, compiled):
+    constants = dict(variant.constants)
+    item_bytes = 2 if "16" in dict(variant.types)["values"] else 4
+    for result in compiled:
+        assert result.final.count("call @load_gm_to_ubuf") == 1
+        assert "call @load_gm_to_ubuf_2d" in result.final
+        assert result.ub_bytes >= 2 * constants["ROWS"] * constants["COLUMNS"] * item_bytes
+
+
+@each(named("add_groups"))
+def test_product_and_sum_cannot_be_contracted(compiled):
+    assert not any(reading.can_fuse_multiply_and_add(result.final) for result in compiled)
+
+
+@each(named("reduce_groups"))
+def test_a_mean_avoids_the_inexact_division(compiled):
+    assert not any("intr.hivm.vdiv." in result.final for result in compiled)
+
+
+@each(named("multiply_rows"))
+def test_the_fused_kernel_is_one_mixed_kernel_that_keeps_its_operands_on_the_chip(compiled):
+    for result in compiled:
+        entries = reading.entry_points(result.final)
+        assert set(entries) == {"multiply_rows_mix_aic", "multiply_rows_mix_aiv"}
+        cube, vector = entries["multiply_rows_mix_aic"], entries["multiply_rows_mix_aiv"]
+        assert "call @copy_ubuf_to_cbuf" in vector
+        assert "call @set_l1_2d" in cube, "the padding of b is no longer zeroed"
+        assert "call @mma_tile" in cube
+        assert "_to_2d_ubuf(" in cube
+        assert vector.count("call @store_ubuf_to_gm") == 1
+
+
+def test_the_fused_operator_is_one_launch():
+    fused = [call for call in CALLS if call.operator == "gather_matmul_scatter"]
+    assert {len(launches_of(call)) for call in fused} == {1}
