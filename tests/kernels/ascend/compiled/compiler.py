@@ -97,6 +97,7 @@ def _lower(variant, chip):
         context = ir.context()
         ir.load_dialects(context)
         source = ASTSource(variant.function, dict(variant.types), dict(variant.constants))
+        source.hash()  # a launch does this too, and it refuses globals that a kernel may not use
         module = source.make_ir(options, backend.get_codegen_implementation(), {}, context)
         triton_ir = str(ascend.make_ttir(module, metadata, options))
     if variant.is_simt:
