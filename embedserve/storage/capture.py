@@ -1,0 +1,104 @@
+"""Takes a store's image while it goes on changing, and picks out the rows that a shard owns."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from embedserve.core.hashing import shard_of
+from embedserve.core.limits import MIB
+from embedserve.storage.entries import RestorePrepared
+from embedserve.storage.image import Head, Rows, Summary
+from embedserve.table.store import Store
+
+T = TypeVar("T")
+
+_RECORD_BYTES = 1 * MIB
+_PIECES_A_RECORD = 1_024
+
+
+class Exclusively(Protocol):
+    """Runs a short step while nothing else uses the store."""
+
+    def __call__(self, step: Callable[[], T], /) -> T: ...
+
+
+def directly(step: Callable[[], T], /) -> T:
+    """For a store that nothing else can reach."""
+    return step()
+
+
+class Capture:
+    """Make it with the store to oneself. Then read `rows`, and `close` however that ends."""
+
+    def __init__(
+        self, store: Store, exclusively: Exclusively, restore: RestorePrepared | None = None
+    ) -> None:
+        tables = [store.table(definition) for definition in store.catalog.tables]
+        row_counts = tuple(len(table) for table in tables)
+        self.summary = Summary(
+            Head(now_ms(), store.catalog, row_counts, store.ledger.forgotten_ms, restore),
+            store.matrices(),
+            list(store.ledger.positions.items()),
+            {
+                key: replace(group, next_steps=list(group.next_steps), left=set(group.left))
+                for key, group in store.groups.items()
+            },
+        )
+        self._cuts = {table.definition.id: table.cut() for table in tables}
+        self._exclusively = exclusively
+
+    def rows(self) -> Iterator[Rows]:
+        for id_, cut in self._cuts.items():
+            # Only a sweep can finish a cut, so this thread may ask without the lock.
+            while not cut.finished:
+                yield from _merged(Rows(id_, *chunk) for chunk in self._exclusively(cut.advance))
+
+    def close(self) -> None:
+        unfinished = [cut for cut in self._cuts.values() if not cut.finished]
+        if unfinished:
+            self._exclusively(lambda: [cut.abandon() for cut in unfinished])  # type: ignore[func-returns-value]
+
+
+def overlapping(shard: int, shard_count: int, other_count: int) -> range:
+    """Which of `other_count` shards can hold keys of this one. Each owns one range of hashes."""
+    first = shard * other_count // shard_count
+    return range(first, -(-(shard + 1) * other_count // shard_count))
+
+
+def owned(rows: Iterable[Rows], shard: int, shard_count: int) -> Iterator[Rows]:
+    for some in rows:
+        mine = shard_of(some.keys, shard_count) == shard
+        if mine.all():
+            yield some
+        elif mine.any():
+            arrays = {name: array[mine] for name, array in some.arrays.items()}
+            yield Rows(some.table, some.keys[mine], arrays)
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def _merged(pieces: Iterable[Rows]) -> Iterator[Rows]:
+    """Small writes make a cut copy out a few rows at a time, which would be slow to load."""
+    gathered: list[Rows] = []
+    size_bytes = 0
+    for piece in pieces:
+        if piece.size_bytes >= _RECORD_BYTES:
+            yield piece
+            continue
+        gathered.append(piece)
+        size_bytes += piece.size_bytes
+        if size_bytes >= _RECORD_BYTES or len(gathered) == _PIECES_A_RECORD:
+            yield _joined(gathered)
+            gathered, size_bytes = [], 0
+    if gathered:
+        yield _joined(gathered)
+
+
+def _joined(pieces: list[Rows]) -> Rows:
+    arrays = {name: np.concatenate([p.arrays[name] for p in pieces]) for name in pieces[0].arrays}
+    return Rows(pieces[0].table, np.concatenate([piece.keys for piece in pieces]), arrays)
