@@ -1,0 +1,58 @@
+"""The client of embedserve. Importing it loads none of torch, Ray and Numba."""
+
+from embedserve.client.blocking import Client, Table, Writer
+from embedserve.client.client import AsyncClient
+from embedserve.client.table import AsyncTable
+from embedserve.client.writer import AsyncWriter
+from embedserve.core.allocator import tune_allocator
+from embedserve.core.definition import Projection, TableDefinition
+from embedserve.core.errors import (
+    AlreadyExists,
+    DataLoss,
+    DeadlineExceeded,
+    Error,
+    FailedPrecondition,
+    Incomplete,
+    Internal,
+    InvalidArgument,
+    MissingKey,
+    NotFound,
+    OutcomeUnknown,
+    ResourceExhausted,
+    Unavailable,
+)
+from embedserve.core.initializers import Normal, Uniform
+from embedserve.core.reports import GroupStatus, ShardStatus, Snapshot, Status
+from embedserve.core.version import __version__
+
+__all__ = [
+    "AlreadyExists",
+    "AsyncClient",
+    "AsyncTable",
+    "AsyncWriter",
+    "Client",
+    "DataLoss",
+    "DeadlineExceeded",
+    "Error",
+    "FailedPrecondition",
+    "GroupStatus",
+    "Incomplete",
+    "Internal",
+    "InvalidArgument",
+    "MissingKey",
+    "Normal",
+    "NotFound",
+    "OutcomeUnknown",
+    "Projection",
+    "ResourceExhausted",
+    "ShardStatus",
+    "Snapshot",
+    "Status",
+    "Table",
+    "TableDefinition",
+    "Unavailable",
+    "Uniform",
+    "Writer",
+    "__version__",
+    "tune_allocator",
+]

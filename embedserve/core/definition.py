@@ -23,7 +23,7 @@ class Projection:
 
 @dataclass(frozen=True)
 class TableDefinition:
-    """A table's settings. The server gives out `id`, never twice, and raises `version` on a change."""
+    """A table's settings. The server never gives out an `id` twice; a change raises `version`."""
 
     name: str
     dim: int

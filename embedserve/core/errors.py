@@ -12,6 +12,8 @@ class Error(Exception):
 
     status_name = "UNKNOWN"
     reason = "UNKNOWN"
+    # Of a push: whether some shards may have applied it all the same.
+    maybe_applied = False
 
     @property
     def status(self) -> "grpc.StatusCode":
@@ -107,6 +109,7 @@ class Incomplete(Error):
     """
 
     reason = "INCOMPLETE"
+    maybe_applied = True
 
     def __init__(self, cause: Error, retry: Callable[[], Any]) -> None:
         super().__init__(f"the push may be applied in part; retry() finishes it: {cause}")

@@ -1,4 +1,4 @@
-"""Which shard owns a key. The hash is part of the stored format and of the API: it never changes."""
+"""Which shard owns a key. The hash is part of the format and the API: it never changes."""
 
 import numpy as np
 from numpy.typing import NDArray

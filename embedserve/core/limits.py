@@ -19,6 +19,11 @@ MAX_BATCHES_A_MESSAGE = 4_096
 PART_BYTES = 4 * MIB
 # Under the 4 MiB that other languages' clients accept by default, with room for the framing.
 STREAMED_REPLY_BYTES = 3 * MIB + 512 * KIB
+# What a writer keeps on its way, unacknowledged.
+DEFAULT_WINDOW = 8
+WINDOW_BYTES = 64 * MIB
+# What one stream may have under way or unsent before the server stops reading from it.
+STREAM_BACKLOG_BYTES = 16 * MIB
 
 MAX_REMEMBERED_WRITERS = 65_536
 MAX_GROUPS = 256

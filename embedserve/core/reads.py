@@ -1,11 +1,13 @@
 """A checked lookup in one table, and its result."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
 from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import Array, Keys, Mask, Positions
 from embedserve.core.errors import InvalidArgument, MissingKey
+from embedserve.core.limits import MAX_BATCHES_A_MESSAGE, STREAMED_REPLY_BYTES
 
 Missing: TypeAlias = Literal["initial", "zeros", "error"]
 _MISSING_CHOICES = get_args(Missing)
@@ -68,3 +70,24 @@ class Result:
     rows: Array
     found: Mask | None = None
     projection_version: int = 0
+
+
+def reply_sized(
+    reads: Sequence[Read], key_bytes: Sequence[int]
+) -> Iterator[list[tuple[int, slice]]]:
+    """Cut reads into pieces, (read, keys), and group these to fill one streamed reply each."""
+    pieces: list[tuple[int, slice]] = []
+    room = STREAMED_REPLY_BYTES
+    for index, (read, cost) in enumerate(zip(reads, key_bytes, strict=True)):
+        start = 0
+        while True:
+            if room < cost or len(pieces) == MAX_BATCHES_A_MESSAGE:
+                yield pieces
+                pieces, room = [], STREAMED_REPLY_BYTES
+            end = min(len(read.keys), start + room // cost)
+            pieces.append((index, slice(start, end)))
+            room -= (end - start) * cost
+            start = end
+            if end == len(read.keys):
+                break
+    yield pieces

@@ -17,11 +17,14 @@ class ShardAddress:
 class ShardStatus:
     id: int
     up: bool
-    pid: int
-    node: str
-    device: str
-    rows: int
-    size_bytes: int
+    pid: int = 0
+    node: str = ""
+    device: str = ""
+    rows: int = 0
+    size_bytes: int = 0
+    log_bytes: int = 0
+    snapshot_ms: int = 0
+    problem: str = ""
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class Device(Protocol):
         """A new column, without rows."""
 
     def stage(self, *arrays: Array) -> list[Tensor]:
-        """A batch's contiguous host arrays on the device, in at most one copy. Not to be written."""
+        """A batch's contiguous host arrays on the device, in at most one copy. Read-only."""
 
     def fetch(self, tensor: Tensor) -> Array:
         """A tensor of the caller's own, on the host, once all work on it is done."""

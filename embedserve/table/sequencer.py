@@ -1,4 +1,4 @@
-"""Decides when a push is applied: now, never (it has been), or with the rest of its group's step."""
+"""Decides when a push is applied: now, never (it has been), or with its group's step."""
 
 import time
 from collections.abc import Callable

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+TOOLS := .tools
+PROTOS := $(wildcard protos/embedserve/v1/*.proto)
+BUF := $(TOOLS)/buf/node_modules/.bin/buf
+
+.PHONY: demo test test-cpu lint stubs check-stubs
+
+demo: $(VENV)/.ready
+	$(BIN)/embedserve demo
+
+test: test-cpu test-ascend
+
+test-cpu: $(VENV)/.ready
+	$(BIN)/pytest --ignore tests/kernels/ascend
+
+lint: $(VENV)/.ready $(BUF) check-stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BUF) lint protos
+
+# $(call generate,FOLDER) writes FOLDER/embedserve/v1.
+generate = $(TOOLS)/protoc/bin/python -m grpc_tools.protoc -I protos --python_out=$(1) \
+	--pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS) && touch $(1)/embedserve/v1/__init__.py
+
+stubs: $(TOOLS)/protoc/.ready
+	$(call generate,.)
+
+check-stubs: $(TOOLS)/protoc/.ready
+	rm -rf $(TOOLS)/stubs && mkdir $(TOOLS)/stubs
+	$(call generate,$(TOOLS)/stubs)
+	diff -r -x __pycache__ $(TOOLS)/stubs/embedserve/v1 embedserve/v1
+
+$(VENV)/.ready: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	touch $@
+
+# Stubs refuse a protobuf or grpcio older than their generator, so the generator is an old one.
+$(TOOLS)/protoc/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet grpcio-tools==1.66.2
+	touch $@
+
+$(BUF):
+	npm install --silent --no-audit --no-fund --prefix $(TOOLS)/buf @bufbuild/buf@1.76.0
+
+include ascend.mk

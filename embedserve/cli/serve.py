@@ -1,0 +1,70 @@
+"""`embedserve serve`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+
+def serve(
+    config: Annotated[Path | None, Option(metavar="FILE.toml", help="Read settings.")] = None,
+    listen: Annotated[
+        str | None, Option(metavar="HOST:PORT", show_default="127.0.0.1:50051", help="The API.")
+    ] = None,
+    metrics_listen: Annotated[
+        str | None, Option(metavar="HOST:PORT", show_default="127.0.0.1:9464", help="/metrics.")
+    ] = None,
+    shards: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            show_default="as stored, else one an NPU, else half the cores up to 8",
+            help="Another number than the stored one repartitions the data.",
+        ),
+    ] = None,
+    first_shard_port: Annotated[
+        int | None,
+        Option(metavar="PORT", show_default="any free ports", help="Shard i listens on PORT + i."),
+    ] = None,
+    device: Annotated[
+        str | None, Option(metavar="auto|cpu|npu", show_default="auto", help="Where rows live.")
+    ] = None,
+    deterministic: Annotated[
+        bool | None, Option("--deterministic/--fast", help="The mode of new tables.")
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", show_default="a private Ray", help="Join this Ray cluster."),
+    ] = None,
+    data_dir: Annotated[
+        Path | None,
+        Option(metavar="DIR", show_default="./embedserve-data", help="Log and snapshots."),
+    ] = None,
+    in_memory: Annotated[bool | None, Option("--in-memory", help="Store nothing.")] = None,
+    fsync: Annotated[
+        str | None,
+        Option(
+            metavar="interval|always",
+            show_default="interval",
+            help="Sync the log within a second, or before each acknowledgement.",
+        ),
+    ] = None,
+) -> None:
+    """Run the server. A flag beats EMBEDSERVE_* in the environment, which beats the file."""
+    flags = dict(locals())
+    from embedserve.cluster.serve import serve as run
+    from embedserve.server.config import load_config
+
+    del flags["config"]
+    settings = load_config(flags, config)
+    _log_to_stderr()
+    run(settings, lambda address: print(f"ready on {address}", flush=True))
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logger = logging.getLogger("embedserve")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)

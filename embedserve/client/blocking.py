@@ -1,0 +1,141 @@
+"""`Client`, `Table` and `Writer`: the asynchronous classes' calls, run to their end."""
+
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from embedserve.client.client import AsyncClient
+from embedserve.client.pushing import AsyncPushing
+from embedserve.client.table import AsyncTable
+from embedserve.client.thread_runtime import ThreadRuntime, run
+from embedserve.client.writer import AsyncWriter
+from embedserve.core.definition import TableDefinition
+from embedserve.wire.transport import DEFAULT_ADDRESS
+
+P = ParamSpec("P")
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def _returning(
+    wrap: Callable[[T], U], method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]
+) -> Callable[Concatenate[Any, P], U]:
+    @wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> U:
+        return wrap(run(method(self._inner, *args, **kwargs)))
+
+    return call
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    return _returning(lambda result: result, method)
+
+
+class _Pushing:
+    add = _blocking(AsyncPushing.add)
+    set = _blocking(AsyncPushing.set)
+    delete = _blocking(AsyncPushing.delete)
+    reduce = _blocking(AsyncPushing.reduce)
+    add_elements = _blocking(AsyncPushing.add_elements)
+    set_elements = _blocking(AsyncPushing.set_elements)
+    transform_in_place = _blocking(AsyncPushing.transform_in_place)
+
+
+class Writer(_Pushing):
+    __doc__ = AsyncWriter.__doc__
+
+    def __init__(self, inner: AsyncWriter) -> None:
+        self._inner = run(inner.__aenter__())
+
+    flush = _blocking(AsyncWriter.flush)
+    close = _blocking(AsyncWriter.close)
+    __exit__ = _blocking(AsyncWriter.__aexit__)
+
+    def __enter__(self) -> Self:
+        return self
+
+    @property
+    def step(self) -> int | None:
+        return self._inner.step
+
+
+def _opening(
+    method: Callable[Concatenate[Any, P], AsyncWriter],
+) -> Callable[Concatenate[Any, P], Writer]:
+    @wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Writer:
+        return Writer(method(self._inner, *args, **kwargs))
+
+    return call
+
+
+class Table(_Pushing):
+    __doc__ = AsyncTable.__doc__
+
+    def __init__(self, inner: AsyncTable) -> None:
+        self._inner = inner
+        self.name, self.dim, self.dtype = inner.name, inner.dim, inner.dtype
+
+    get = _blocking(AsyncTable.get)
+    contains = _blocking(AsyncTable.contains)
+    count = _blocking(AsyncTable.count)
+    digest = _blocking(AsyncTable.digest)
+    writer = _opening(AsyncTable.writer)
+    groups = _blocking(AsyncTable.groups)
+    drop_group = _blocking(AsyncTable.drop_group)
+    set_projection = _blocking(AsyncTable.set_projection)
+    projections = _blocking(AsyncTable.projections)
+    drop_projection = _blocking(AsyncTable.drop_projection)
+    describe = _blocking(AsyncTable.describe)
+    alter = _blocking(AsyncTable.alter)
+    drop = _blocking(AsyncTable.drop)
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    @property
+    def definition(self) -> TableDefinition:
+        return self._inner.definition
+
+
+class _ThreadedClient(AsyncClient):
+    _runtime = ThreadRuntime
+
+
+class Client:
+    __doc__ = f"{AsyncClient.__doc__}\n    It is safe to share between threads.\n"
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout_s: float = 30,
+        direct: bool = True,
+        wait_for_server: bool = True,
+    ) -> None:
+        self._inner = _ThreadedClient(
+            address, timeout_s=timeout_s, direct=direct, wait_for_server=wait_for_server
+        )
+
+    create_table = _returning(Table, AsyncClient.create_table)
+    table = _returning(Table, AsyncClient.table)
+    list_tables = _blocking(AsyncClient.list_tables)
+    drop_table = _blocking(AsyncClient.drop_table)
+    get_many = _blocking(AsyncClient.get_many)
+    push_many = _blocking(AsyncClient.push_many)
+    status = _blocking(AsyncClient.status)
+    snapshot = _blocking(AsyncClient.snapshot)
+    list_snapshots = _blocking(AsyncClient.list_snapshots)
+    restore = _blocking(AsyncClient.restore)
+    drop_snapshot = _blocking(AsyncClient.drop_snapshot)
+    close = _blocking(AsyncClient.close)
+    __exit__ = _blocking(AsyncClient.__aexit__)
+
+    def __enter__(self) -> Self:
+        return self
+
+    @property
+    def is_direct(self) -> bool:
+        return self._inner.is_direct

@@ -1,0 +1,237 @@
+"""The client's entry point, on asyncio. `blocking` makes the same calls without an event loop."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, Self
+
+from embedserve.client.asyncio_runtime import AsyncioRuntime
+from embedserve.client.pushing import operation_named
+from embedserve.client.rows import Rows
+from embedserve.client.runtime import Runtime
+from embedserve.client.session import Session
+from embedserve.client.table import AsyncTable, Lookup
+from embedserve.core.catalog import TableRef
+from embedserve.core.definition import TableDefinition, define_table
+from embedserve.core.dtypes import Array
+from embedserve.core.errors import Error, InvalidArgument
+from embedserve.core.initializers import Initializer
+from embedserve.core.reads import Missing
+from embedserve.core.reports import ShardStatus, Snapshot, Status
+from embedserve.core.scalars import as_flag, as_name
+from embedserve.core.updates import REDUCTIONS, Operation, checked_update
+from embedserve.v1 import cluster_pb2, snapshots_pb2, tables_pb2
+from embedserve.wire.definitions import decode_table, encode_table
+from embedserve.wire.reports import decode_report
+from embedserve.wire.transport import DEFAULT_ADDRESS
+
+_ROW_OPERATIONS = (Operation.ADD, Operation.SET, *REDUCTIONS)
+
+
+class AsyncClient:
+    """A connection to an embedserve server, made at the first call.
+
+    Rows go straight to the shards if they can be reached and `direct` allows, else through the
+    gateway. Each call retries until its `timeout_s`, which defaults to the client's. Without
+    `wait_for_server`, a server that has never answered is an error at once.
+    """
+
+    _runtime: Callable[[], Runtime] = AsyncioRuntime
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout_s: float = 30,
+        direct: bool = True,
+        wait_for_server: bool = True,
+    ) -> None:
+        self._session = Session(type(self)._runtime(), address, timeout_s, direct, wait_for_server)
+        self._rows = Rows(self._session)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether rows have been going straight to the shards."""
+        return self._session.is_direct
+
+    async def create_table(
+        self,
+        name: str,
+        dim: int,
+        dtype: Any = "float32",
+        *,
+        key_limit: int | None = None,
+        initializer: Initializer | None = None,
+        deterministic: bool | None = None,
+        exist_ok: bool = False,
+        timeout_s: float | None = None,
+    ) -> AsyncTable:
+        """A new table, in the server's default mode unless `deterministic` says otherwise.
+
+        With `exist_ok`, a table of this name will do if its definition is equal.
+        """
+        table = encode_table(define_table(name, dim, dtype, key_limit, initializer))
+        table.ClearField("deterministic")
+        if deterministic is not None:
+            table.deterministic = as_flag(deterministic, "deterministic")
+        reply = await self._session.call(
+            "CreateTable",
+            tables_pb2.CreateTableRequest(table=table, exist_ok=as_flag(exist_ok, "exist_ok")),
+            tables_pb2.CreateTableResponse,
+            self._session.patience(timeout_s),
+            repeatable=exist_ok,
+        )
+        return AsyncTable(self._rows, self._session.learn(reply.table))
+
+    async def table(self, name: str, *, timeout_s: float | None = None) -> AsyncTable:
+        """The table that has this name now."""
+        reply = await self._session.call(
+            "DescribeTable",
+            tables_pb2.DescribeTableRequest(table=_named(name)._asdict()),
+            tables_pb2.DescribeTableResponse,
+            self._session.patience(timeout_s),
+        )
+        return AsyncTable(self._rows, self._session.learn(reply.table))
+
+    async def list_tables(self, *, timeout_s: float | None = None) -> list[TableDefinition]:
+        patience, kind = self._session.patience(timeout_s), tables_pb2.ListTablesResponse
+        listed = await self._session.call("ListTables", b"", kind, patience)
+        return [decode_table(table) for table in listed.tables]
+
+    async def drop_table(
+        self, name: str, *, missing_ok: bool = False, timeout_s: float | None = None
+    ) -> None:
+        await self._session.call(
+            "DropTable",
+            tables_pb2.DropTableRequest(table=_named(name)._asdict(), missing_ok=bool(missing_ok)),
+            tables_pb2.DropTableResponse,
+            self._session.patience(timeout_s),
+            repeatable=missing_ok,
+        )
+        self._session.forget(name)
+
+    async def get_many(
+        self,
+        keys: Mapping[str, Any],
+        *,
+        missing: Missing = "initial",
+        timeout_s: float | None = None,
+    ) -> dict[str, Array]:
+        """The rows of each table's keys, by table name, in one round trip."""
+        lookups = {_named(name): Lookup(each, missing=missing) for name, each in _items(keys)}
+        results = await self._rows.read(
+            lambda: [lookup.read(self._session.current(ref)) for ref, lookup in lookups.items()],
+            timeout_s,
+        )
+        return {
+            ref.name: lookup.shaped(result).rows
+            for (ref, lookup), result in zip(lookups.items(), results, strict=True)
+        }
+
+    async def push_many(
+        self,
+        batches: Mapping[str, tuple[Any, Any]],
+        operation: str = "add",
+        *,
+        alpha: float = 1.0,
+        timeout_s: float | None = None,
+    ) -> None:
+        """Push each table's (keys, values) in one round trip: "add", "set" or a reduction."""
+        chosen = operation_named(operation, _ROW_OPERATIONS, "operation")
+        named = [(_named(name), batch) for name, batch in _items(batches)]
+        for ref, batch in named:
+            if not isinstance(batch, tuple | list) or len(batch) != 2:
+                raise InvalidArgument(f"table {ref.name!r}: a batch must be a pair (keys, values)")
+        await self._rows.push(
+            lambda: [
+                checked_update(self._session.current(ref), chosen, keys, values, alpha=alpha)
+                for ref, (keys, values) in named
+            ],
+            timeout_s,
+        )
+
+    async def status(self, *, timeout_s: float | None = None) -> Status:
+        patience, kind = self._session.patience(timeout_s), cluster_pb2.GetStatusResponse
+        reply = await self._session.call("GetStatus", b"", kind, patience)
+        shards = [decode_report(ShardStatus, shard) for shard in reply.shards]
+        return Status(reply.version, shards, reply.tables, reply.deterministic)
+
+    async def snapshot(self, name: str, *, timeout_s: float | None = None) -> Snapshot:
+        """Save all tables under `name`, while serving. It is kept until dropped."""
+        reply = await self._session.call(
+            "CreateSnapshot",
+            snapshots_pb2.CreateSnapshotRequest(name=as_name(name, "a snapshot's name")),
+            snapshots_pb2.CreateSnapshotResponse,
+            self._session.patience(timeout_s),
+            repeatable=False,
+        )
+        return decode_report(Snapshot, reply.snapshot)
+
+    async def list_snapshots(self, *, timeout_s: float | None = None) -> list[Snapshot]:
+        patience, kind = self._session.patience(timeout_s), snapshots_pb2.ListSnapshotsResponse
+        listed = await self._session.call("ListSnapshots", b"", kind, patience)
+        return [decode_report(Snapshot, snapshot) for snapshot in listed.snapshots]
+
+    async def restore(
+        self, name: str, tables: Iterable[str] | None = None, *, timeout_s: float | None = None
+    ) -> None:
+        """Roll `tables`, or all of the snapshot's, back. Their earlier writers are shut out."""
+        names = [] if tables is None else [_named(table).name for table in tables]
+        if isinstance(tables, str) or (tables is not None and not names):
+            raise InvalidArgument(f"tables must be a list of names, or None; got {tables!r}")
+        patience = self._session.patience(timeout_s)
+        await self._session.call(
+            "RestoreSnapshot",
+            snapshots_pb2.RestoreSnapshotRequest(
+                name=as_name(name, "a snapshot's name"), tables=names
+            ),
+            snapshots_pb2.RestoreSnapshotResponse,
+            patience,
+            repeatable=False,
+        )
+        with suppress(Error):  # the restore is done, and a stale catalog mends itself
+            await self._session.refresh(patience)
+
+    async def drop_snapshot(self, name: str, *, timeout_s: float | None = None) -> None:
+        await self._session.call(
+            "DropSnapshot",
+            snapshots_pb2.DropSnapshotRequest(name=as_name(name, "a snapshot's name")),
+            snapshots_pb2.DropSnapshotResponse,
+            self._session.patience(timeout_s),
+            repeatable=False,
+        )
+
+    async def close(self) -> None:
+        """Wait for any pushes that writers still have on their way, then disconnect."""
+        try:
+            if not self._session.closed:
+                await self._rows.flush()
+        finally:
+            await self._session.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            await self.close()
+        elif isinstance(error, Exception):
+            with suppress(Error):  # the first error is the one to see
+                await self.close()
+        else:
+            await self._session.close()  # an interrupt does not wait
+
+
+def _named(name: str) -> TableRef:
+    return TableRef(as_name(name, "a table's name"))
+
+
+def _items(by_table: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
+    if not isinstance(by_table, Mapping):
+        raise InvalidArgument(f"expected a mapping by table name; got {type(by_table).__name__}")
+    return by_table.items()

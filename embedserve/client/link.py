@@ -1,0 +1,48 @@
+"""Many callers' requests on one long-lived stream."""
+
+import threading
+from collections.abc import Callable
+from copy import copy
+from typing import Generic, TypeAlias, TypeVar
+
+from embedserve.client.runtime import Channel
+from embedserve.core.errors import Error
+from embedserve.v1 import rows_pb2
+from embedserve.wire.errors import decode_error
+from embedserve.wire.payload import parse
+from embedserve.wire.transport import PATHS
+
+R = TypeVar("R", rows_pb2.PushResponse, rows_pb2.LookupResponse)
+
+# A response with its payload, or why there is none.
+Outcome: TypeAlias = tuple[R, memoryview] | Error
+
+
+class Link(Generic[R]):
+    """Opens its stream when first needed, and again after it breaks."""
+
+    def __init__(self, channel: Channel, method: str, response: type[R]) -> None:
+        self._channel, self._path = channel, PATHS[method]
+        self._response: type[R] = response
+        self._lock = threading.Lock()
+        self._write: Callable[[bytes], None] | None = None
+        self._awaited: dict[int, Callable[[Outcome[R]], None]] = {}
+
+    def send(self, request_id: int, request: bytes, done: Callable[[Outcome[R]], None]) -> None:
+        """Queue a request. `done` is called exactly once, later, by whoever reads the stream."""
+        with self._lock:
+            if self._write is None:
+                self._write = self._channel.stream(self._path, self._on_reply, self._on_end)
+            self._awaited[request_id] = done
+            self._write(request)
+
+    def _on_reply(self, data: bytes) -> None:
+        response, payload = parse(self._response, data)
+        if done := self._awaited.pop(response.id, None):
+            done(decode_error(response.error) if response.error.code else (response, payload))
+
+    def _on_end(self, error: Error) -> None:
+        with self._lock:
+            unanswered, self._awaited, self._write = self._awaited, {}, None
+        for done in unanswered.values():
+            done(copy(error))

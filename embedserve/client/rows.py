@@ -1,0 +1,56 @@
+"""Single calls that push and read rows, for any number of tables."""
+
+from collections.abc import Callable
+from weakref import WeakSet
+
+from embedserve.client.delivery import Delivery
+from embedserve.client.read_router import read_rows
+from embedserve.client.session import Session
+from embedserve.core.reads import Read, Result
+from embedserve.core.updates import Update
+
+
+class Rows:
+    """Calls take a function that builds their batches, since a table may change under them."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        # A call has a writer identity to itself. One that fails keeps it, for its retry.
+        self._idle: list[Delivery] = []
+        self._pipelines: WeakSet[Delivery] = WeakSet()
+
+    async def push(self, build: Callable[[], list[Update]], timeout_s: float | None) -> None:
+        patience = self.session.patience(timeout_s)
+
+        async def attempt() -> None:
+            updates = build()
+            if any(len(update.keys) for update in updates):
+                delivery = self._take_idle()
+                delivery.send(updates)
+                await delivery.wait(patience)
+                self._idle.append(delivery)
+
+        await self.session.with_tables(attempt, patience)
+
+    async def read(self, build: Callable[[], list[Read]], timeout_s: float | None) -> list[Result]:
+        session, patience = self.session, self.session.patience(timeout_s)
+        return await session.with_tables(
+            lambda: read_rows(session.runtime, session.route, build(), patience.left_s), patience
+        )
+
+    def pipeline(self) -> Delivery:
+        delivery = Delivery(self.session, pipelined=True)
+        self._pipelines.add(delivery)
+        return delivery
+
+    async def flush(self) -> None:
+        """Wait for the writers that were left with pushes on their way."""
+        for delivery in list(self._pipelines):
+            if delivery.is_underway:
+                await delivery.finish()
+
+    def _take_idle(self) -> Delivery:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Delivery(self.session, pipelined=False)

@@ -1,0 +1,222 @@
+"""A client's connections, and what it knows of the server: its tables and its shards."""
+
+import os
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from google.protobuf.message import Message
+
+from embedserve.client.patience import Patience
+from embedserve.client.route import RETRYABLE, Endpoint, Route, reroute
+from embedserve.client.runtime import Runtime
+from embedserve.core.catalog import Catalog, TableRef
+from embedserve.core.definition import TableDefinition
+from embedserve.core.errors import (
+    DeadlineExceeded,
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    Unavailable,
+)
+from embedserve.core.reports import ShardAddress
+from embedserve.core.scalars import as_number
+from embedserve.v1 import cluster_pb2, tables_pb2
+from embedserve.wire.definitions import decode_table
+from embedserve.wire.payload import parse
+from embedserve.wire.reports import decode_report
+from embedserve.wire.transport import PATHS, Address
+
+M = TypeVar("M", bound=Message)
+T = TypeVar("T")
+
+_PROBE_TIMEOUT_S = 2.0
+_LONGEST_TIMEOUT_S = 365 * 86_400
+
+
+class Session:
+    """Connects at its first call. Safe to share between threads."""
+
+    def __init__(
+        self, runtime: Runtime, address: str, timeout_s: float, direct: bool, wait_for_server: bool
+    ) -> None:
+        self.runtime = runtime
+        self.address = Address.parse(address)
+        self.timeout_s = _as_timeout(timeout_s)
+        self.catalog = Catalog()
+        self.route: Route = ()
+        self.is_direct = False
+        self.closed = False
+        self._wants_direct = direct
+        self._is_patient = wait_for_server
+        self._probed: Sequence[ShardAddress] = ()
+        self._gateway: Endpoint | None = None
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+
+    def patience(self, timeout_s: float | None) -> Patience:
+        """Begin a user's call."""
+        self.check_usable()
+        return Patience(self.timeout_s if timeout_s is None else _as_timeout(timeout_s))
+
+    def check_usable(self) -> None:
+        if self.closed:
+            raise FailedPrecondition("the client is closed")
+        if self._pid != os.getpid():
+            if self._gateway:
+                raise FailedPrecondition(
+                    "this client connected before a fork, and gRPC connections do not survive "
+                    "one: make a new client in the child, or start it with the spawn method"
+                )
+            self._pid = os.getpid()
+
+    async def call(
+        self,
+        method: str,
+        request: Message | bytes,
+        response: type[M],
+        patience: Patience,
+        *,
+        repeatable: bool = True,
+    ) -> M:
+        """Call the gateway. A call that must not run twice is sent once, when the server is up."""
+        if not repeatable:
+            await self.persist(lambda: self._fetch_shards(patience), patience, refresh=False)
+            return await self._call_once(method, request, response, patience)
+        return await self.persist(
+            lambda: self._call_once(method, request, response, patience), patience, refresh=False
+        )
+
+    async def persist(
+        self, attempt: Callable[[], Awaitable[T]], patience: Patience, *, refresh: bool
+    ) -> T:
+        """Repeat `attempt` for as long as its failures may pass, and there is time."""
+        failure: Error | None = None
+        while True:
+            try:
+                if refresh and (failure or not self.route):
+                    await self.refresh(patience)
+                return await attempt()
+            except DeadlineExceeded:
+                if failure and isinstance(failure, Unavailable):
+                    raise failure from None  # it says more
+                raise
+            except RETRYABLE as error:
+                failure, pause_s = error, patience.next_pause_s()
+                if pause_s is None or not self._is_patient:
+                    raise
+            await self.runtime.sleep(pause_s)
+
+    async def with_tables(self, work: Callable[[], Awaitable[T]], patience: Patience) -> T:
+        """Run `work`, and once more on a fresh catalog if the cached one may be why it failed."""
+        if not self.route:
+            return await self.persist(work, patience, refresh=True)
+        try:
+            return await self.persist(work, patience, refresh=True)
+        except (NotFound, InvalidArgument) as error:
+            known = self.catalog
+            with suppress(Unavailable, DeadlineExceeded):
+                await self._fetch_catalog(Patience(min(patience.left_s, _PROBE_TIMEOUT_S)))
+            if error.maybe_applied or self.catalog.by_id == known.by_id:
+                raise
+        return await self.persist(work, patience, refresh=True)
+
+    def current(self, ref: TableRef) -> TableDefinition:
+        return self.catalog.resolve(ref)
+
+    def learn(self, message: tables_pb2.Table) -> TableDefinition:
+        table = decode_table(message)
+        with self._lock:
+            self.catalog = Catalog(
+                tables=tuple((self.catalog.by_name | {table.name: table}).values())
+            )
+        return table
+
+    def forget(self, name: str) -> None:
+        with self._lock:
+            self.catalog = Catalog(tables=tuple(t for t in self.catalog.tables if t.name != name))
+
+    async def refresh(self, patience: Patience) -> None:
+        """Fetch the tables and the shard map again, in one attempt."""
+        await self._fetch_catalog(patience)
+        shards = await self._fetch_shards(patience) if self._wants_direct else []
+        if self.is_direct:
+            await self._follow(shards)
+        elif shards and all(shard.up for shard in shards) and shards != self._probed:
+            await self._try_direct(shards, patience)
+        with self._lock:
+            self.route = self.route or [self._connect()]
+
+    async def close(self) -> None:
+        with self._lock:
+            endpoints = {*self.route, self._gateway}
+            self.closed = True
+        if self._pid == os.getpid():
+            await _close([endpoint for endpoint in endpoints if endpoint])
+
+    def _connect(self) -> Endpoint:
+        self.check_usable()
+        self._gateway = self._gateway or Endpoint(self.runtime, self.address)
+        return self._gateway
+
+    async def _call_once(
+        self, method: str, request: Message | bytes, response: type[M], patience: Patience
+    ) -> M:
+        with self._lock:
+            gateway = self._connect()
+        data = request if isinstance(request, bytes) else request.SerializeToString()
+        reply = await gateway.channel.call(PATHS[method], data, patience.left_s)
+        self._is_patient = True
+        return parse(response, reply)[0]
+
+    async def _fetch_catalog(self, patience: Patience) -> None:
+        known = self.catalog.by_id
+        listed = await self._call_once("ListTables", b"", tables_pb2.ListTablesResponse, patience)
+        tables = [
+            known[m.id] if m.id in known and known[m.id].version == m.version else decode_table(m)
+            for m in listed.tables
+        ]
+        self.catalog = Catalog(tables=tuple(tables))
+
+    async def _fetch_shards(self, patience: Patience) -> list[ShardAddress]:
+        reply = await self._call_once("GetShardMap", b"", cluster_pb2.GetShardMapResponse, patience)
+        return [decode_report(ShardAddress, shard) for shard in reply.shards]
+
+    async def _follow(self, shards: Sequence[ShardAddress]) -> None:
+        with self._lock:
+            self.check_usable()
+            self.route, unused = reroute(self.runtime, self.route, shards, self.address.host)
+        await _close(unused)
+
+    async def _try_direct(self, shards: Sequence[ShardAddress], patience: Patience) -> None:
+        """Leave the gateway if every shard can be reached from here."""
+        self._probed = shards
+        # A shard on the server's loopback is not at that address here, whatever else may be.
+        if not self.address.is_loopback and any(Address(s.host, 0).is_loopback for s in shards):
+            return
+        route, _ = reroute(self.runtime, (), shards, self.address.host)
+        try:
+            for endpoint in route:
+                timeout_s = min(_PROBE_TIMEOUT_S, patience.left_s / 2)
+                await endpoint.channel.call(PATHS["Lookup"], b"", timeout_s)
+            with self._lock:
+                if not (self.is_direct or self.closed):
+                    self.route, self.is_direct, route = route, True, ()
+        except Error:
+            pass  # stay on the gateway
+        finally:
+            await _close(route)
+
+
+async def _close(endpoints: Route) -> None:
+    for endpoint in endpoints:
+        await endpoint.channel.close()
+
+
+def _as_timeout(timeout_s: object) -> float:
+    seconds = as_number(timeout_s, "timeout_s")
+    if seconds <= 0:
+        raise InvalidArgument(f"timeout_s must be above 0; got {seconds}")
+    return min(seconds, _LONGEST_TIMEOUT_S)

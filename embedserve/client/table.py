@@ -1,0 +1,205 @@
+"""A handle on one table."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from embedserve.client.pushing import AsyncPushing, Build
+from embedserve.client.rows import Rows
+from embedserve.client.writer import AsyncWriter
+from embedserve.core.catalog import TableRef
+from embedserve.core.definition import Projection, TableDefinition
+from embedserve.core.dtypes import Mask
+from embedserve.core.errors import InvalidArgument
+from embedserve.core.inputs import as_keys
+from embedserve.core.limits import DEFAULT_WINDOW, MAX_STEPS_AHEAD
+from embedserve.core.reads import Missing, Read, Result
+from embedserve.core.reports import GroupStatus
+from embedserve.core.scalars import as_flag, as_integer, as_name
+from embedserve.core.tickets import Membership
+from embedserve.core.updates import as_matrix
+from embedserve.v1 import tables_pb2
+from embedserve.wire.payload import Packer
+from embedserve.wire.reports import decode_report
+
+M = TypeVar("M", bound=Message)
+
+
+class Lookup:
+    """Reads keys of any shape, and gives the result that shape again."""
+
+    def __init__(self, keys: Any, **options: Any) -> None:
+        self._keys, self._options = keys, options
+        self._shape: tuple[int, ...] = ()
+
+    def read(self, table: TableDefinition) -> Read:
+        keys = as_keys(table, self._keys)
+        self._shape = keys.shape
+        return Read(table, keys.reshape(-1), **self._options)
+
+    def shaped(self, result: Result) -> Result:
+        return Result(
+            result.rows.reshape(*self._shape, result.rows.shape[1]),
+            None if result.found is None else result.found.reshape(self._shape),
+            result.projection_version,
+        )
+
+
+class AsyncTable(AsyncPushing):
+    """Bound to the table's id: if the table is dropped, calls fail even when its name is reused."""
+
+    def __init__(self, rows: Rows, definition: TableDefinition) -> None:
+        self._rows, self._session = rows, rows.session
+        self._ref = TableRef(definition.name, definition.id)
+        self._first_seen = definition
+        self.name, self.dim, self.dtype = definition.name, definition.dim, definition.dtype
+
+    def __repr__(self) -> str:
+        return f"<table {self.name!r}: {self.dim} x {self.dtype}>"
+
+    @property
+    def definition(self) -> TableDefinition:
+        """The definition as this client last saw it. `describe` asks the server."""
+        return self._session.catalog.by_id.get(self._ref.id, self._first_seen)
+
+    async def get(
+        self,
+        keys: Any,
+        *,
+        missing: Missing = "initial",
+        projection: str | None = None,
+        return_found: bool = False,
+        return_version: bool = False,
+        timeout_s: float | None = None,
+    ) -> Any:
+        """The rows, or their `projection`, as a NumPy array of shape `keys.shape + (dim,)`.
+
+        A key without a row reads as its "initial" value, as "zeros", or is an "error". With
+        `return_found` or `return_version` the result is a tuple: the rows, then the mask of the
+        keys that have one, then the version of the matrix that made the projected rows.
+        """
+        name = "" if projection is None else as_name(projection, "a projection's name")
+        lookup = Lookup(keys, missing=missing, projection=name, with_found=bool(return_found))
+        result = await self._look_up(lookup, timeout_s)
+        extras: list[Any] = [result.found] if return_found else []
+        extras += [result.projection_version] if return_version else []
+        return (result.rows, *extras) if extras else result.rows
+
+    async def contains(self, keys: Any, *, timeout_s: float | None = None) -> Mask:
+        """Which keys have rows, in the shape of `keys`."""
+        found = (await self._look_up(Lookup(keys, omit_rows=True), timeout_s)).found
+        assert found is not None
+        return found
+
+    async def count(self, *, timeout_s: float | None = None) -> int:
+        """The number of rows that exist."""
+        return (await self._call("Count", tables_pb2.CountResponse, timeout_s)).rows
+
+    async def digest(self, *, timeout_s: float | None = None) -> str:
+        """A fingerprint of all keys and rows, the same on any number of shards."""
+        return (await self._call("Digest", tables_pb2.DigestResponse, timeout_s)).digest
+
+    def writer(
+        self,
+        *,
+        group: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        start_step: int = 0,
+        window: int = DEFAULT_WINDOW,
+    ) -> AsyncWriter:
+        """A writer that keeps up to `window` batches on their way.
+
+        In a `group`, each push is this rank's next step, counted from `start_step`. In
+        deterministic mode a step is applied, in rank order, once every member has sent it.
+        """
+        window = as_integer(window, f"{self.definition}: window", 1, MAX_STEPS_AHEAD)
+        if group is None and rank is None and world_size is None and not start_step:
+            return AsyncWriter(self._rows, self._ref, window)
+        if group is None or rank is None or world_size is None:
+            raise InvalidArgument(f"{self.definition}: a member needs group, rank and world_size")
+        member = Membership(
+            self.definition, group, rank, world_size, "join", start_step, start_step
+        )
+        return AsyncWriter(self._rows, self._ref, window, member)
+
+    async def groups(self, *, timeout_s: float | None = None) -> list[GroupStatus]:
+        """The writer groups that are open on the table."""
+        listed = await self._call("ListGroups", tables_pb2.ListGroupsResponse, timeout_s)
+        return [decode_report(GroupStatus, group) for group in listed.groups]
+
+    async def drop_group(self, name: str, *, timeout_s: float | None = None) -> None:
+        """Forget a group whose members will not come back, with the batches that it has waiting."""
+        name = as_name(name, "a group's name")
+        await self._call(
+            "DropGroup", tables_pb2.DropGroupResponse, timeout_s, repeatable=False, name=name
+        )
+
+    async def set_projection(
+        self, name: str, matrix: Any, *, timeout_s: float | None = None
+    ) -> int:
+        """Keep `rows @ matrix` under `name`, current with every push. Returns the matrix's version.
+
+        The (dim, n) matrix is rounded to the table's type. It replaces an earlier one at once.
+        """
+        request = tables_pb2.SetProjectionRequest(
+            table=self._ref._asdict(), name=as_name(name, "a projection's name")
+        )
+        packer = Packer()
+        packer.add(as_matrix(self.definition, matrix), request.packed_matrix, typed=True)
+        reply = await self._session.call(
+            "SetProjection",
+            packer.serialize(request),
+            tables_pb2.SetProjectionResponse,
+            self._session.patience(timeout_s),
+        )
+        return self._session.learn(reply.table).projection(name).version
+
+    async def projections(self, *, timeout_s: float | None = None) -> list[Projection]:
+        return list((await self.describe(timeout_s=timeout_s)).projections)
+
+    async def drop_projection(self, name: str, *, timeout_s: float | None = None) -> None:
+        name, kind = as_name(name, "a projection's name"), tables_pb2.DropProjectionResponse
+        reply = await self._call("DropProjection", kind, timeout_s, repeatable=False, name=name)
+        self._session.learn(reply.table)
+
+    async def describe(self, *, timeout_s: float | None = None) -> TableDefinition:
+        reply = await self._call("DescribeTable", tables_pb2.DescribeTableResponse, timeout_s)
+        return self._session.learn(reply.table)
+
+    async def alter(
+        self, *, deterministic: bool | None = None, timeout_s: float | None = None
+    ) -> TableDefinition:
+        """Change the settings given, while the table serves."""
+        mode = None if deterministic is None else as_flag(deterministic, "deterministic")
+        kind = tables_pb2.AlterTableResponse
+        reply = await self._call("AlterTable", kind, timeout_s, deterministic=mode)
+        return self._session.learn(reply.table)
+
+    async def drop(self, *, timeout_s: float | None = None) -> None:
+        await self._call("DropTable", tables_pb2.DropTableResponse, timeout_s, repeatable=False)
+        self._session.forget(self.name)
+
+    async def _push(self, build: Build, timeout_s: float | None) -> None:
+        await self._rows.push(self._for_current(build), timeout_s)
+
+    async def _look_up(self, lookup: Lookup, timeout_s: float | None) -> Result:
+        (result,) = await self._rows.read(self._for_current(lookup.read), timeout_s)
+        return lookup.shaped(result)
+
+    def _for_current(self, build: Callable[[TableDefinition], Any]) -> Callable[[], list[Any]]:
+        return lambda: [build(self._session.current(self._ref))]
+
+    async def _call(
+        self,
+        method: str,
+        response: type[M],
+        timeout_s: float | None,
+        *,
+        repeatable: bool = True,
+        **fields: Any,
+    ) -> M:
+        request = getattr(tables_pb2, f"{method}Request")(table=self._ref._asdict(), **fields)
+        patience = self._session.patience(timeout_s)
+        return await self._session.call(method, request, response, patience, repeatable=repeatable)

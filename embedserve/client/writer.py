@@ -1,0 +1,157 @@
+"""Pipelined pushes to one table, alone or as a member of a writer group."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from types import TracebackType
+from typing import Self
+
+from embedserve.client.delivery import shut_out
+from embedserve.client.patience import Patience
+from embedserve.client.pushing import AsyncPushing, Build
+from embedserve.client.rows import Rows
+from embedserve.core.catalog import TableRef
+from embedserve.core.definition import TableDefinition
+from embedserve.core.errors import DeadlineExceeded, Error, FailedPrecondition, Incomplete
+from embedserve.core.limits import WINDOW_BYTES
+from embedserve.core.tickets import Action, Membership
+from embedserve.core.updates import Update
+from embedserve.v1 import tables_pb2
+
+_DIAGNOSIS_TIMEOUT_S = 2.0
+
+
+class AsyncWriter(AsyncPushing):
+    """Each push returns once it is on its way, and they are applied in the order made.
+
+    A failure is raised by a later call. After `Incomplete`, the writer has taken the batch and can
+    go on; after any other error, that call's batch was not taken.
+    """
+
+    def __init__(
+        self, rows: Rows, ref: TableRef, window: int, member: Membership | None = None
+    ) -> None:
+        self._session = rows.session
+        self._ref = ref
+        self._window = window
+        self._member = member
+        self._delivery = rows.pipeline()
+        self._lock = threading.Lock()
+        self._restored_version: int | None = None  # the table's, when this writer began
+        self._has_left = self._closed = False
+
+    @property
+    def step(self) -> int | None:
+        """In a group, the step that the next push will be."""
+        return self._member.step if self._member else None
+
+    async def flush(self, *, timeout_s: float | None = None) -> None:
+        """Wait until every push so far is acknowledged."""
+        await self._wait(self._session.patience(timeout_s), for_all=True)
+
+    async def close(self, *, timeout_s: float | None = None) -> None:
+        """Flush, and leave the group. If this raises `Incomplete`, it can be called again."""
+        if self._closed:
+            return
+        patience = self._session.patience(timeout_s)
+        await self._wait(patience, for_all=True)
+        if self._member and not self._has_left:
+            await self._begin(patience)
+            self._send("leave", [])
+            self._has_left = True
+            await self._wait(patience, for_all=True)
+        self._closed = True
+
+    async def __aenter__(self) -> Self:
+        await self._begin(self._session.patience(None))
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            await self.close()
+            return
+        # Not a clean close, so a member stays in its group. Pushes made before the error count.
+        if isinstance(error, Exception) and self._delivery.is_underway and not self._member:
+            with suppress(Error):
+                await self.flush()
+        self._delivery.abandon()
+        self._closed = True
+
+    async def _push(self, build: Build, timeout_s: float | None) -> None:
+        patience = self._session.patience(timeout_s)
+        if self._closed or self._has_left:
+            raise FailedPrecondition(f"this writer of table {self._ref.name!r} is closed")
+        try:
+            await self._begin(patience)
+            if not self._has_room():
+                await self._wait(patience, for_all=False)
+        except Incomplete as failure:
+            raise failure.cause from None
+        self._send("step", [build(self._table())])
+        await self._wait(patience, for_all=False)
+
+    async def _begin(self, patience: Patience) -> None:
+        if self._restored_version is not None:
+            return
+        session = self._session
+        await session.persist(lambda: session.refresh(patience), patience, refresh=False)
+        with self._lock:
+            is_first = self._restored_version is None
+            self._restored_version = session.current(self._ref).restored_version
+        if self._member and is_first:
+            self._send("join", [])
+            await self._wait(patience, for_all=True)
+
+    def _table(self) -> TableDefinition:
+        table = self._session.current(self._ref)
+        if table.restored_version != self._restored_version:
+            raise shut_out(table)
+        return table
+
+    def _send(self, action: Action, updates: Sequence[Update]) -> None:
+        if self._member is None:
+            if any(len(update.keys) for update in updates):
+                self._delivery.send(updates)
+            return
+        with self._lock:
+            member = replace(self._member, table=self._table(), action=action)
+            self._delivery.send(updates, member)
+            if action == "step":
+                self._member = replace(member, step=member.step + 1)
+
+    def _has_room(self) -> bool:
+        return self._delivery.fits(self._window - 1, WINDOW_BYTES)
+
+    async def _wait(self, patience: Patience, *, for_all: bool) -> None:
+        self._delivery.resume()
+        try:
+            await self._delivery.wait(patience, None if for_all else self._has_room)
+        except Incomplete as failure:
+            if self._member and isinstance(failure.cause, DeadlineExceeded):
+                cause = await self._who_is_missing(self._member, patience) or failure.cause
+                raise Incomplete(cause, failure.retry) from None
+            raise
+
+    async def _who_is_missing(self, member: Membership, patience: Patience) -> Error | None:
+        with suppress(Error):
+            listed = await self._session.call(
+                "ListGroups",
+                tables_pb2.ListGroupsRequest(table=self._ref._asdict()),
+                tables_pb2.ListGroupsResponse,
+                Patience(_DIAGNOSIS_TIMEOUT_S),
+            )
+            for group in listed.groups:
+                if group.name == member.group and group.missing:
+                    ranks = ", ".join(f"rank {rank}" for rank in group.missing)
+                    step = group.next_steps[group.missing[0]]
+                    return DeadlineExceeded(
+                        f"{member.table}: group {member.group!r} has waited "
+                        f"{patience.timeout_s:g} s for step {step} of {ranks}"
+                    )
+        return None

@@ -1,0 +1,76 @@
+"""Runs `embedserve serve` as a child process, for the demo, the benchmarks and the tests."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from embedserve.core.errors import Unavailable
+
+_SERVE = (sys.executable, "-m", "embedserve", "serve")
+_ANY_PORTS = ("--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0")
+_START_TIMEOUT_S = 600.0  # the first start on a machine compiles the kernels
+_STOP_TIMEOUT_S = 90.0
+
+
+class LocalServer:
+    """A server on free loopback ports, unless `flags` name others. It is ready once made."""
+
+    def __init__(
+        self,
+        *flags: str | Path,
+        command: Sequence[str] = _SERVE,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self._log = tempfile.NamedTemporaryFile("a", prefix="embedserve-", suffix=".log")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*command, *_ANY_PORTS, *map(str, flags)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environment,
+            text=True,
+        )
+        try:
+            self.address = self._await_ready()
+        except BaseException:
+            self.stop()
+            raise
+        self.metrics_address: str = re.findall(r"metrics on (\S+)", self.log)[0]
+
+    @property
+    def log(self) -> str:
+        return Path(self._log.name).read_text()
+
+    def stop(self) -> int:
+        """Stop as SIGTERM does, and return the exit status."""
+        self.process.terminate()
+        try:
+            self.process.communicate(timeout=_STOP_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+        return self.process.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.process.returncode is None:
+            self.stop()
+
+    def _await_ready(self) -> str:
+        assert self.process.stdout
+        watchdog = threading.Timer(_START_TIMEOUT_S, self.process.kill)
+        watchdog.start()
+        try:
+            for line in self.process.stdout:
+                if line.startswith("ready on "):
+                    return str(line.split()[-1])
+        finally:
+            watchdog.cancel()
+        self.process.wait()
+        raise Unavailable(f"the server did not start: {self.log.strip()}")

@@ -1,0 +1,103 @@
+"""Joins a Ray cluster, or starts a private one that talks to nothing but loopback."""
+
+import logging
+import os
+import secrets
+import site
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from embedserve.core.errors import Unavailable
+from embedserve.core.limits import MIB
+from embedserve.wire.transport import Address
+
+# Only matrices pass through the object store.
+_OBJECT_STORE_BYTES = 256 * MIB
+_REACH_TIMEOUT_S = 5.0
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """The variables under which Ray stays on loopback. They must be set before it is imported.
+
+    At every start, even with statistics off, Ray's head asks cloud metadata addresses which cloud
+    it is on, unless it finds a cluster configuration in the home folder. So it is given one.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),  # `pip install --user` stays importable
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds to loopback, on Linux too
+    }
+
+
+@contextmanager
+def private_ray(shard_count: int, resources: Mapping[str, float]) -> Iterator[None]:
+    """Its processes die with the thread that enters this, however that ends."""
+    with (
+        tempfile.TemporaryDirectory(prefix="embedserve-", dir=_short_temp_dir()) as home,
+        _environment(private_environment(Path(home)) | _fresh_token()),
+        _connected(
+            "local",  # or Ray would join whichever cluster was last started on this machine
+            include_dashboard=False,
+            num_cpus=shard_count,
+            num_gpus=0,
+            resources=dict(resources),
+            object_store_memory=_OBJECT_STORE_BYTES,
+            _temp_dir=home,
+        ),
+    ):
+        yield
+
+
+@contextmanager
+def joined_ray(address: str) -> Iterator[None]:
+    if address != "auto":  # Ray itself would go on trying for minutes
+        head = Address.parse(address)
+        try:
+            socket.create_connection(head, _REACH_TIMEOUT_S).close()
+        except OSError as error:
+            raise Unavailable(f"cannot reach Ray at {head}: {error.strerror or error}") from None
+    with _environment({"RAY_USAGE_STATS_ENABLED": "0"}), _connected(address):
+        yield
+
+
+@contextmanager
+def _connected(address: str, **options: Any) -> Iterator[None]:
+    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # or Ray warns at each start
+    import ray
+
+    try:
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise Unavailable(f"cannot start on Ray: {str(error).splitlines()[0]}") from None
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def _fresh_token() -> dict[str, str]:
+    """Keeps this machine's other users off Ray's ports, through which anyone could run code."""
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
+def _short_temp_dir() -> str:
+    """Ray's sockets lie under it, and a socket's path is limited to 107 bytes."""
+    return folder if len(folder := tempfile.gettempdir()) <= 16 else "/tmp"

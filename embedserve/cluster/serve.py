@@ -1,0 +1,130 @@
+"""`embedserve serve`, from the first check to the last flush."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import cast
+
+import uvloop
+
+from embedserve.cluster.devices import DeviceChoice, choose_here, choose_in_cluster
+from embedserve.cluster.ray_session import joined_ray, private_ray
+from embedserve.core.allocator import tune_allocator
+from embedserve.core.errors import FailedPrecondition
+from embedserve.server.config import Config
+from embedserve.server.control import ShardControl, ShardSettings
+from embedserve.server.gateway import Gateway
+from embedserve.server.rpc import check_port
+from embedserve.storage import DataDirectory
+from embedserve.wire.transport import Address
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_STOP_TIMEOUT_S = 60.0
+_MOST_DEFAULT_SHARDS = 8
+_log = logging.getLogger(__name__)
+
+
+def serve(
+    config: Config, on_ready: Callable[[Address], None], device: DeviceChoice | None = None
+) -> None:
+    """Serve until SIGTERM or SIGINT. Call it in the main thread. `device` beats `config.device`."""
+    tune_allocator()
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # this process never uses an NPU
+    check_port(config.listen)
+    check_port(config.metrics_listen)
+    _interrupt_on_stop_signals()
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        if config.ray_address:
+            stack.enter_context(joined_ray(config.ray_address))
+            device = device or choose_in_cluster(config.device, _cluster_npu_count())
+        device = device or choose_here(config.device)
+        _log.info("device: %s (%s)", device.name, device.why)
+        shard_count = config.shards or device.npu_count or _default_shard_count()
+        directory = None
+        if not config.in_memory:
+            directory = DataDirectory.open(config.data_dir, config.shards, shard_count)
+            stack.callback(directory.close)
+            shard_count = directory.shard_count
+        if device.npu_count and shard_count > device.npu_count:
+            raise FailedPrecondition(f"{shard_count} shards need an NPU each, but {device.why}")
+        if not config.ray_address:
+            stack.enter_context(private_ray(shard_count, {"NPU": device.npu_count}))
+        _interrupt_on_stop_signals()  # Ray has put its own handler in
+        uvloop.run(_run(config, shard_count, device, directory, on_ready))
+
+
+async def _run(
+    config: Config,
+    shard_count: int,
+    device: DeviceChoice,
+    directory: DataDirectory | None,
+    on_ready: Callable[[Address], None],
+) -> None:
+    # Ray may be imported only once its environment is set.
+    from embedserve.cluster.actor import RemoteShard
+    from embedserve.cluster.supervisor import start_shards, supervise
+
+    settings = [_settings(config, shard, shard_count, directory) for shard in range(shard_count)]
+    shards = [RemoteShard(each, device) for each in settings]
+    gateway = Gateway(config, cast(list[ShardControl], shards), directory)
+    coordinator = gateway.coordinator
+
+    async def work() -> None:
+        address = await gateway.start()
+        await start_shards(shards, coordinator)
+        await gateway.declare_ready()
+        storage = f"data in {directory.root}" if directory else "in memory"
+        _log.info("%d shard(s), %s; metrics on %s", shard_count, storage, gateway.metrics.address)
+        on_ready(address)
+        await asyncio.gather(
+            *(supervise(shards[seat.id], seat, coordinator) for seat in coordinator.seats)
+        )
+
+    working = asyncio.create_task(work())
+    for number in _STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, working.cancel)
+    try:
+        await working
+    except asyncio.CancelledError:
+        _log.info("stopping")
+    finally:
+        await gateway.stop()
+        await _stop_shards([seat.control for seat in coordinator.seats if seat.up])
+        for number in _STOP_SIGNALS:  # all is flushed, and a second signal would only leave litter
+            asyncio.get_running_loop().remove_signal_handler(number)
+            signal.signal(number, signal.SIG_IGN)
+
+
+async def _stop_shards(shards: list[ShardControl]) -> None:
+    stops = (asyncio.wait_for(shard.stop(), _STOP_TIMEOUT_S) for shard in shards)
+    for failure in filter(None, await asyncio.gather(*stops, return_exceptions=True)):
+        _log.warning("a shard did not stop cleanly: %r", failure)
+
+
+def _settings(
+    config: Config, shard: int, shard_count: int, directory: DataDirectory | None
+) -> ShardSettings:
+    host = "" if config.ray_address else config.listen.host
+    listen = Address(host, config.first_shard_port + shard if config.first_shard_port else 0)
+    if directory is None:
+        return ShardSettings(shard, shard_count, listen)
+    return ShardSettings(shard, shard_count, listen, directory.root, directory.run, config.fsync)
+
+
+def _cluster_npu_count() -> int:
+    import ray
+
+    return int(ray.cluster_resources().get("NPU", 0))
+
+
+def _default_shard_count() -> int:
+    """Half of the cores: gRPC's threads and the gateway need the rest."""
+    return max(1, min(_MOST_DEFAULT_SHARDS, (os.cpu_count() or 1) // 2))
+
+
+def _interrupt_on_stop_signals() -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler)

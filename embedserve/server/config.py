@@ -1,0 +1,82 @@
+"""The settings of `serve`: a flag beats the environment, which beats the file."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from embedserve.core.errors import InvalidArgument
+from embedserve.core.limits import MAX_SHARDS
+from embedserve.wire.transport import DEFAULT_ADDRESS, Address
+
+_PREFIX = "EMBEDSERVE_"
+
+HostPort = Annotated[Address, BeforeValidator(Address.parse)]
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    listen: HostPort = Address.parse(DEFAULT_ADDRESS)
+    metrics_listen: HostPort = Address("127.0.0.1", 9464)
+    shards: Annotated[int, Field(ge=1, le=MAX_SHARDS)] | None = None
+    first_shard_port: Annotated[int, Field(ge=1, le=65_535 - MAX_SHARDS)] | None = None
+    device: Literal["auto", "cpu", "npu"] = "auto"
+    deterministic: bool = False
+    ray_address: Annotated[str, Field(min_length=1)] | None = None
+    data_dir: Path = Path("embedserve-data")
+    in_memory: bool = False
+    fsync: Literal["interval", "always"] = "interval"
+
+
+def load_config(
+    flags: Mapping[str, Any], file: Path | None = None, environment: Mapping[str, str] = os.environ
+) -> Config:
+    """`flags` that are None are not given. Variables that name no setting are left alone."""
+    variables = {key: environment.get(_PREFIX + key.upper()) or None for key in Config.model_fields}
+    layers = [
+        (_read_file(file) if file else {}, lambda key: f"{file}: {key}"),
+        (variables, lambda key: _PREFIX + key.upper()),
+        (flags, lambda key: "--" + key.replace("_", "-")),
+    ]
+    settings: dict[str, Any] = {}
+    for layer, spell in layers:
+        given = {key: value for key, value in layer.items() if value is not None}
+        try:
+            checked = Config(**given)
+        except ValidationError as invalid:
+            problem = invalid.errors()[0]
+            key = str(problem["loc"][0])
+            raise InvalidArgument(f"{spell(key)}: {_explain(key, problem)}") from None
+        if "data_dir" in given:
+            if checked.in_memory:
+                raise InvalidArgument(f"give {spell('data_dir')} or {spell('in_memory')}, not both")
+            settings["in_memory"] = False
+        settings |= {key: getattr(checked, key) for key in given}
+    return Config(**settings)
+
+
+def _read_file(file: Path) -> dict[str, Any]:
+    try:
+        # Editors on Windows put a byte order mark in front.
+        settings = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InvalidArgument(f"{file} is not UTF-8 text, as TOML must be") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidArgument(f"{file} is not TOML: {error}") from None
+    return {key.replace("-", "_"): value for key, value in settings.items()}
+
+
+def _explain(key: str, problem: Mapping[str, Any]) -> str:
+    if problem["type"] == "extra_forbidden":
+        close = get_close_matches(key, Config.model_fields, n=1)
+        return "there is no such setting" + (f"; did you mean {close[0]}?" if close else "")
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    return f"{problem['msg'][0].lower()}{problem['msg'][1:]}; got {problem['input']!r}"

@@ -1,0 +1,209 @@
+"""One shard: its store, its storage, its gRPC server, and the jobs that run beside requests."""
+
+import asyncio
+import logging
+import os
+import secrets
+from functools import partial
+
+from prometheus_client import CollectorRegistry, Metric
+
+from embedserve.core.catalog import Catalog, Matrices, TableRef
+from embedserve.core.definition import TableDefinition
+from embedserve.core.errors import Error, FailedPrecondition, Unavailable
+from embedserve.core.reports import GroupStatus, ShardAddress, ShardStatus
+from embedserve.server.control import ShardSettings
+from embedserve.server.request_metrics import RequestMetrics
+from embedserve.server.row_service import row_handlers
+from embedserve.server.rpc import RpcServer
+from embedserve.server.shard_metrics import ShardMeter
+from embedserve.server.shard_rows import ShardRows
+from embedserve.server.turns import Turns
+from embedserve.storage import ShardStorage
+from embedserve.table.changes import Change, DropGroup, Install
+from embedserve.table.cut import Cut
+from embedserve.table.device import Device
+from embedserve.table.digest import digest_rows
+from embedserve.table.groups import GroupKey
+from embedserve.table.sequencer import Sequencer
+from embedserve.table.store import Store
+from embedserve.table.warm_up import warm_up
+from embedserve.wire.transport import Address
+
+_CHECKPOINT_POLL_S = 0.2
+_CHECKPOINT_RETRY_S = 2.0
+_log = logging.getLogger(__name__)
+
+
+class Shard:
+    """Implements `ShardControl`. Make one with `start`."""
+
+    def __init__(self, settings: ShardSettings, store: Store, storage: ShardStorage | None) -> None:
+        self._settings, self._store, self._storage = settings, store, storage
+        self._turns = Turns()
+        self._sequencer = Sequencer(store, self._commit)
+        self._registry = CollectorRegistry()
+        self._meter = ShardMeter(self._registry, str(settings.id), store)
+        store.measure_with(self._meter)
+        durable = storage.durable if storage else lambda: None
+        rows = ShardRows(settings, store, self._sequencer, self._turns, durable)
+        self._instance = secrets.token_hex(8)
+        metrics = RequestMetrics(self._registry, str(settings.id))
+        self._server = RpcServer(row_handlers(rows), metrics, self._instance)
+        self._bound, self._node = settings.listen, ""
+        self._checkpoints = (
+            asyncio.create_task(self._keep_checkpoints(storage)) if storage else None
+        )
+
+    @classmethod
+    async def start(cls, settings: ShardSettings, device: Device, node: str) -> "Shard":
+        """Compile, recover and listen. `node` is this machine's address in the cluster."""
+        warm_up(device)
+        storage = None
+        if settings.data_dir:
+            place = (settings.data_dir, settings.id, settings.count)
+            storage = ShardStorage.open(*place, device, settings.fsync, settings.run)
+        shard = cls(settings, storage.store if storage else Store(device), storage)
+        try:
+            address = Address(settings.listen.host or node, settings.listen.port)
+            shard._bound, shard._node = await shard._server.start(address), node
+        except Error:
+            await shard.stop()
+            raise
+        await shard._server.set_healthy(True)
+        return shard
+
+    async def address(self) -> ShardAddress:
+        host = "" if self._bound.is_wildcard else self._bound.host
+        return ShardAddress(host, self._bound.port, self._instance, up=True)
+
+    async def catalog(self) -> tuple[Catalog, Matrices]:
+        return await self._turns.take(lambda: (self._store.catalog, self._store.matrices()))
+
+    async def prepare(self, catalog: Catalog, matrices: Matrices, snapshot: str | None) -> None:
+        if catalog.version <= self._store.catalog.version:
+            raise Unavailable("the catalog has changed meanwhile")
+        if snapshot:
+            restore = self._durably().prepare_restore
+            await asyncio.to_thread(restore, snapshot, catalog, self._turns.from_thread)
+        await self._turns.take(partial(self._store.prepare, Install(catalog, matrices)), heavy=True)
+        for table_id in {table_id for table_id, _ in matrices}:
+            table = self._store.restored.get(table_id, self._store.tables.get(table_id))
+            while table is not None and not await self._turns.take(table.build, heavy=True):
+                pass
+
+    async def install(self, catalog: Catalog, matrices: Matrices, *, lost: bool = False) -> None:
+        def switch() -> None:
+            if catalog.version > self._store.catalog.version:
+                self._commit(Install(catalog, matrices))
+                self._store.lost |= catalog.by_id.keys() if lost else set()
+                self._sequencer.release_orphans()
+                self._meter.forget_dropped()
+
+        await self._turns.take(switch, heavy=True)
+        await self._sync()
+
+    async def count(self, table: TableDefinition) -> int:
+        return await self._turns.take(lambda: len(self._store.table(self._present(table))))
+
+    async def digest(self, table: TableDefinition) -> int:
+        cut = await self._turns.take(lambda: self._store.table(self._present(table)).cut())
+        return await asyncio.to_thread(self._sum_up, cut)
+
+    async def groups(self, table: TableDefinition) -> list[GroupStatus]:
+        return await self._turns.take(partial(self._sequencer.statuses, table.id))
+
+    async def drop_group(self, table: TableDefinition, name: str) -> None:
+        def drop() -> None:
+            self._commit(DropGroup(GroupKey(table.id, name)))
+            self._sequencer.release_orphans()
+
+        await self._turns.take(drop, heavy=True)
+        await self._sync()
+
+    async def save_snapshot(self, folder: str) -> None:
+        await asyncio.to_thread(self._durably().save_snapshot, folder, self._turns.from_thread)
+
+    async def status(self) -> ShardStatus:
+        return await self._turns.take(self._status)
+
+    async def metrics(self) -> list[Metric]:
+        return await self._turns.take(self._metrics)
+
+    async def stop(self) -> None:
+        await self._server.stop()
+        if self._checkpoints:
+            self._checkpoints.cancel()
+        if self._storage:
+            await self._turns.take(self._storage.close, heavy=True)
+
+    def _commit(self, change: Change) -> None:
+        if self._storage:
+            self._storage.commit(change)
+        else:
+            self._store.prepare(change)
+            self._store.apply(change)
+
+    async def _sync(self) -> None:
+        if self._storage and (syncing := self._storage.durable()):
+            await asyncio.wrap_future(syncing)
+
+    def _present(self, table: TableDefinition) -> TableDefinition:
+        return self._store.catalog.resolve(TableRef(table.name, table.id))
+
+    def _durably(self) -> ShardStorage:
+        if self._storage is None:
+            raise FailedPrecondition("an in-memory shard has no snapshots")
+        return self._storage
+
+    def _sum_up(self, cut: Cut) -> int:
+        total = 0
+        try:
+            while not cut.finished:
+                chunks = self._turns.from_thread(cut.advance)
+                total += sum(digest_rows(chunk.keys, chunk.arrays["rows"]) for chunk in chunks)
+        finally:
+            self._turns.from_thread(cut.abandon)
+        return total
+
+    async def _keep_checkpoints(self, storage: ShardStorage) -> None:
+        while True:
+            await asyncio.sleep(_CHECKPOINT_POLL_S)
+            try:
+                if storage.checkpoint_due:
+                    await asyncio.to_thread(storage.checkpoint, self._turns.from_thread)
+            except Exception as fault:
+                _log.warning("a snapshot failed: %s", fault, exc_info=not isinstance(fault, Error))
+                await asyncio.sleep(_CHECKPOINT_RETRY_S)
+
+    def _status(self) -> ShardStatus:
+        tables, storage = self._store.tables.values(), self._storage
+        lost = ", ".join(repr(self._store.catalog.by_id[id_].name) for id_ in self._store.lost)
+        return ShardStatus(
+            self._settings.id,
+            up=True,
+            pid=os.getpid(),
+            node=self._node,
+            device=self._store.device.name,
+            rows=sum(map(len, tables)),
+            size_bytes=sum(table.size_bytes for table in tables),
+            log_bytes=storage.log_bytes if storage else 0,
+            snapshot_ms=storage.snapshot_time_ms if storage else 0,
+            problem=(storage.failure or "") if storage else lost and f"lost the rows of {lost}",
+        )
+
+    def _metrics(self) -> list[Metric]:
+        gauge, waiting_bytes = self._meter.gauge, self._sequencer.waiting.size_bytes
+        families = [
+            *self._registry.collect(),
+            *self._meter.table_families(),
+            gauge("waiting_bytes", "Batches that wait for their group's step.", waiting_bytes),
+        ]
+        if storage := self._storage:
+            snapshot_s = storage.snapshot_time_ms / 1000
+            families += [
+                gauge("log_size_bytes", "The log that a restart would replay.", storage.log_bytes),
+                gauge("snapshot_timestamp_seconds", "The last snapshot's time, or 0.", snapshot_s),
+                gauge("storage_failed", "1 while writes are refused.", bool(storage.failure)),
+            ]
+        return families

@@ -1,0 +1,99 @@
+"""What a shard's tables hold and do. A table's series go when the table does."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cache
+
+from prometheus_client import CollectorRegistry, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from embedserve.core.definition import TableDefinition
+from embedserve.core.reads import Read
+from embedserve.core.updates import Update
+from embedserve.server.request_metrics import SECONDS_BUCKETS
+from embedserve.table.meter import Meter
+from embedserve.table.store import Store
+
+_TABLE_COUNTERS = {
+    "pushed": "Row updates applied.",
+    "duplicate": "Row updates whose key came earlier in the same batch.",
+    "overflowed": "Rows that were not finite after a batch's arithmetic.",
+    "read": "Rows read.",
+}
+
+
+class ShardMeter(Meter):
+    def __init__(self, registry: CollectorRegistry, shard: str, store: Store) -> None:
+        self._shard, self._store = shard, store
+        self._counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        kernel_seconds = Histogram(
+            "embedserve_kernel_duration_seconds",
+            "Time in one kernel call.",
+            ["shard", "operator", "backend", "mode"],
+            buckets=SECONDS_BUCKETS,
+            registry=registry,
+        )
+        batch_rows = Histogram(
+            "embedserve_batch_rows",
+            "Keys in a shard's share of one table's batch.",
+            ["shard", "operation"],
+            buckets=[4**power for power in range(11)],
+            registry=registry,
+        )
+        self._duplicate_ratio = Histogram(
+            "embedserve_duplicate_ratio",
+            "The share of a pushed batch's keys that repeat an earlier one.",
+            ["shard"],
+            buckets=(0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99),
+            registry=registry,
+        ).labels(shard)
+        backend = store.device.kernels.name
+        self._kernel_seconds = cache(
+            lambda operator, mode: kernel_seconds.labels(
+                shard, operator, "cpu" if operator == "key_index" else backend, mode
+            )
+        )
+        self._batch_rows = cache(lambda operation: batch_rows.labels(shard, operation))
+
+    def kernel(self, operator: str, table: TableDefinition, seconds: float) -> None:
+        self._kernel_seconds(operator, table.mode).observe(seconds)
+
+    def pushed(self, update: Update, distinct_keys: int, overflowed_rows: int) -> None:
+        rows, counts = len(update.keys), self._counts[update.table.id]
+        counts["pushed"] += rows
+        counts["duplicate"] += rows - distinct_keys
+        counts["overflowed"] += overflowed_rows
+        self._batch_rows(update.operation).observe(rows)
+        self._duplicate_ratio.observe(1 - distinct_keys / rows)
+
+    def read(self, read: Read) -> None:
+        if not read.omit_rows:
+            self._counts[read.table.id]["read"] += len(read.keys)
+        self._batch_rows("contains" if read.omit_rows else "lookup").observe(len(read.keys))
+
+    def forget_dropped(self) -> None:
+        for table_id in self._counts.keys() - self._store.tables.keys():
+            del self._counts[table_id]
+
+    def table_families(self) -> Iterator[Metric]:
+        labels = ["shard", "table"]
+        rows = GaugeMetricFamily("embedserve_table_rows", "Rows that exist.", labels=labels)
+        size = GaugeMetricFamily(
+            "embedserve_table_size_bytes", "Memory of rows, projections and index.", labels=labels
+        )
+        counters = {
+            what: CounterMetricFamily(f"embedserve_rows_{what}", text, labels=labels)
+            for what, text in _TABLE_COUNTERS.items()
+        }
+        for table_id, table in self._store.tables.items():
+            values = [self._shard, table.definition.name]
+            rows.add_metric(values, len(table))
+            size.add_metric(values, table.size_bytes)
+            for what, family in counters.items():
+                family.add_metric(values, self._counts[table_id][what])
+        yield from (rows, size, *counters.values())
+
+    def gauge(self, name: str, text: str, value: float) -> Metric:
+        family = GaugeMetricFamily(f"embedserve_{name}", text, labels=["shard"])
+        family.add_metric([self._shard], value)
+        return family

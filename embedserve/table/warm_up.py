@@ -1,0 +1,25 @@
+"""Runs every kernel once, so that no request waits for a compiler."""
+
+import numpy as np
+
+from embedserve.core.definition import TableDefinition
+from embedserve.core.initializers import Normal, Uniform
+from embedserve.core.reads import Read
+from embedserve.core.updates import Operation, Update
+from embedserve.table.device import Device
+from embedserve.table.digest import digest_rows
+from embedserve.table.mixing import first_foreign
+from embedserve.table.table import Table
+
+
+def warm_up(device: Device) -> None:
+    device.kernels.warm_up()
+    keys, values = np.arange(100), np.ones((100, 4), np.float32)
+    first_foreign(keys, 0, 2)
+    digest_rows(keys, values)
+    for initializer in (Normal(seed=0), Uniform(seed=0)):
+        definition = TableDefinition("warm-up", 4, initializer=initializer)
+        table = Table(definition, device)
+        table.apply(Update(definition, Operation.ADD, keys, values))
+        table.apply(Update(definition, Operation.DELETE, keys))
+        table.read(Read(definition, keys))

@@ -1,0 +1,68 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ShardAddress(_message.Message):
+    __slots__ = ("host", "port", "instance", "up")
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    UP_FIELD_NUMBER: _ClassVar[int]
+    host: str
+    port: int
+    instance: str
+    up: bool
+    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., instance: _Optional[str] = ..., up: bool = ...) -> None: ...
+
+class GetShardMapRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetShardMapResponse(_message.Message):
+    __slots__ = ("shards",)
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    shards: _containers.RepeatedCompositeFieldContainer[ShardAddress]
+    def __init__(self, shards: _Optional[_Iterable[_Union[ShardAddress, _Mapping]]] = ...) -> None: ...
+
+class ShardStatus(_message.Message):
+    __slots__ = ("id", "up", "pid", "node", "device", "rows", "size_bytes", "log_bytes", "snapshot_ms", "problem")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    UP_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LOG_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_MS_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    up: bool
+    pid: int
+    node: str
+    device: str
+    rows: int
+    size_bytes: int
+    log_bytes: int
+    snapshot_ms: int
+    problem: str
+    def __init__(self, id: _Optional[int] = ..., up: bool = ..., pid: _Optional[int] = ..., node: _Optional[str] = ..., device: _Optional[str] = ..., rows: _Optional[int] = ..., size_bytes: _Optional[int] = ..., log_bytes: _Optional[int] = ..., snapshot_ms: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetStatusResponse(_message.Message):
+    __slots__ = ("version", "shards", "tables", "deterministic")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    shards: _containers.RepeatedCompositeFieldContainer[ShardStatus]
+    tables: int
+    deterministic: bool
+    def __init__(self, version: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., tables: _Optional[int] = ..., deterministic: bool = ...) -> None: ...

@@ -1,0 +1,216 @@
+from embedserve.v1 import common_pb2 as _common_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    OPERATION_UNSPECIFIED: _ClassVar[Operation]
+    OPERATION_ADD: _ClassVar[Operation]
+    OPERATION_SET: _ClassVar[Operation]
+    OPERATION_DELETE: _ClassVar[Operation]
+    OPERATION_MUL: _ClassVar[Operation]
+    OPERATION_MIN: _ClassVar[Operation]
+    OPERATION_MAX: _ClassVar[Operation]
+    OPERATION_MEAN: _ClassVar[Operation]
+    OPERATION_ADD_ELEMENTS: _ClassVar[Operation]
+    OPERATION_SET_ELEMENTS: _ClassVar[Operation]
+    OPERATION_TRANSFORM: _ClassVar[Operation]
+
+class Missing(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    MISSING_UNSPECIFIED: _ClassVar[Missing]
+    MISSING_INITIAL: _ClassVar[Missing]
+    MISSING_ZEROS: _ClassVar[Missing]
+    MISSING_ERROR: _ClassVar[Missing]
+OPERATION_UNSPECIFIED: Operation
+OPERATION_ADD: Operation
+OPERATION_SET: Operation
+OPERATION_DELETE: Operation
+OPERATION_MUL: Operation
+OPERATION_MIN: Operation
+OPERATION_MAX: Operation
+OPERATION_MEAN: Operation
+OPERATION_ADD_ELEMENTS: Operation
+OPERATION_SET_ELEMENTS: Operation
+OPERATION_TRANSFORM: Operation
+MISSING_UNSPECIFIED: Missing
+MISSING_INITIAL: Missing
+MISSING_ZEROS: Missing
+MISSING_ERROR: Missing
+
+class Update(_message.Message):
+    __slots__ = ("table", "operation", "keys", "packed_keys", "values", "packed_values", "alpha", "columns", "packed_columns")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    OPERATION_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    PACKED_KEYS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    PACKED_VALUES_FIELD_NUMBER: _ClassVar[int]
+    ALPHA_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    PACKED_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    table: _common_pb2.TableRef
+    operation: Operation
+    keys: _containers.RepeatedScalarFieldContainer[int]
+    packed_keys: _common_pb2.Packed
+    values: _containers.RepeatedScalarFieldContainer[float]
+    packed_values: _common_pb2.Packed
+    alpha: float
+    columns: _containers.RepeatedScalarFieldContainer[int]
+    packed_columns: _common_pb2.Packed
+    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., operation: _Optional[_Union[Operation, str]] = ..., keys: _Optional[_Iterable[int]] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., values: _Optional[_Iterable[float]] = ..., packed_values: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., alpha: _Optional[float] = ..., columns: _Optional[_Iterable[int]] = ..., packed_columns: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ...) -> None: ...
+
+class Ticket(_message.Message):
+    __slots__ = ("writer", "sequence", "part", "last_part", "pipelined", "follows_unacknowledged", "retry", "first_sent_ms", "membership")
+    WRITER_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    LAST_PART_FIELD_NUMBER: _ClassVar[int]
+    PIPELINED_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_UNACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
+    RETRY_FIELD_NUMBER: _ClassVar[int]
+    FIRST_SENT_MS_FIELD_NUMBER: _ClassVar[int]
+    MEMBERSHIP_FIELD_NUMBER: _ClassVar[int]
+    writer: bytes
+    sequence: int
+    part: int
+    last_part: bool
+    pipelined: bool
+    follows_unacknowledged: bool
+    retry: bool
+    first_sent_ms: int
+    membership: Membership
+    def __init__(self, writer: _Optional[bytes] = ..., sequence: _Optional[int] = ..., part: _Optional[int] = ..., last_part: bool = ..., pipelined: bool = ..., follows_unacknowledged: bool = ..., retry: bool = ..., first_sent_ms: _Optional[int] = ..., membership: _Optional[_Union[Membership, _Mapping]] = ...) -> None: ...
+
+class Membership(_message.Message):
+    __slots__ = ("table", "group", "rank", "world_size", "action", "step", "start_step")
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ACTION_UNSPECIFIED: _ClassVar[Membership.Action]
+        ACTION_JOIN: _ClassVar[Membership.Action]
+        ACTION_STEP: _ClassVar[Membership.Action]
+        ACTION_LEAVE: _ClassVar[Membership.Action]
+    ACTION_UNSPECIFIED: Membership.Action
+    ACTION_JOIN: Membership.Action
+    ACTION_STEP: Membership.Action
+    ACTION_LEAVE: Membership.Action
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    START_STEP_FIELD_NUMBER: _ClassVar[int]
+    table: _common_pb2.TableRef
+    group: str
+    rank: int
+    world_size: int
+    action: Membership.Action
+    step: int
+    start_step: int
+    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., group: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., action: _Optional[_Union[Membership.Action, str]] = ..., step: _Optional[int] = ..., start_step: _Optional[int] = ...) -> None: ...
+
+class PushRequest(_message.Message):
+    __slots__ = ("payload", "id", "updates", "ticket")
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    payload: bytes
+    id: int
+    updates: _containers.RepeatedCompositeFieldContainer[Update]
+    ticket: Ticket
+    def __init__(self, payload: _Optional[bytes] = ..., id: _Optional[int] = ..., updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ..., ticket: _Optional[_Union[Ticket, _Mapping]] = ...) -> None: ...
+
+class PushResponse(_message.Message):
+    __slots__ = ("id", "error")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    error: _common_pb2.Error
+    def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ...) -> None: ...
+
+class Read(_message.Message):
+    __slots__ = ("table", "keys", "packed_keys", "missing", "projection", "with_found", "omit_rows")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    PACKED_KEYS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    PROJECTION_FIELD_NUMBER: _ClassVar[int]
+    WITH_FOUND_FIELD_NUMBER: _ClassVar[int]
+    OMIT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    table: _common_pb2.TableRef
+    keys: _containers.RepeatedScalarFieldContainer[int]
+    packed_keys: _common_pb2.Packed
+    missing: Missing
+    projection: str
+    with_found: bool
+    omit_rows: bool
+    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., keys: _Optional[_Iterable[int]] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., projection: _Optional[str] = ..., with_found: bool = ..., omit_rows: bool = ...) -> None: ...
+
+class Result(_message.Message):
+    __slots__ = ("read", "first_key", "dim", "rows", "packed_rows", "found", "packed_found", "projection_version")
+    READ_FIELD_NUMBER: _ClassVar[int]
+    FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
+    DIM_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    PACKED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    PACKED_FOUND_FIELD_NUMBER: _ClassVar[int]
+    PROJECTION_VERSION_FIELD_NUMBER: _ClassVar[int]
+    read: int
+    first_key: int
+    dim: int
+    rows: _containers.RepeatedScalarFieldContainer[float]
+    packed_rows: _common_pb2.Packed
+    found: _containers.RepeatedScalarFieldContainer[bool]
+    packed_found: _common_pb2.Packed
+    projection_version: int
+    def __init__(self, read: _Optional[int] = ..., first_key: _Optional[int] = ..., dim: _Optional[int] = ..., rows: _Optional[_Iterable[float]] = ..., packed_rows: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., found: _Optional[_Iterable[bool]] = ..., packed_found: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., projection_version: _Optional[int] = ...) -> None: ...
+
+class LookupRequest(_message.Message):
+    __slots__ = ("payload", "id", "reads")
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    READS_FIELD_NUMBER: _ClassVar[int]
+    payload: bytes
+    id: int
+    reads: _containers.RepeatedCompositeFieldContainer[Read]
+    def __init__(self, payload: _Optional[bytes] = ..., id: _Optional[int] = ..., reads: _Optional[_Iterable[_Union[Read, _Mapping]]] = ...) -> None: ...
+
+class LookupResponse(_message.Message):
+    __slots__ = ("payload", "id", "error", "results", "more")
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    payload: bytes
+    id: int
+    error: _common_pb2.Error
+    results: _containers.RepeatedCompositeFieldContainer[Result]
+    more: bool
+    def __init__(self, payload: _Optional[bytes] = ..., id: _Optional[int] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ..., results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., more: bool = ...) -> None: ...
+
+class ContainsRequest(_message.Message):
+    __slots__ = ("payload", "table", "keys", "packed_keys")
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    PACKED_KEYS_FIELD_NUMBER: _ClassVar[int]
+    payload: bytes
+    table: _common_pb2.TableRef
+    keys: _containers.RepeatedScalarFieldContainer[int]
+    packed_keys: _common_pb2.Packed
+    def __init__(self, payload: _Optional[bytes] = ..., table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., keys: _Optional[_Iterable[int]] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ...) -> None: ...
+
+class ContainsResponse(_message.Message):
+    __slots__ = ("found",)
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    found: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, found: _Optional[_Iterable[bool]] = ...) -> None: ...

@@ -1,0 +1,74 @@
+"""Table definitions and references to them."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import TypeAlias
+
+from embedserve.core.catalog import TableRef
+from embedserve.core.definition import Projection, TableDefinition, define_table
+from embedserve.core.dtypes import FLOAT32
+from embedserve.core.initializers import Initializer, Normal, Uniform
+from embedserve.v1 import common_pb2, tables_pb2
+from embedserve.wire.payload import WIRE_DTYPES, dtype_from
+
+Resolve: TypeAlias = Callable[[TableRef], TableDefinition]
+
+
+def encode_table(table: TableDefinition) -> tables_pb2.Table:
+    initializer = table.initializer
+    return tables_pb2.Table(
+        name=table.name,
+        dim=table.dim,
+        dtype=WIRE_DTYPES[table.numpy_dtype],
+        key_limit=table.key_limit,
+        normal=asdict(initializer) if isinstance(initializer, Normal) else None,
+        uniform=asdict(initializer) if isinstance(initializer, Uniform) else None,
+        deterministic=table.deterministic,
+        id=table.id,
+        version=table.version,
+        projections=[asdict(projection) for projection in table.projections],
+        restored_version=table.restored_version,
+    )
+
+
+def decode_new_table(message: tables_pb2.Table) -> TableDefinition:
+    """The settings that never change, checked."""
+    return define_table(
+        message.name,
+        message.dim,
+        dtype_from(message.dtype, FLOAT32, f"table {message.name!r}"),
+        message.key_limit if message.HasField("key_limit") else None,
+        _decode_initializer(message),
+    )
+
+
+def decode_table(message: tables_pb2.Table) -> TableDefinition:
+    return replace(
+        decode_new_table(message),
+        deterministic=message.deterministic,
+        id=message.id,
+        version=message.version,
+        projections=tuple(Projection(p.name, p.dim, p.version) for p in message.projections),
+        restored_version=message.restored_version,
+    )
+
+
+def refer_to(table: TableDefinition, ref: common_pb2.TableRef) -> None:
+    """Make `ref` name this version of this table."""
+    ref.name, ref.id, ref.version = table.name, table.id, table.version
+
+
+def decode_ref(ref: common_pb2.TableRef) -> TableRef:
+    return TableRef(ref.name, ref.id, ref.version)
+
+
+def _decode_initializer(message: tables_pb2.Table) -> Initializer | None:
+    normal, uniform = message.normal, message.uniform
+    if message.HasField("normal"):
+        seed = normal.seed if normal.HasField("seed") else None
+        return Normal(mean=normal.mean, std=normal.std, seed=seed)
+    if message.HasField("uniform"):
+        return Uniform(
+            uniform.low, uniform.high, uniform.seed if uniform.HasField("seed") else None
+        )
+    return None
