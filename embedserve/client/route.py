@@ -38,8 +38,9 @@ def reroute(
     """The route to `shards`, which keeps the connections that still serve, and those to close."""
     unused = {endpoint.instance: endpoint for endpoint in old}
     route = [
-        unused.pop(shard.instance, None)
-        or Endpoint(runtime, Address(shard.host or gateway_host, shard.port), shard.instance)
+        unused.pop(shard.instance)
+        if shard.instance in unused
+        else Endpoint(runtime, Address(shard.host or gateway_host, shard.port), shard.instance)
         for shard in shards
     ]
     return route, list(unused.values())

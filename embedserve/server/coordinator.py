@@ -97,7 +97,8 @@ class Coordinator:
             await asyncio.gather(*map(self._level, self.seats))
             return await work()
 
-        job = self._job = asyncio.ensure_future(run())
+        job = asyncio.create_task(run())
+        self._job = job
         job.add_done_callback(self._end_job)
         return await asyncio.shield(job)
 

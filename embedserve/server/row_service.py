@@ -44,4 +44,4 @@ async def _contains(
     response, masks = parse(rows_pb2.LookupResponse, reply)
     result = response.results[0]
     packed = masks[result.packed_found.offset :][: result.packed_found.length]
-    return rows_pb2.ContainsResponse(found=result.found or packed.cast("?").tolist())
+    return rows_pb2.ContainsResponse(found=result.found or map(bool, packed))

@@ -43,7 +43,7 @@ class RpcServer:
         self._metrics, self._instance = metrics, instance
         self._streams: set[Stream] = set()
         self._server = grpc.aio.server(options=SERVER_OPTIONS)
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         self._services = []
         for service in SERVICES.values():

@@ -82,7 +82,7 @@ class Stream:
 
     async def _await_replies(self, later: Later) -> None:
         self._post(await later.replies)
-        self._pending.discard(asyncio.current_task())  # type: ignore[arg-type]
+        self._pending.discard(asyncio.current_task())
         self._release(_weight(later))
 
     def _post(self, replies: Sequence[bytes]) -> None:

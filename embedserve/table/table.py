@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import ParamSpec, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from embedserve.core.definition import Projection, TableDefinition
@@ -176,7 +177,7 @@ class Table:
         self._preserve(freed)
         rows, step = self._rows.tensor, max(1, _CHUNK_BYTES // (4 * self.definition.dim))
         zeros = rows.new_zeros((min(step, len(freed)), self.definition.dim))
-        for slots in self._device.stage(freed)[0].split(step):
+        for slots in torch.split(self._device.stage(freed)[0], step):
             self._device.kernels.scatter_rows_(rows, slots, zeros[: len(slots)], unique=True)
         self._device.wait()
 
