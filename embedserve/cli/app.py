@@ -5,11 +5,13 @@ import sys
 
 import typer
 
+from embedserve.cli.doctor import doctor
 from embedserve.cli.serve import serve
 from embedserve.core.errors import Error
 
 app = typer.Typer(help="A sharded embedding server.", add_completion=False)
 app.command()(serve)
+app.command()(doctor)
 
 
 @app.callback()

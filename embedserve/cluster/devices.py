@@ -1,6 +1,8 @@
 """Chooses the device for `--device`, and opens it in a shard's process."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from embedserve.core.errors import FailedPrecondition
@@ -26,6 +28,8 @@ def choose_here(wanted: str, machine: Machine | None = None) -> DeviceChoice:
         return _cpu(wanted, "this machine has no NPU")
     if missing := machine.missing():
         raise FailedPrecondition(f"the NPU cannot be used: {missing}; or pass --device cpu")
+    # A private Ray's home is thrown away, and Triton would compile every kernel at every start.
+    os.environ.setdefault("TRITON_HOME", str(Path.home()))
     count = machine.npu_count()
     return DeviceChoice("npu", f"this machine has {count} NPU(s)", count, open_npu)
 
