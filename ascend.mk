@@ -4,13 +4,13 @@ ASCEND_VENV := .venv-ascend
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 ASCEND_PYTEST := $(ASCEND_VENV)/bin/python -m pytest -q -p no:cacheprovider
 
-.PHONY: test-ascend test-ascend-compiled test-ascend-interpreted
+.PHONY: test-ascend test-ascend-rest test-ascend-interpreted
 
-# One process cannot both compile and interpret, so there are two, side by side.
+# A process that has installed the interpreter cannot compile, so there are two, side by side.
 test-ascend: $(ASCEND_VENV)/.ready
-	@$(MAKE) --no-print-directory -k -j2 test-ascend-compiled test-ascend-interpreted
+	@$(MAKE) --no-print-directory -k -j2 test-ascend-rest test-ascend-interpreted
 
-test-ascend-compiled: $(ASCEND_VENV)/.ready
+test-ascend-rest: $(ASCEND_VENV)/.ready
 	$(ASCEND_PYTEST) tests/kernels/ascend --ignore tests/kernels/ascend/interpreted
 
 test-ascend-interpreted: $(ASCEND_VENV)/.ready
