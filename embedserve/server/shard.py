@@ -20,7 +20,7 @@ from embedserve.server.shard_metrics import ShardMeter
 from embedserve.server.shard_rows import ShardRows
 from embedserve.server.turns import Turns
 from embedserve.storage import ShardStorage
-from embedserve.table.changes import Change, DropGroup, Install
+from embedserve.table.changes import Change, Install
 from embedserve.table.cut import Cut
 from embedserve.table.device import Device
 from embedserve.table.digest import digest_rows
@@ -114,10 +114,7 @@ class Shard:
         return await self._turns.take(partial(self._sequencer.statuses, table.id))
 
     async def drop_group(self, table: TableDefinition, name: str) -> None:
-        def drop() -> None:
-            self._commit(DropGroup(GroupKey(table.id, name)))
-            self._sequencer.release_orphans()
-
+        drop = partial(self._sequencer.drop_group, GroupKey(table.id, name))
         await self._turns.take(drop, heavy=True)
         await self._sync()
 
@@ -190,6 +187,8 @@ class Shard:
             log_bytes=storage.log_bytes if storage else 0,
             snapshot_ms=storage.snapshot_time_ms if storage else 0,
             problem=(storage.failure or "") if storage else lost and f"lost the rows of {lost}",
+            rows_pushed=self._meter.rows_pushed,
+            rows_read=self._meter.rows_read,
         )
 
     def _metrics(self) -> list[Metric]:

@@ -16,7 +16,7 @@ from embedserve.core.errors import (
 from embedserve.core.limits import MAX_GROUPS, MAX_STEPS_AHEAD
 from embedserve.core.reports import GroupStatus
 from embedserve.core.tickets import Membership, Push, Ticket
-from embedserve.table.changes import Change, Commit
+from embedserve.table.changes import Change, Commit, DropGroup
 from embedserve.table.groups import Group, GroupKey
 from embedserve.table.store import Store
 from embedserve.table.waiting import Held, WaitingRoom
@@ -44,8 +44,13 @@ class Sequencer:
             return self._submit_for_member(push, ticket, ticket.membership)
         return None
 
+    def drop_group(self, key: GroupKey) -> None:
+        self._commit(DropGroup(key))
+        if key in self.waiting.groups():
+            self.waiting.fail(key, FailedPrecondition(f"group {key.name!r} was dropped"))
+
     def release_orphans(self) -> None:
-        """Answer the batches that wait on a group that was dropped, or whose table was."""
+        """Answer the batches that wait on a table that was dropped or restored."""
         for key in self.waiting.groups() - self._store.groups.keys():
             error = StaleTable(f"group {key.name!r} was ended while this batch waited")
             self.waiting.fail(key, error)

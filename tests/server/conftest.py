@@ -1,0 +1,17 @@
+import pytest
+
+from embedserve import Client
+from tests.support.raw import RawClient
+
+
+@pytest.fixture
+def client(server):
+    """These tests choose their routes themselves."""
+    with Client(server.address) as client:
+        yield client
+
+
+@pytest.fixture
+def raw(server):
+    with RawClient(server.address) as raw:
+        yield raw
