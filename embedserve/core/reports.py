@@ -25,6 +25,8 @@ class ShardStatus:
     log_bytes: int = 0
     snapshot_ms: int = 0
     problem: str = ""
+    rows_pushed: int = 0
+    rows_read: int = 0
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class ShardMeter(Meter):
     def __init__(self, registry: CollectorRegistry, shard: str, store: Store) -> None:
         self._shard, self._store = shard, store
         self._counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self.rows_pushed = self.rows_read = 0  # in all tables, dropped ones too
         kernel_seconds = Histogram(
             "embedserve_kernel_duration_seconds",
             "Time in one kernel call.",
@@ -60,6 +61,7 @@ class ShardMeter(Meter):
 
     def pushed(self, update: Update, distinct_keys: int, overflowed_rows: int) -> None:
         rows, counts = len(update.keys), self._counts[update.table.id]
+        self.rows_pushed += rows
         counts["pushed"] += rows
         counts["duplicate"] += rows - distinct_keys
         counts["overflowed"] += overflowed_rows
@@ -68,6 +70,7 @@ class ShardMeter(Meter):
 
     def read(self, read: Read) -> None:
         if not read.omit_rows:
+            self.rows_read += len(read.keys)
             self._counts[read.table.id]["read"] += len(read.keys)
         self._batch_rows("contains" if read.omit_rows else "lookup").observe(len(read.keys))
 

@@ -28,7 +28,7 @@ class GetShardMapResponse(_message.Message):
     def __init__(self, shards: _Optional[_Iterable[_Union[ShardAddress, _Mapping]]] = ...) -> None: ...
 
 class ShardStatus(_message.Message):
-    __slots__ = ("id", "up", "pid", "node", "device", "rows", "size_bytes", "log_bytes", "snapshot_ms", "problem")
+    __slots__ = ("id", "up", "pid", "node", "device", "rows", "size_bytes", "log_bytes", "snapshot_ms", "problem", "rows_pushed", "rows_read")
     ID_FIELD_NUMBER: _ClassVar[int]
     UP_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,8 @@ class ShardStatus(_message.Message):
     LOG_BYTES_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_MS_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    ROWS_PUSHED_FIELD_NUMBER: _ClassVar[int]
+    ROWS_READ_FIELD_NUMBER: _ClassVar[int]
     id: int
     up: bool
     pid: int
@@ -49,7 +51,9 @@ class ShardStatus(_message.Message):
     log_bytes: int
     snapshot_ms: int
     problem: str
-    def __init__(self, id: _Optional[int] = ..., up: bool = ..., pid: _Optional[int] = ..., node: _Optional[str] = ..., device: _Optional[str] = ..., rows: _Optional[int] = ..., size_bytes: _Optional[int] = ..., log_bytes: _Optional[int] = ..., snapshot_ms: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
+    rows_pushed: int
+    rows_read: int
+    def __init__(self, id: _Optional[int] = ..., up: bool = ..., pid: _Optional[int] = ..., node: _Optional[str] = ..., device: _Optional[str] = ..., rows: _Optional[int] = ..., size_bytes: _Optional[int] = ..., log_bytes: _Optional[int] = ..., snapshot_ms: _Optional[int] = ..., problem: _Optional[str] = ..., rows_pushed: _Optional[int] = ..., rows_read: _Optional[int] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
     __slots__ = ()
