@@ -8,7 +8,9 @@ from typer import Option
 
 
 def serve(
-    config: Annotated[Path | None, Option(metavar="FILE.toml", help="Read settings.")] = None,
+    config: Annotated[
+        Path | None, Option(metavar="FILE.toml", envvar="EMBEDSERVE_CONFIG", help="Read settings.")
+    ] = None,
     listen: Annotated[
         str | None, Option(metavar="HOST:PORT", show_default="127.0.0.1:50051", help="The API.")
     ] = None,
@@ -53,11 +55,12 @@ def serve(
 ) -> None:
     """Run the server. A flag beats EMBEDSERVE_* in the environment, which beats the file."""
     flags = dict(locals())
-    from embedserve.cluster.serve import serve as run
     from embedserve.server.config import load_config
 
     del flags["config"]
     settings = load_config(flags, config)
+    from embedserve.cluster.serve import serve as run  # slow, so the settings are checked first
+
     _log_to_stderr()
     run(settings, lambda address: print(f"ready on {address}", flush=True))
 

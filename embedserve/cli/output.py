@@ -1,0 +1,49 @@
+"""How commands print. Nothing that a user wrote is ever read as markup."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console, JustifyMethod
+from rich.table import Column, Table
+
+_UNLIMITED_WIDTH = 1_000_000
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Lines are fitted to a terminal, but never broken in a pipe."""
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNLIMITED_WIDTH
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False), flush=True)
+
+
+def grid(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A table without rules. A heading that starts with ">" marks a column of figures."""
+    columns = []
+    for heading in headings:
+        justify: JustifyMethod = "right" if heading.startswith(">") else "left"
+        columns.append(Column(heading.removeprefix(">"), justify=justify, overflow="fold"))
+    table = Table(*columns, box=None, pad_edge=False, show_header=any(headings))
+    for row in rows:
+        table.add_row(*map(str, row))
+    return table
+
+
+def count_of(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size_text(size_bytes: int) -> str:
+    power = min(max(0, size_bytes.bit_length() - 1) // 10, 4)
+    return f"{size_bytes / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size_bytes} B"
+
+
+def age_text(seconds: float) -> str:
+    for unit, unit_s in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * unit_s:
+            return f"{seconds // unit_s:.0f} {unit} ago"
+    return f"{max(0, seconds):.0f} s ago"

@@ -1,0 +1,97 @@
+"""When requests are sent, and from when to when their latency counts."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
+
+Record: TypeAlias = Callable[[str, float], None]  # takes an operation and its latency in seconds
+
+
+class Request(NamedTuple):
+    operation: str
+    send: Callable[[], None]
+
+
+class Clock:
+    """The time, and a sleep that `stop` cuts short."""
+
+    def __init__(self) -> None:
+        self.stopped = threading.Event()
+
+    def now(self) -> float:
+        return time.perf_counter()
+
+    def sleep(self, seconds: float) -> None:
+        self.stopped.wait(seconds)
+
+    def stop(self) -> None:
+        self.stopped.set()
+
+
+class Schedule:
+    """Hands out turns to all workers, from the moment that the first asks.
+
+    Without a `rate` the loop is closed: a worker's turn is whenever it is free. With one it is
+    open: turns fall at fixed times, and one that finds every worker busy is late, not skipped.
+    """
+
+    def __init__(self, clock: Clock, duration_s: float, rate: float | None) -> None:
+        self.clock, self._duration_s, self._rate = clock, duration_s, rate
+        self.unsent = math.ceil(duration_s * rate) if rate else 0
+        self._turns = 0
+        self._start: float | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def elapsed_s(self) -> float:
+        return 0.0 if self._start is None else self.clock.now() - self._start
+
+    def await_turn(self) -> float | None:
+        """The time at which the next request is meant to be sent, or None if the test is over."""
+        with self._lock:
+            now = self.clock.now()
+            if self._start is None:
+                self._start = now
+            if not self._rate:
+                intended = now if now - self._start < self._duration_s else None
+            # A server that is too slow gets as long again to catch up.
+            elif self.unsent and now - self._start < 2 * self._duration_s:
+                intended = self._start + self._turns / self._rate
+                self._turns, self.unsent = self._turns + 1, self.unsent - 1
+            else:
+                intended = None
+        if intended is not None and intended > now:
+            self.clock.sleep(intended - now)
+        return None if self.clock.stopped.is_set() else intended
+
+
+def drive(
+    schedule: Schedule,
+    requests: Iterator[Request],
+    record: Record,
+    window: int = 1,
+    flush: Callable[[], None] = lambda: None,
+) -> None:
+    """Send one worker's requests. A latency runs from the intended time to the known answer.
+
+    A send returns with fewer than `window` requests unanswered, and answers come in order. That is
+    all that a pipelined writer tells, so its latencies may be too long, but never too short.
+    """
+    unanswered: deque[tuple[str, float]] = deque()
+
+    def settle(leaving: int) -> None:
+        now = schedule.clock.now()
+        while len(unanswered) > leaving:
+            operation, intended = unanswered.popleft()
+            record(operation, now - intended)
+
+    while (intended := schedule.await_turn()) is not None:
+        request = next(requests)
+        request.send()
+        unanswered.append((request.operation, intended))
+        settle(window - 1)
+    flush()
+    settle(0)

@@ -1,0 +1,88 @@
+"""The table that a load test works on: made, filled, verified and dropped."""
+
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeAlias
+
+import numpy as np
+
+from embedserve import Client, Error, Table
+from embedserve.core.dtypes import Array, Keys, Mask
+from embedserve.loadtest.settings import Settings
+from embedserve.loadtest.traffic import Traffic
+
+Advance: TypeAlias = Callable[[float], None]  # is told what share of a phase is done
+
+PROJECTION = "loadtest"
+_ELEMENTS_A_STEP = 2**20
+
+
+@contextmanager
+def scratch_table(client: Client, settings: Settings) -> Iterator[Table]:
+    name = f"loadtest-{secrets.token_hex(6)}"
+    try:
+        yield client.create_table(
+            name, settings.dim, settings.dtype, deterministic=settings.deterministic
+        )
+    finally:
+        try:
+            client.drop_table(name, missing_ok=True)
+        except Error as error:
+            raise type(error)(f"the scratch table {name!r} is left behind: {error}") from None
+
+
+class Scratch:
+    def __init__(self, table: Table, settings: Settings) -> None:
+        self.table, self.settings, self.traffic = table, settings, Traffic(settings)
+        self._matrix: Array | None = None
+        self._step = _ELEMENTS_A_STEP // max(settings.dim, settings.projection_dim)
+
+    def project(self) -> None:
+        shape = (self.settings.dim, self.settings.projection_dim)
+        self._matrix = np.random.default_rng(self.settings.seed).integers(-1, 2, shape, np.int8)
+        self.table.set_projection(PROJECTION, self._matrix)
+
+    def fill(self, advance: Advance) -> None:
+        """Give every key a row, so that reads find rows and pushes meet a table at full size."""
+        key_count = self.settings.keys
+        with self.table.writer() as writer:
+            for start in range(0, key_count, self._step):
+                keys = np.arange(start, min(start + self._step, key_count))
+                writer.set(keys, self.traffic.first_rows(keys))
+                advance((start + len(keys)) / key_count)
+
+    def verify(self, advance: Advance) -> list[str]:
+        """Read everything back. Returns a sentence for each way in which it differs."""
+        key_count = self.settings.keys
+        rows, projections = _Comparison("rows"), _Comparison("projected rows")
+        for keys, expected in self.traffic.expected_rows(key_count, self._step):
+            rows.add(keys, expected, *self.table.get(keys, return_found=True))
+            if self._matrix is not None:
+                projected = self.table.get(keys, projection=PROJECTION, return_found=True)
+                projections.add(keys, expected.astype(np.float32) @ self._matrix, *projected)
+            advance((keys[-1] + 1) / key_count)
+        differences = [str(each) for each in (rows, projections) if each.wrong]
+        if (count := self.table.count()) != key_count:
+            differences.append(f"the table has {count:,} rows; expected {key_count:,}")
+        return differences
+
+
+class _Comparison:
+    def __init__(self, what: str) -> None:
+        self.wrong, self._what, self._example = 0, what, ""
+
+    def add(self, keys: Keys, expected: Array, rows: Array, found: Mask) -> None:
+        with np.errstate(over="ignore"):  # a projection is rounded once, as the server does it
+            expected = expected.astype(rows.dtype)
+        differs = rows != expected
+        wrong = differs.any(axis=1) | ~found
+        if wrong.any() and not self.wrong:
+            row = wrong.argmax()
+            column = differs[row].argmax()
+            what = f"{rows[row, column]} in column {column}, not {expected[row, column]}"
+            self._example = f"key {keys[row]} has {what if found[row] else 'no row'}"
+        self.wrong += int(wrong.sum())
+
+    def __str__(self) -> str:
+        return f"wrong {self._what}: {self.wrong:,} ({self._example})"
