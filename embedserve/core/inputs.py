@@ -20,7 +20,7 @@ def as_keys(table: TableDefinition, given: Any) -> Keys:
     array = _as_array(table, "keys", given)
     if array.dtype.kind in "iu" or array.size == 0:
         keys = np.asarray(array, np.int64, order="C")
-    elif isinstance(given, list | tuple | int) or array.dtype == object:
+    elif isinstance(given, list | tuple | range | int) or array.dtype == object:
         keys = _exact_keys(table, given)  # NumPy makes float64 of [1, 2**63 + 1]
     else:
         raise InvalidArgument(f"{table}: keys must be integers; got {array.dtype}")

@@ -100,7 +100,7 @@ class Table:
         """The rows as they are now. Read the cut to its end, or abandon it."""
         row_bytes = self.definition.dim * self.definition.numpy_dtype.itemsize
         cut = Cut(self._index.live_slots(), self._copy, _CHUNK_BYTES // (row_bytes + 8))
-        self._cuts.append(cut)
+        self._cuts = [*self._open_cuts(), cut]
         return cut
 
     def load(self, chunk: Chunk) -> None:
@@ -183,9 +183,12 @@ class Table:
 
     def _preserve(self, slots: Positions) -> None:
         if self._cuts:
-            self._cuts = [cut for cut in self._cuts if not cut.finished]
+            self._cuts = self._open_cuts()
             for cut in self._cuts:
                 cut.preserve(slots)
+
+    def _open_cuts(self) -> list[Cut]:
+        return [cut for cut in self._cuts if not cut.finished]
 
     def _copy(self, slots: Positions) -> Chunk:
         return Chunk(self._index.keys_at(slots), {"rows": self._gather(self._rows, slots)})
