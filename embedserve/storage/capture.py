@@ -1,9 +1,8 @@
 """Takes a store's image while it goes on changing, and picks out the rows that a shard owns."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -11,23 +10,11 @@ from embedserve.core.hashing import shard_of
 from embedserve.core.limits import MIB
 from embedserve.storage.entries import RestorePrepared
 from embedserve.storage.image import Head, Rows, Summary
+from embedserve.storage.jobs import Exclusively
 from embedserve.table.store import Store
-
-T = TypeVar("T")
 
 _RECORD_BYTES = 1 * MIB
 _PIECES_A_RECORD = 1_024
-
-
-class Exclusively(Protocol):
-    """Runs a short step while nothing else uses the store."""
-
-    def __call__(self, step: Callable[[], T], /) -> T: ...
-
-
-def directly(step: Callable[[], T], /) -> T:
-    """For a store that nothing else can reach."""
-    return step()
 
 
 class Capture:
@@ -57,9 +44,9 @@ class Capture:
                 yield from _merged(Rows(id_, *chunk) for chunk in self._exclusively(cut.advance))
 
     def close(self) -> None:
-        unfinished = [cut for cut in self._cuts.values() if not cut.finished]
-        if unfinished:
-            self._exclusively(lambda: [cut.abandon() for cut in unfinished])  # type: ignore[func-returns-value]
+        for cut in self._cuts.values():
+            if not cut.finished:
+                self._exclusively(cut.abandon)
 
 
 def overlapping(shard: int, shard_count: int, other_count: int) -> range:

@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from embedserve.core.errors import Error, ResourceExhausted
-from embedserve.storage.capture import Capture, Exclusively
+from embedserve.storage.capture import Capture
 from embedserve.storage.disk import writing
 from embedserve.storage.entries import RestorePrepared
 from embedserve.storage.image import write_image
+from embedserve.storage.jobs import Exclusively
 from embedserve.storage.log import Log
 from embedserve.storage.log_reader import LogReader
 from embedserve.storage.records import FILE_HEADER_BYTES, FileRef, RecordWriter

@@ -6,9 +6,10 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-from embedserve.storage.capture import Capture, directly, now_ms, overlapping, owned
+from embedserve.storage.capture import Capture, now_ms, overlapping, owned
 from embedserve.storage.disk import Disk
 from embedserve.storage.image import Head, Rows, Summary, write_image
+from embedserve.storage.jobs import directly
 from embedserve.storage.layout import Layout
 from embedserve.storage.recovery import Recovery, check_prepared
 from embedserve.storage.shard_folder import ShardFolder

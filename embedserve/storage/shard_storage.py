@@ -1,20 +1,20 @@
 """One shard's store, with everything that keeps it on disk."""
 
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 from embedserve.core.catalog import Catalog
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import Error, FailedPrecondition, NotFound, Unavailable
-from embedserve.storage.capture import Capture, Exclusively, directly, now_ms, overlapping, owned
+from embedserve.storage.capture import Capture, now_ms, overlapping, owned
 from embedserve.storage.disk import REAL_DISK, Disk, writing
 from embedserve.storage.entries import RestorePrepared, entry_of
 from embedserve.storage.image import Head, Rows, Summary, write_image
+from embedserve.storage.jobs import Exclusively, Jobs, directly
 from embedserve.storage.journal import Journal
 from embedserve.storage.layout import ROOT_MANIFEST, SERVER_LOCK, Layout, shard_name
 from embedserve.storage.locks import token_in
@@ -29,11 +29,9 @@ from embedserve.table.device import Device
 from embedserve.table.store import Store
 from embedserve.table.table import Table
 
-T = TypeVar("T")
-
 
 class ShardStorage:
-    """Call `commit` under the shard's lock, and the long jobs and `close` without it.
+    """Call `commit` under the shard's lock, and the long jobs without it.
 
     The long jobs block, and run one at a time. They reach the store only through `exclusively`.
     """
@@ -48,7 +46,7 @@ class ShardStorage:
         self._halted: str | None = None
         self._checkpoint_failure: str | None = None
         self._backoff = Backoff()
-        self._one_job = threading.Lock()
+        self._jobs = Jobs(self._check_running)
         self._closing = False
 
     @classmethod
@@ -114,7 +112,7 @@ class ShardStorage:
             return False
         journal = self._journal
         spent_restores = len(journal.restore_files) > (self._restore is not None)
-        if journal.log.broken or spent_restores:
+        if journal.log.broken or spent_restores or self._checkpoint_failure:
             return True
         return journal.usage(row_bytes(self.store)).calls_for_checkpoint
 
@@ -210,7 +208,7 @@ class ShardStorage:
         if self._closing:
             return
         halted, self._closing = self.halted, True
-        with self._one_job, closing(self._folder):
+        with self._jobs.paused, closing(self._folder):
             log = self._journal.log
             try:
                 log.flush()
@@ -227,17 +225,7 @@ class ShardStorage:
 
     @contextmanager
     def _job(self, exclusively: Exclusively) -> Iterator[Exclusively]:
-        """Gives an `exclusively` that ends the job as soon as the shard closes or halts."""
-
-        def guarded(step: Callable[[], T], /) -> T:
-            def checked() -> T:
-                self._check_running()
-                return step()
-
-            return exclusively(checked)
-
-        with self._one_job, writing(self._folder.path):
-            self._check_running()
+        with self._jobs.run(exclusively) as guarded, writing(self._folder.path):
             self._folder.lock.check()
             yield guarded
 

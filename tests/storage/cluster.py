@@ -7,8 +7,8 @@ import numpy as np
 
 from embedserve.core.hashing import shard_of
 from embedserve.storage import DataDirectory, ShardStorage
-from embedserve.storage.capture import directly
 from embedserve.storage.disk import REAL_DISK
+from embedserve.storage.jobs import directly
 from embedserve.table.changes import Commit, Install
 from tests.table.helpers import DEVICE, defined, rows_of, update
 

@@ -10,7 +10,7 @@ import pytest
 
 from embedserve.core.errors import Error
 from embedserve.core.initializers import Normal
-from embedserve.storage.capture import directly
+from embedserve.storage.jobs import directly
 from tests.storage.cluster import Cluster, count, counted, total, total_on
 from tests.storage.simulated_disk import SimulatedDisk, drop_unsynced, keep_some, keep_unsynced
 from tests.support.model import ModelTable, shard_of

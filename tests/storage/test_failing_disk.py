@@ -12,7 +12,7 @@ import pytest
 
 from embedserve.core.errors import ResourceExhausted
 from embedserve.storage import schedule
-from embedserve.storage.capture import directly
+from embedserve.storage.jobs import directly
 from tests.storage.cluster import Cluster, count, counted, one_more, total, total_on
 from tests.storage.simulated_disk import SimulatedDisk
 from tests.table.helpers import ticket

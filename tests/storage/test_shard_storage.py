@@ -9,7 +9,6 @@ import pytest
 from embedserve.core.catalog import Catalog
 from embedserve.core.errors import Unavailable
 from embedserve.storage import log, schedule
-from embedserve.storage.capture import directly
 from embedserve.table.changes import Commit, DropGroup, Install
 from embedserve.table.groups import GroupKey
 from embedserve.table.table import Table
@@ -205,20 +204,24 @@ def test_checkpoints_beside_four_writers_keep_exact_sums(tmp_path, monkeypatch):
         assert cluster.contents()["t"] == expected
 
 
-def test_closing_ends_a_checkpoint_that_is_under_way(disk):
-    with counted(disk, 2) as cluster, ThreadPoolExecutor(1) as pool:
-        (shard,), closes = cluster.shards, []
+@pytest.mark.parametrize("closed_at", range(4))
+def test_closing_ends_a_checkpoint_without_needing_it_to_get_the_lock(disk, closed_at):
+    """The shard closes just before or after one of the checkpoint's steps."""
+    moments = iter(range(4))
 
-        def exclusively(step):
-            result = directly(step)
-            closes.append(pool.submit(shard.close))
-            while not shard._closing:
-                pass
-            return result
+    def maybe_close():
+        if next(moments, None) == closed_at:
+            shard.close()
 
-        with pytest.raises(Unavailable, match="closing"):
-            shard.checkpoint(exclusively)
-        closes[0].result(60)
-        with pytest.raises(Unavailable, match="closing"):
-            count(cluster)
-    assert total_on(disk.after_power_cut()) == 2
+    def exclusively(step):
+        maybe_close()
+        result = step()
+        maybe_close()
+        return result
+
+    with counted(disk, 2, fsync="interval") as cluster:
+        (shard,) = cluster.shards
+        for attempt in (lambda: shard.checkpoint(exclusively), lambda: count(cluster)):
+            with pytest.raises(Unavailable, match="closing"):
+                attempt()
+        assert total_on(disk.after_power_cut()) == 2

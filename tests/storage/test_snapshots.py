@@ -14,7 +14,7 @@ from embedserve.core.errors import (
     ResourceExhausted,
     Unavailable,
 )
-from embedserve.storage.capture import directly
+from embedserve.storage.jobs import directly
 from embedserve.table import table as table_module
 from tests.storage.cluster import ROOT, Cluster, count, counted, total, total_on
 from tests.storage.everything import knowledge, write_everything
