@@ -45,6 +45,14 @@ class ShardActor:
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
         tune_allocator()
         logging.getLogger("embedserve").handlers = [_Forwarder(self._events)]
+        gc.disable()  # collections would walk torch and Numba over and over as they load
+        try:
+            return await self._start()
+        finally:
+            gc.freeze()  # and each full collection after that would stall requests
+            gc.enable()
+
+    async def _start(self) -> Error | None:
         try:
             device = self._device.open()
         except Exception as fault:
@@ -58,7 +66,6 @@ class ShardActor:
             self._shard = await Shard.start(self._settings, device, ray.util.get_node_ip_address())
         except Error as error:
             return error
-        gc.freeze()  # or each full collection would stall requests to walk torch and Numba
         return None
 
     async def call(self, method: str, *args: Any, **kwargs: Any) -> Any:

@@ -11,8 +11,8 @@ from typing import Self
 
 from embedserve.core.errors import Unavailable
 
-_SERVE = (sys.executable, "-m", "embedserve", "serve")
-_ANY_PORTS = ("--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0")
+SERVE = (sys.executable, "-m", "embedserve", "serve")
+ANY_PORTS = ("--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0")
 _START_TIMEOUT_S = 600.0  # the first start on a machine compiles the kernels
 _STOP_TIMEOUT_S = 90.0
 
@@ -23,12 +23,12 @@ class LocalServer:
     def __init__(
         self,
         *flags: str | Path,
-        command: Sequence[str] = _SERVE,
+        command: Sequence[str] = SERVE,
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self._log = tempfile.NamedTemporaryFile("a", prefix="embedserve-", suffix=".log")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*command, *_ANY_PORTS, *map(str, flags)],
+            [*command, *ANY_PORTS, *map(str, flags)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -67,10 +67,9 @@ class LocalServer:
         watchdog = threading.Timer(_START_TIMEOUT_S, self.process.kill)
         watchdog.start()
         try:
-            for line in self.process.stdout:
-                if line.startswith("ready on "):
-                    return str(line.split()[-1])
+            line: str = self.process.stdout.readline()
         finally:
             watchdog.cancel()
-        self.process.wait()
-        raise Unavailable(f"the server did not start: {self.log.strip()}")
+        if not line.startswith("ready on "):
+            raise Unavailable(f"the server did not start: {(line + self.log).strip()}")
+        return line.split()[-1]

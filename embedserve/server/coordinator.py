@@ -41,7 +41,8 @@ class Coordinator:
         self._in_memory = in_memory
         self._catalog: Catalog | None = None
         self._matrices: Matrices = {}
-        self._lock = asyncio.Lock()
+        self._in_doubt = False  # whether shard 0 may have stored a change that it did not confirm
+        self._turn = asyncio.Lock()
         self._job: asyncio.Future[Any] | None = None  # the loop holds tasks only weakly
 
     @property
@@ -60,19 +61,9 @@ class Coordinator:
 
     async def admit(self, seat: Seat) -> None:
         """Bring a shard that has just started up to date, and into service. Shard 0 comes first."""
-        async with self._lock:
-            stored, matrices = await seat.control.catalog()
-            if self._catalog is None and seat.id == 0 and not stored.version:
-                # Another server's ids, or an earlier in-memory run's, will not be these.
-                self._catalog = Catalog(last_id=secrets.randbits(32) << 20)
-            elif seat.id == 0 and (self._catalog is None or stored.version > self._catalog.version):
-                self._catalog, self._matrices = stored, matrices
-            if stored.version > self.catalog.version:
-                raise DataLoss(f"shard {seat.id} has a later catalog than shard 0, which owns it")
-            if not self._in_memory and seat.id == 0 and stored.version < self.catalog.version:
-                raise DataLoss("shard 0 has come back with an earlier catalog than it had")
-            seat.catalog_version = stored.version
-            await self._level(seat, lost=self._in_memory)
+        async with seat.lock:  # not `_turn`: a long job on other shards must not keep it out
+            await self._read_catalog(seat)
+            await self._catch_up(seat, lost=self._in_memory)
             await self.seats.mark_up(seat)
 
     async def change(self, propose: Propose) -> Catalog:
@@ -90,11 +81,11 @@ class Coordinator:
     async def exclusively(self, work: Callable[[], Awaitable[T]]) -> T:
         """Run `work` with all shards up and level, and to its end even if the caller goes away."""
         await _until_passes(self.seats.check_all_up)
-        await self._lock.acquire()
+        await self._turn.acquire()
 
         async def run() -> T:
-            self.seats.check_all_up()
-            await asyncio.gather(*map(self._level, self.seats))
+            for seat in self.seats:  # shard 0 first, since it may bring a later catalog
+                await self._level(seat)
             return await work()
 
         job = asyncio.create_task(run())
@@ -104,39 +95,70 @@ class Coordinator:
 
     async def keep_level(self) -> None:
         """Retry installs that failed on a shard which stayed up, as with a full disk."""
-        while True:
-            await asyncio.sleep(_LEVELLING_PERIOD_S)
-            async with self._lock:
-                await self._try_to_level()
+
+        async def keep(seat: Seat) -> None:
+            while True:
+                await asyncio.sleep(_LEVELLING_PERIOD_S)
+                await self._try_to_level(seat)
+
+        await asyncio.gather(*map(keep, self.seats))
 
     async def _commit(self, propose: Propose) -> Catalog:
         catalog, matrices, snapshot = await propose(self.catalog)
         if catalog is self.catalog:
             return catalog
-        matrices = matrices or {}
+        matrices, owner = matrices or {}, self.seats[0]
         await self.seats.each(lambda shard: shard.prepare(catalog, matrices, snapshot))
-        await self.seats[0].control.install(catalog, matrices)
+        async with owner.lock:
+            owner.check_up()  # a new run of it must first learn what it has lost
+            self._in_doubt = True
+            await owner.control.install(catalog, matrices)
+            self._adopt(catalog, self._matrices | matrices)
+        await asyncio.gather(*map(self._try_to_level, self.seats))
+        return catalog
+
+    def _adopt(self, catalog: Catalog, matrices: Matrices) -> None:
+        """Take up the catalog that shard 0 has stored."""
+        self._catalog, self._in_doubt = catalog, False
         self.seats[0].catalog_version = catalog.version
-        known = self._matrices | matrices
-        self._catalog = catalog
         self._matrices = {
-            (table.id, p.name): known[table.id, p.name]
+            (table.id, p.name): matrices[table.id, p.name]
             for table in catalog.tables
             for p in table.projections
         }
-        await self._try_to_level()
-        return catalog
 
-    async def _try_to_level(self) -> None:
-        async def level(seat: Seat) -> None:
-            try:
+    async def _read_catalog(self, seat: Seat) -> None:
+        stored, matrices = await seat.control.catalog()
+        if seat.id == 0:
+            if self._catalog is None:
+                # Another server's ids, or an earlier in-memory run's, will not be these.
+                fresh = Catalog(last_id=secrets.randbits(32) << 20)
+                self._adopt(stored if stored.version else fresh, matrices)
+            elif stored.version > self._catalog.version:
+                await seat.control.install(stored, {})  # returns once it is safely on disk
+                self._adopt(stored, matrices)
+            elif stored.version < self._catalog.version and not self._in_memory:
+                raise DataLoss("shard 0 has come back with an earlier catalog than it had")
+            self._in_doubt = False
+        elif stored.version > self.catalog.version:
+            raise DataLoss(f"shard {seat.id} has a later catalog than shard 0, which owns it")
+        seat.catalog_version = stored.version
+
+    async def _try_to_level(self, seat: Seat) -> None:
+        try:
+            if seat.up:
                 await self._level(seat)
-            except Error as error:
-                _log.warning("shard %d is behind the catalog: %s", seat.id, error)
+        except Error as error:
+            _log.warning("shard %d is not level with the catalog: %s", seat.id, error)
 
-        await asyncio.gather(*(level(seat) for seat in self.seats if seat.up))
+    async def _level(self, seat: Seat) -> None:
+        async with seat.lock:
+            seat.check_up()
+            if seat.id == 0 and self._in_doubt:
+                await self._read_catalog(seat)
+            await self._catch_up(seat)
 
-    async def _level(self, seat: Seat, *, lost: bool = False) -> None:
+    async def _catch_up(self, seat: Seat, *, lost: bool = False) -> None:
         catalog = self.catalog
         if seat.catalog_version < catalog.version:
             matrices = {
@@ -151,7 +173,7 @@ class Coordinator:
     def _end_job(self, job: "asyncio.Future[T]") -> None:
         if not job.cancelled():
             job.exception()  # seen, in case its caller has gone
-        self._lock.release()
+        self._turn.release()
 
 
 async def _until_passes(check: Callable[[], None]) -> None:

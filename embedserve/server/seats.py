@@ -26,10 +26,16 @@ class Seat:
     last_status: ShardStatus | None = None
     catalog_version: int = 0
     problem: str = "starting"
+    # Held while its catalog is read or changed.
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
     def up(self) -> bool:
         return self.address.up
+
+    def check_up(self) -> None:
+        if not self.up:
+            raise Unavailable(f"shard {self.id} is down: {self.problem}")
 
 
 class Seats:
@@ -68,13 +74,14 @@ class Seats:
 
     def check_all_up(self) -> None:
         for seat in self._seats:
-            if not seat.up:
-                raise Unavailable(f"shard {seat.id} is down: {seat.problem}")
+            seat.check_up()
 
     async def each(self, call: Callable[[ShardControl], Awaitable[T]]) -> list[T]:
-        """Every shard's answer, or the first failure."""
+        """Every shard's answer, or the first failure, but only once none is still at work."""
         self.check_all_up()
-        return await asyncio.gather(*(call(seat.control) for seat in self._seats))
+        calls = [asyncio.ensure_future(call(seat.control)) for seat in self._seats]
+        await asyncio.gather(*calls, return_exceptions=True)
+        return [finished.result() for finished in calls]
 
     async def those_answering(self, call: Callable[[ShardControl], Awaitable[T]]) -> list[T | None]:
         """Every shard's answer, or None if it gives none at once."""

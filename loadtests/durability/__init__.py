@@ -1,0 +1,1 @@
+"""What crashes, growth and storage cost, measured on a real server."""
