@@ -1,0 +1,114 @@
+import json
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from embedserve import Unavailable
+from embedserve.loadtest.scratch import PROJECTION, Scratch
+from embedserve.loadtest.traffic import Traffic
+
+SMALL = "loadtest --keys 500 --batch 64 --dim 5 --duration 0.15 --warmup 0.02"
+
+
+def scratch_tables(client):
+    return [table.name for table in client.list_tables() if table.name.startswith("loadtest-")]
+
+
+@pytest.fixture
+def loadtest(cli, client):
+    yield lambda flags="": cli(*f"{SMALL} {flags}".split())
+    assert scratch_tables(client) == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "operation"),
+    [
+        ("--workload push --dtype bfloat16 --distribution zipf --window 8", "push"),
+        ("--workload push --dtype int32 --gateway --deterministic --keys 1", "push"),
+        ("--workload lookup --read-share 0 --gateway", "lookup"),
+        ("--workload mixed --dtype float16 --distribution zipf --deterministic", "push"),
+        ("--workload projection --dtype bfloat16 --distribution zipf --dim 300", "push"),
+        ("--workload projection --read-share 1", "lookup_projected"),
+    ],
+)
+def test_workloads_verify(loadtest, flags, operation):
+    report = loadtest(f"{flags} --json").json
+    assert (report["verified"], report["shards"]) == (True, 3)
+    assert report["route"] == ("gateway" if "--gateway" in flags else "direct")
+    assert report["mode"] == ("deterministic" if "--deterministic" in flags else "fast")
+    measured = report["operations"][operation]
+    assert 0 < measured["p50_ms"] <= measured["p99_ms"] <= measured["p999_ms"] <= measured["max_ms"]
+
+
+@pytest.mark.parametrize("flags", ["", "--window 4", "--rate 100"])
+def test_the_rows_reported_are_the_rows_that_the_server_counted(loadtest, client, flags):
+    def pushed():
+        return sum(shard.rows_pushed for shard in client.status().shards)
+
+    before = pushed()
+    report = loadtest(f"--warmup 0 --json {flags}").json
+    assert pushed() - before == 500 + report["total"]["rows"]
+    if "--rate" in flags:
+        assert report["total"]["requests"] + report["unsent"] == 15
+
+
+def test_the_text_report_and_the_progress_bar(loadtest, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    outcome = loadtest("--workload mixed")
+    assert "p99.9" in outcome.out and "all 500 rows are exactly as sent" in outcome.out
+    assert "measuring" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("corrupt", "difference"),
+    [
+        (lambda table: table.add_elements([499], [4], [2**-8]), "wrong rows: 1 (key 499 has"),
+        (lambda table: table.delete([7]), "key 7 has no row"),
+        (lambda table: table.set([-1], np.zeros((1, 5))), "501 rows; expected 500"),
+        (lambda table: table.set_projection(PROJECTION, np.ones((5, 32))), "wrong projected rows"),
+    ],
+)
+def test_a_table_that_another_client_corrupts_fails_the_run(
+    loadtest, client, monkeypatch, corrupt, difference
+):
+    verify = Scratch.verify
+
+    def corrupt_and_verify(scratch, advance):
+        corrupt(client.table(scratch.table.name))
+        return verify(scratch, advance)
+
+    monkeypatch.setattr(Scratch, "verify", corrupt_and_verify)
+    outcome = loadtest("--workload projection --json")
+    assert difference in outcome.complaint
+    assert json.loads(outcome.out)["verified"] is False
+
+
+def test_one_failing_worker_ends_the_run(loadtest, monkeypatch):
+    pushes = Traffic.pushes
+
+    def failing(traffic, worker):
+        if worker == 2:
+            raise Unavailable("shard 1 is down")
+        yield from pushes(traffic, worker)
+
+    monkeypatch.setattr(Traffic, "pushes", failing)
+    assert "shard 1 is down" in loadtest("--warmup 0 --duration 1e6").complaint
+
+
+def test_a_terminated_run_drops_its_table(server, client):
+    def reads():
+        return sum(shard.rows_read for shard in client.status().shards)
+
+    before = reads()
+    words = f"{SMALL} --workload mixed --duration 200 --address {server.address}".split()
+    command = [sys.executable, "-m", "embedserve", *words]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        while reads() == before and process.poll() is None:
+            time.sleep(0.05)
+        during = scratch_tables(client)
+        process.terminate()
+        assert (process.stderr.read(), process.wait()) == (b"", 130)
+    assert len(during) == 1 and scratch_tables(client) == []

@@ -1,0 +1,66 @@
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from embedserve import Client, ShardStatus, Status
+from embedserve.cli import status
+from embedserve.cli.output import age_text, size_text
+from embedserve.cli.status import Rates
+
+
+def test_json_describes_every_shard(cli, new_table):
+    before = sum(shard["rows"] for shard in cli("status", "--json").json["shards"])
+    new_table(dim=1).set(np.arange(100), np.ones((100, 1)))
+    shards = cli("status", "--json").json["shards"]
+    assert [(shard["id"], shard["up"]) for shard in shards] == [(0, True), (1, True), (2, True)]
+    assert all(shard["node"] and shard["device"] and shard["size_bytes"] for shard in shards)
+    assert sum(shard["rows"] for shard in shards) == before + 100
+    text = cli("status").text
+    assert "3 of 3 shards up" in text
+    assert all(str(shard["pid"]) in text for shard in shards)
+
+
+def test_watch_counts_rows_between_reports_even_of_a_dropped_table(cli, new_table, monkeypatch):
+    def work(_seconds):
+        table = new_table(dim=1)
+        table.add(np.arange(600), np.ones((600, 1)))
+        table.get(np.arange(60))
+        table.drop()
+
+    monkeypatch.setattr(
+        status, "time", SimpleNamespace(monotonic=iter([5, 7]).__next__, sleep=work)
+    )
+    first, second = map(
+        json.loads, cli("status", "--watch", "--count", 2, "--json").text.splitlines()
+    )
+    assert {shard["rows_pushed_per_s"] for shard in first["shards"]} == {None}
+    assert sum(shard["rows_pushed_per_s"] for shard in second["shards"]) == 300
+    assert sum(shard["rows_read_per_s"] for shard in second["shards"]) == 30
+
+
+def test_watch_draws_on_a_terminal(cli, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert "pushed/s" in cli("status", "--watch", "--count", 2, "--interval", 0.01).text
+
+
+@pytest.mark.parametrize("change", [{"up": False}, {"pid": 2}, {"rows_pushed": 0}])
+def test_there_is_no_rate_across_a_restart(change):
+    before = ShardStatus(0, up=True, pid=1, rows_pushed=10)
+    assert Rates.between(before, replace(before, **change), 1) == (None, None)
+
+
+def test_a_shard_that_is_down_says_why(offline, monkeypatch):
+    report = Status("1", [ShardStatus(0, up=False, problem="lost [/t]")], 0, False)
+    monkeypatch.setattr(Client, "status", lambda _: report)
+    text = offline("status").text
+    assert "0 of 1 shard up" in text and "DOWN" in text and "shard 0: lost [/t]" in text
+
+
+def test_sizes_and_ages():
+    sizes = [size_text(size) for size in (0, 1023, 1024, 3 * 2**29, 2**50)]
+    assert sizes == ["0 B", "1023 B", "1.0 KiB", "1.5 GiB", "1024.0 TiB"]
+    ages = [age_text(age) for age in (-1, 119, 120, 7200, 200_000)]
+    assert ages == ["0 s ago", "119 s ago", "2 min ago", "2 h ago", "2 d ago"]

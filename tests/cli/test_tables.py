@@ -1,0 +1,82 @@
+import pytest
+
+from embedserve import Normal, Uniform
+
+
+@pytest.fixture
+def name(request, client):
+    name = getattr(request, "param", "cli-table")
+    yield name
+    client.drop_table(name, missing_ok=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["[bold]x[/red] :smile:", 'it\'s "a\\b"', "商品 é", "long" * 60], indirect=True
+)
+def test_a_table_from_create_to_drop_keeps_its_name(cli, client, name):
+    assert name in cli("table", "create", name, "--dim", 3).text
+    client.table(name).add([1, 2], [[1, 2, 3]] * 2)
+    assert name in cli("table", "list").text
+    assert name in [table["name"] for table in cli("table", "list", "--json").json["tables"]]
+    described = cli("table", "describe", name, "--json").json
+    assert (described["name"], described["dim"], described["rows"]) == (name, 3, 2)
+    assert repr(name) in cli("table", "drop", name).text
+    assert repr(name) in cli("table", "describe", name).complaint
+
+
+def test_every_setting_reaches_the_server(cli, client, name):
+    created = cli(
+        *("table", "create", name, "--dim", 5, "--dtype", "bfloat16", "--deterministic"),
+        *("--key-limit", 2**63 - 1, "--uniform", -2, 3, "--seed", 2**64 - 1, "--json"),
+    ).json
+    table = client.table(name).definition
+    assert (table.dim, table.dtype, table.deterministic) == (5, "bfloat16", True)
+    assert (table.key_limit, table.initializer) == (2**63 - 1, Uniform(-2, 3, 2**64 - 1))
+    assert created["key_limit"] == str(2**63 - 1)
+    assert created["initializer"] == {
+        "kind": "uniform",
+        "low": -2,
+        "high": 3,
+        "seed": str(2**64 - 1),
+    }
+
+
+def test_exist_ok_takes_only_an_equal_table(cli, client, name):
+    create = ("table", "create", name, "--normal", 1, 0.5, "--seed", 7, "--dim")
+    assert cli(*create, 2).status == 0
+    assert client.table(name).definition.initializer == Normal(mean=1, std=0.5, seed=7)
+    assert "exists" in cli(*create, 2).complaint
+    assert cli(*create, 2, "--exist-ok").status == 0
+    assert name in cli(*create, 3, "--exist-ok").complaint
+
+
+def test_alter_switches_the_mode(cli, new_table):
+    table = new_table()
+    for flag, deterministic in (("--deterministic", True), ("--fast", False)):
+        assert flag[2:] in cli("table", "alter", table.name, flag).text
+        assert table.describe().deterministic is deterministic
+
+
+def test_describe_shows_projections(cli, new_table):
+    table = new_table(dim=1)
+    version = table.set_projection("[tower]", [[1, 2]])
+    assert f"[tower] (dim 2, version {version})" in cli("table", "describe", table.name).text
+
+
+def test_dropping_an_absent_table_needs_missing_ok(cli):
+    assert "'absent'" in cli("table", "drop", "absent").complaint
+    assert cli("table", "drop", "absent", "--missing-ok").status == 0
+
+
+def test_a_snapshot_from_create_to_drop(cli, new_table):
+    name, restored, kept = "[before] launch/é", new_table(dim=1), new_table(dim=1)
+    created = cli("snapshot", "create", name, "--json").json
+    assert {restored.name, kept.name} <= set(created["tables"])
+    assert created in cli("snapshot", "list", "--json").json["snapshots"]
+    assert name in cli("snapshot", "list").text
+    for table in (restored, kept):
+        table.add([1], [[1]])
+    assert cli("snapshot", "restore", name, "--table", restored.name).status == 0
+    assert (restored.count(), kept.count()) == (0, 1)
+    assert cli("snapshot", "drop", name).status == 0
+    assert name in cli("snapshot", "restore", name).complaint

@@ -1,0 +1,68 @@
+"""Latency accounting, on a clock that moves only when it is told to."""
+
+from functools import partial
+from itertools import chain, islice, repeat
+
+import pytest
+
+from embedserve.loadtest.pacing import Clock, Request, Schedule, drive
+from embedserve.loadtest.report import Latencies
+from embedserve.loadtest.workloads import WORKLOADS
+
+
+class StoppedClock(Clock):
+    seconds = 1000.0
+
+    def now(self):
+        return self.seconds
+
+    def sleep(self, seconds):
+        self.seconds += seconds
+
+
+def latencies_of(send_times, *, duration_s, rate=None, window=1, flush_s=0):
+    """The last of `send_times` repeats. Also returns how many requests went unsent."""
+    clock, latencies = StoppedClock(), []
+    times = chain(send_times, repeat(send_times[-1]))
+    requests = (Request("push", partial(clock.sleep, seconds)) for seconds in times)
+    schedule = Schedule(clock, duration_s, rate)
+    flush = partial(clock.sleep, flush_s)
+    drive(schedule, requests, lambda _, seconds: latencies.append(seconds), window, flush)
+    return latencies, schedule.unsent
+
+
+def test_a_closed_loop_sees_a_stall_once():
+    assert latencies_of([1, 7, 1], duration_s=10) == ([1, 7, 1, 1], 0)
+
+
+def test_an_open_loop_charges_a_stall_to_every_request_that_it_delays():
+    assert latencies_of([1, 7, 1], duration_s=20, rate=0.5) == ([1, 7, 6, 5, 4, 3, 2, 1, 1, 1], 0)
+
+
+def test_an_open_loop_sends_what_a_stall_at_its_end_held_up():
+    assert latencies_of([1, 5, 0], duration_s=4, rate=1) == ([1, 5, 4, 3], 0)
+
+
+def test_an_open_loop_that_falls_far_behind_says_what_it_never_sent():
+    assert latencies_of([4], duration_s=10, rate=1) == ([4, 7, 10, 13, 16], 5)
+
+
+def test_a_pipelined_push_lasts_until_the_window_or_the_flush_proves_its_answer():
+    assert latencies_of([1], duration_s=5, window=3, flush_s=10) == ([3, 3, 3, 12, 11], 0)
+
+
+def test_percentiles_and_rates():
+    latencies = Latencies()
+    for milliseconds in range(1, 2001):
+        latencies.record("slow" if milliseconds > 1500 else "quick", milliseconds / 1000)
+    total = latencies.total(batch=10, elapsed_s=4)
+    assert (total.rows, total.rows_per_s, total.requests_per_s) == (20_000, 5000, 500)
+    percentiles = total.p50_ms, total.p99_ms, total.p999_ms, total.max_ms
+    assert percentiles == pytest.approx((1000, 1980, 1998, 2000), rel=0.001)
+    assert latencies.by_operation(10, 4)["slow"].p50_ms == pytest.approx(1750, rel=0.001)
+
+
+@pytest.mark.parametrize("reads", [0, 25, 90, 100])
+def test_a_mixed_workload_keeps_its_read_share(reads):
+    requests = islice(WORKLOADS["mixed"].requests(None, reads / 100), 100)
+    assert [request.operation for request in requests].count("lookup") == reads

@@ -1,0 +1,54 @@
+from itertools import islice
+
+import numpy as np
+import pytest
+
+from embedserve.loadtest import Settings
+from embedserve.loadtest.traffic import Traffic
+
+
+@pytest.mark.parametrize("distribution", ["uniform", "zipf"])
+@pytest.mark.parametrize("keys", [1, 50, 8000])
+def test_a_long_run_stays_exact_in_bfloat16(keys, distribution):
+    traffic = Traffic(
+        Settings(
+            keys=keys, distribution=distribution, dtype="bfloat16", dim=3, batch=32, concurrency=2
+        )
+    )
+    table = traffic.first_rows(np.arange(keys)).astype(np.float32)
+    for worker, push_count in enumerate([3000, 777]):
+        for batch, alpha in islice(traffic.pushes(worker), push_count):
+            np.add.at(table, batch, alpha * traffic.values.astype(np.float32))
+            table[batch] = table[batch].astype(traffic.dtype)
+    expected = np.concatenate([rows for _, rows in traffic.expected_rows(keys, step=301)])
+    assert np.array_equal(table, expected)
+
+
+def test_no_order_of_batches_can_leave_the_exact_range():
+    traffic = Traffic(
+        Settings(keys=50_000, distribution="zipf", dtype="bfloat16", dim=8, batch=256)
+    )
+    reach = np.zeros((50_000, 8), np.int32)
+    for batch in traffic.keys:
+        keys, places = np.unique(batch, return_inverse=True)
+        change = np.zeros((len(keys), 8), np.int32)
+        np.add.at(change, places, traffic.values.astype(np.int32))
+        reach[keys] += traffic.peak * np.abs(change)
+    assert 0 < reach.max() < 256
+
+
+def test_a_batch_that_was_sent_is_never_taken_out_altogether():
+    traffic = Traffic(Settings(keys=1, dtype="bfloat16", batch=8, concurrency=1))
+    times = [int(traffic.times_added[0]) for _ in islice(traffic.pushes(0), 1200)]
+    assert (min(times), max(times), times.count(1)) == (1, 255, 3)
+
+
+def test_keys_follow_their_distribution():
+    def shares(**options):
+        keys = Traffic(Settings(keys=100_000, **options)).keys.ravel()
+        assert keys.min() >= 0 and keys.max() < 100_000
+        return np.sort(np.unique(keys, return_counts=True)[1])[::-1] / len(keys)
+
+    assert len(shares()) > 80_000
+    weights = np.arange(1, 100_001) ** -1.1
+    assert shares(distribution="zipf")[:3] == pytest.approx(weights[:3] / weights.sum(), rel=0.05)
