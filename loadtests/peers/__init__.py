@@ -1,0 +1,1 @@
+"""What embedserve is measured against."""

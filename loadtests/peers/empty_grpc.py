@@ -1,0 +1,75 @@
+"""The ceiling: embedserve's gRPC, options and messages, with handlers that do nothing.
+
+The server does not even parse a request, and the client sends bytes that it packed beforehand.
+"""
+
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import Any
+
+import grpc
+import uvloop
+
+from embedserve import tune_allocator
+from embedserve.wire.transport import CHANNEL_OPTIONS, SERVER_OPTIONS
+
+_PATH = "/empty/Stream"
+
+
+class EmptyStream:
+    """Each request is answered with `reply_bytes` zeros."""
+
+    def __init__(self, address: str, reply_bytes: int) -> None:
+        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._requests: SimpleQueue[bytes | None] = SimpleQueue()
+        method: Any = self._channel.stream_stream(_PATH)
+        metadata = [("reply-bytes", str(reply_bytes))]
+        self._replies = method(iter(self._requests.get, None), metadata=metadata)
+
+    def exchange(self, requests: list[bytes], window: int) -> None:
+        """Send all, with up to `window` unanswered."""
+        for index, request in enumerate(requests):
+            if index >= window:
+                next(self._replies)
+            self._requests.put(request)
+        for _ in range(min(window, len(requests))):
+            next(self._replies)
+
+    def close(self) -> None:
+        self._requests.put(None)
+        self._channel.close()
+
+
+@contextmanager
+def empty_server() -> Iterator[str]:
+    command = [sys.executable, "-m", __name__]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout
+            yield process.stdout.readline().strip()
+        finally:
+            process.terminate()
+
+
+async def _answer(requests: AsyncIterator[bytes], context: Any) -> None:
+    reply = bytes(int(dict(context.invocation_metadata())["reply-bytes"]))
+    async for _ in requests:
+        await context.write(reply)
+
+
+async def _serve() -> None:
+    tune_allocator()
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    handlers: Any = {"Stream": grpc.stream_stream_rpc_method_handler(_answer)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("empty", handlers)])
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    print(f"127.0.0.1:{port}", flush=True)
+    await server.wait_for_termination()
+
+
+if __name__ == "__main__":
+    uvloop.run(_serve())
