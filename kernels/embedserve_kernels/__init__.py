@@ -1,6 +1,6 @@
 """Scatter, gather and fused gather-matmul-scatter operators on torch tensors, for CPU and NPU."""
 
-from embedserve_kernels.backend import Backend, Reduction
+from embedserve_kernels.backend import Backend, Optimizer, Reduction, Rule
 from embedserve_kernels.dispatch import backend_for
 from embedserve_kernels.operators import (
     gather_elements,
@@ -16,7 +16,9 @@ from embedserve_kernels.operators import (
 
 __all__ = [
     "Backend",
+    "Optimizer",
     "Reduction",
+    "Rule",
     "backend_for",
     "gather_elements",
     "gather_matmul_scatter",

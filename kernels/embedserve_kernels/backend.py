@@ -1,10 +1,30 @@
 """What a backend implements: the operators with their arguments already checked."""
 
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
 Reduction = Literal["mul", "min", "max", "mean"]
+Optimizer = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
+
+
+class Rule(NamedTuple):
+    """An optimizer, with `torch.optim`'s formulas. Weight decay is L2: it joins the gradient."""
+
+    kind: Optimizer
+    lr: float
+    weight_decay: float = 0
+    eps: float = 1e-8
+    beta1: float = 0.9
+    beta2: float = 0.999
+
+    def state_width(self, width: int) -> int:
+        """How many float32 of state, starting from zero, a row of `width` elements has.
+
+        Adagrad sums each element's squared gradients, and row-wise Adagrad their mean over the row.
+        Adam keeps first moments, second moments, and last the row's own count of steps.
+        """
+        return {"sgd": 0, "adagrad": width, "rowwise_adagrad": 1, "adam": 2 * width + 1}[self.kind]
 
 
 class Backend(Protocol):
@@ -101,3 +121,39 @@ class Backend(Protocol):
 
     def count_nonfinite_rows(self, source: Tensor, indices: Tensor) -> int:
         """How many of the float rows `source[indices[i]]` hold a NaN or an infinity."""
+
+    def pool_rows(
+        self,
+        source: Tensor,
+        indices: Tensor,
+        offsets: Tensor,
+        out: Tensor,
+        *,
+        weights: Tensor | None = None,
+    ) -> None:
+        """`out[b]` = the sum of `weights[i] * source[indices[i]]` from `offsets[b]` to the next.
+
+        `source` has any float type; `out` and `weights` are float32; `offsets` is int64, with one
+        entry more than `out` has rows. Sums start from +0 and run in bag order, with each product
+        and sum rounded to float32, so every backend gives the same bits.
+        """
+
+    def apply_gradients_(
+        self,
+        target: Tensor,
+        state: Tensor | None,
+        indices: Tensor,
+        gradients: Tensor,
+        rule: Rule,
+        *,
+        sources: Tensor | None = None,
+        scales: Tensor | None = None,
+        unique: bool = False,
+    ) -> bool:
+        """One step of `rule` for each row named, on the sum of its gradients in batch order.
+
+        Update i's gradient is `scales[i] * gradients[sources[i]]`; int64 `sources` default to i,
+        and float32 `scales` to 1. `state` is float32 (rows, `rule.state_width(width)`), or None for
+        SGD, and counts among the results. On one backend, a row's result depends on nothing but
+        that row, its state and its gradients.
+        """

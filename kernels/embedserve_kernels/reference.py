@@ -5,6 +5,7 @@ It is slow. Tensors of any device are worked on as copies on the host.
 
 from collections import defaultdict
 from functools import reduce as fold
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from embedserve_kernels.backend import Reduction
+from embedserve_kernels.backend import Reduction, Rule
 
 Array = NDArray[Any]
 
@@ -118,6 +119,71 @@ class ReferenceBackend:
 
     def count_nonfinite_rows(self, source: Tensor, indices: Tensor) -> int:
         return sum(not source[index].isfinite().all() for index in indices.tolist())
+
+    @np.errstate(all="ignore")
+    def pool_rows(
+        self,
+        source: Tensor,
+        indices: Tensor,
+        offsets: Tensor,
+        out: Tensor,
+        *,
+        weights: Tensor | None = None,
+    ) -> None:
+        terms = _scaled(source[indices], weights)
+        for bag, (start, stop) in enumerate(pairwise(offsets.tolist())):
+            _round_into(out[bag], _sum_in_order(terms[start:stop]))
+
+    @np.errstate(all="ignore")
+    def apply_gradients_(
+        self,
+        target: Tensor,
+        state: Tensor | None,
+        indices: Tensor,
+        gradients: Tensor,
+        rule: Rule,
+        *,
+        sources: Tensor | None = None,
+        scales: Tensor | None = None,
+        unique: bool = False,
+    ) -> bool:
+        terms = _scaled(gradients if sources is None else gradients[sources], scales)
+        state = target.new_empty(len(target), 0) if state is None else state
+        overflowed = False
+        for index, positions in _positions_by_index(indices).items():
+            row, kept = _widen(target[index]), _widen(state[index])
+            gradient = _sum_in_order(terms[positions])
+            if rule.weight_decay:
+                gradient += rule.weight_decay * row
+            row -= rule.lr * _direction(rule, gradient, kept)
+            overflowed |= _round_into(target[index], row) | _round_into(state[index], kept)
+        return overflowed
+
+
+def _direction(rule: Rule, gradient: Array, state: Array) -> Array:
+    """What the learning rate multiplies. Advances `state`."""
+    if rule.kind == "sgd":
+        return gradient
+    if rule.kind == "adam":
+        first, second = np.split(state[:-1], 2)
+        first += (1 - rule.beta1) * (gradient - first)
+        second[:] = rule.beta2 * second + (1 - rule.beta2) * gradient * gradient
+        state[-1] += 1
+        gradient = first / (1 - rule.beta1 ** float(state[-1]))
+        squares = second / (1 - rule.beta2 ** float(state[-1]))
+    else:
+        state += gradient**2 if rule.kind == "adagrad" else np.mean(gradient**2)
+        squares = state
+    direction: Array = gradient / (np.sqrt(squares) + rule.eps)
+    return direction
+
+
+def _scaled(rows: Tensor, scales: Tensor | None) -> Array:
+    return _widen(rows) if scales is None else _widen(scales)[:, None] * _widen(rows)
+
+
+def _sum_in_order(rows: Array) -> Array:
+    return fold(np.add, rows, np.zeros(rows.shape[1], np.float32))
 
 
 def as_bits(tensor: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from embedserve_kernels.backend import Reduction
+from embedserve_kernels.backend import Reduction, Rule
+from embedserve_kernels.cpu.apply_gradients import apply_gradients_
 from embedserve_kernels.cpu.count_nonfinite_rows import count_nonfinite_rows
 from embedserve_kernels.cpu.fold import ADD, OPERATIONS, fold_
 from embedserve_kernels.cpu.formats import FORMATS
@@ -12,6 +13,7 @@ from embedserve_kernels.cpu.gather_matmul_scatter import gather_matmul_scatter
 from embedserve_kernels.cpu.gather_rows import gather_rows
 from embedserve_kernels.cpu.masked_scatter import masked_scatter_
 from embedserve_kernels.cpu.plan import share
+from embedserve_kernels.cpu.pool_rows import pool_rows
 from embedserve_kernels.cpu.rows import indices_of
 from embedserve_kernels.cpu.scatter_elements import scatter_elements_
 from embedserve_kernels.cpu.scatter_rows import scatter_rows_
@@ -29,6 +31,8 @@ class CpuBackend:
     gather_elements = staticmethod(gather_elements)
     gather_matmul_scatter = staticmethod(gather_matmul_scatter)
     count_nonfinite_rows = staticmethod(count_nonfinite_rows)
+    pool_rows = staticmethod(pool_rows)
+    apply_gradients_ = staticmethod(apply_gradients_)
 
     def index_add_(
         self,
@@ -81,3 +85,6 @@ class CpuBackend:
                 self.index_add_(table, indices, values.float())
                 self.count_nonfinite_rows(table, indices)
                 self.gather_matmul_scatter(table, values, indices, out)
+                self.pool_rows(table, indices, indices.repeat(2), out.float())
+                for gradients in (values, values.float()):
+                    self.apply_gradients_(table, None, indices, gradients, Rule("sgd", lr=0))

@@ -10,6 +10,7 @@ from embedserve_kernels.cpu.jit import inline
 # Address, bytes per index, count. With the size read at run time, int32 and int64 share one kernel.
 Indices: TypeAlias = tuple[int, int, int]
 
+ABSENT = 0  # the address of a tensor that was not given
 LINES_IN_FLIGHT = 48
 PREFETCHED_BYTES = 1024  # past this much of a row, the hardware has seen the pattern
 
@@ -22,6 +23,10 @@ def indices_of(tensor: Tensor, start: int = 0, stop: int | None = None) -> Indic
         size,
         (tensor.numel() if stop is None else stop) - start,
     )
+
+
+def address_of(tensor: Tensor | None) -> int:
+    return ABSENT if tensor is None else tensor.data_ptr()
 
 
 def work_bytes(count: int, row_bytes: int) -> int:

@@ -104,6 +104,11 @@ def _add(builder: Any, left: Vector, right: Vector) -> Vector:
     return builder.fadd(left, right) if _is_float(left) else builder.add(left, right)
 
 
+@primitive(_same_vector, operator.sub)
+def _subtract(builder: Any, left: Vector, right: Vector) -> Vector:
+    return builder.fsub(left, right) if _is_float(left) else builder.sub(left, right)
+
+
 @primitive(_same_vector, operator.mul)
 def _multiply(builder: Any, left: Vector, right: Vector) -> Vector:
     return builder.fmul(left, right) if _is_float(left) else builder.mul(left, right)
@@ -118,6 +123,20 @@ def _divide(builder: Any, left: Vector, right: Vector) -> Vector:
 def multiply_add(builder: Any, left: Vector, right: Vector, total: Vector) -> Vector:
     """`left * right + total`, fused where the CPU can."""
     return call_llvm(builder, f"llvm.fmuladd.v{left.type.count}f32", left.type, left, right, total)
+
+
+@primitive(_same_vector)
+def square_root(builder: Any, vector: Vector) -> Vector:
+    return call_llvm(builder, f"llvm.sqrt.v{vector.type.count}f32", vector.type, vector)
+
+
+@primitive(types.float32)
+def sum_lanes(builder: Any, vector: Vector) -> Any:
+    """The sum of a power of two of float lanes: the upper half is added to the lower, and so on."""
+    while half := vector.type.count // 2:
+        picks = (ir.VectorType(I32, half)(list(range(at, at + half))) for at in (0, half))
+        vector = builder.fadd(*(builder.shuffle_vector(vector, vector, pick) for pick in picks))
+    return builder.extract_element(vector, I32(0))
 
 
 @primitive(_same_vector)
