@@ -22,10 +22,14 @@ from embedserve.core.errors import (
     Unavailable,
 )
 from embedserve.core.initializers import Normal, Uniform
+from embedserve.core.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
 from embedserve.core.reports import GroupStatus, ShardStatus, Snapshot, Status
 from embedserve.core.version import __version__
 
 __all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
     "AlreadyExists",
     "AsyncClient",
     "AsyncTable",
@@ -45,6 +49,7 @@ __all__ = [
     "OutcomeUnknown",
     "Projection",
     "ResourceExhausted",
+    "RowwiseAdagrad",
     "ShardStatus",
     "Snapshot",
     "Status",

@@ -1,6 +1,6 @@
 """`Client`, `Table` and `Writer`: the asynchronous classes' calls, run to their end."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -33,6 +33,23 @@ def _blocking(
     return _returning(lambda result: result, method)
 
 
+def _iterating(
+    method: Callable[Concatenate[Any, P], AsyncGenerator[T, None]],
+) -> Callable[Concatenate[Any, P], Iterator[T]]:
+    @wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        items = method(self._inner, *args, **kwargs)
+        try:
+            while True:
+                yield run(items.asend(None))
+        except StopAsyncIteration:
+            return
+        finally:
+            run(items.aclose())
+
+    return call
+
+
 class _Pushing:
     add = _blocking(AsyncPushing.add)
     set = _blocking(AsyncPushing.set)
@@ -41,6 +58,8 @@ class _Pushing:
     add_elements = _blocking(AsyncPushing.add_elements)
     set_elements = _blocking(AsyncPushing.set_elements)
     transform_in_place = _blocking(AsyncPushing.transform_in_place)
+    apply_gradients = _blocking(AsyncPushing.apply_gradients)
+    set_state = _blocking(AsyncPushing.set_state)
 
 
 class Writer(_Pushing):
@@ -76,9 +95,11 @@ class Table(_Pushing):
 
     def __init__(self, inner: AsyncTable) -> None:
         self._inner = inner
-        self.name, self.dim, self.dtype = inner.name, inner.dim, inner.dtype
+        self.dim, self.dtype = inner.dim, inner.dtype
 
     get = _blocking(AsyncTable.get)
+    pool = _blocking(AsyncTable.pool)
+    scan = _iterating(AsyncTable.scan)
     contains = _blocking(AsyncTable.contains)
     count = _blocking(AsyncTable.count)
     digest = _blocking(AsyncTable.digest)
@@ -90,10 +111,15 @@ class Table(_Pushing):
     drop_projection = _blocking(AsyncTable.drop_projection)
     describe = _blocking(AsyncTable.describe)
     alter = _blocking(AsyncTable.alter)
+    rename = _blocking(AsyncTable.rename)
     drop = _blocking(AsyncTable.drop)
 
     def __repr__(self) -> str:
         return repr(self._inner)
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
 
     @property
     def definition(self) -> TableDefinition:
@@ -124,6 +150,7 @@ class Client:
     list_tables = _blocking(AsyncClient.list_tables)
     drop_table = _blocking(AsyncClient.drop_table)
     get_many = _blocking(AsyncClient.get_many)
+    pool_many = _blocking(AsyncClient.pool_many)
     push_many = _blocking(AsyncClient.push_many)
     status = _blocking(AsyncClient.status)
     snapshot = _blocking(AsyncClient.snapshot)

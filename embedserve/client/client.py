@@ -2,30 +2,34 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from embedserve.client.asyncio_runtime import AsyncioRuntime
+from embedserve.client.lookup import Lookup, Pooling
 from embedserve.client.pushing import operation_named
 from embedserve.client.rows import Rows
 from embedserve.client.runtime import Runtime
 from embedserve.client.session import Session
-from embedserve.client.table import AsyncTable, Lookup
+from embedserve.client.table import AsyncTable
 from embedserve.core.catalog import TableRef
 from embedserve.core.definition import TableDefinition, define_table
 from embedserve.core.dtypes import Array
 from embedserve.core.errors import Error, InvalidArgument
+from embedserve.core.gradients import checked_gradients
 from embedserve.core.initializers import Initializer
+from embedserve.core.optimizers import Optimizer
 from embedserve.core.reads import Missing
 from embedserve.core.reports import ShardStatus, Snapshot, Status
 from embedserve.core.scalars import as_flag, as_name
-from embedserve.core.updates import REDUCTIONS, Operation, checked_update
+from embedserve.core.updates import REDUCTIONS, Operation, Update, checked_update
 from embedserve.v1 import cluster_pb2, snapshots_pb2, tables_pb2
 from embedserve.wire.definitions import decode_table, encode_table
 from embedserve.wire.reports import decode_report
 from embedserve.wire.transport import DEFAULT_ADDRESS
 
-_ROW_OPERATIONS = (Operation.ADD, Operation.SET, *REDUCTIONS)
+_ROW_OPERATIONS = (Operation.ADD, Operation.SET, *REDUCTIONS, Operation.GRADIENTS)
 
 
 class AsyncClient:
@@ -62,15 +66,24 @@ class AsyncClient:
         *,
         key_limit: int | None = None,
         initializer: Initializer | None = None,
+        optimizer: Optimizer | None = None,
         deterministic: bool | None = None,
+        ttl_s: float | None = None,
+        max_rows: int | None = None,
+        min_count: int | None = None,
         exist_ok: bool = False,
         timeout_s: float | None = None,
     ) -> AsyncTable:
         """A new table, in the server's default mode unless `deterministic` says otherwise.
 
+        A row is evicted `ttl_s` after its last write, or as the least recently written past
+        `max_rows`. A key gets its row with its `min_count`th update, or with a `set`.
         With `exist_ok`, a table of this name will do if its definition is equal.
         """
-        table = encode_table(define_table(name, dim, dtype, key_limit, initializer))
+        policies = {"ttl_s": ttl_s, "max_rows": max_rows, "min_count": min_count}
+        table = encode_table(
+            define_table(name, dim, dtype, key_limit, initializer, optimizer=optimizer, **policies)
+        )
         table.ClearField("deterministic")
         if deterministic is not None:
             table.deterministic = as_flag(deterministic, "deterministic")
@@ -119,35 +132,54 @@ class AsyncClient:
     ) -> dict[str, Array]:
         """The rows of each table's keys, by table name, in one round trip."""
         lookups = {_named(name): Lookup(each, missing=missing) for name, each in _items(keys)}
-        results = await self._rows.read(
-            lambda: [lookup.read(self._session.current(ref)) for ref, lookup in lookups.items()],
-            timeout_s,
-        )
-        return {
-            ref.name: lookup.shaped(result).rows
-            for (ref, lookup), result in zip(lookups.items(), results, strict=True)
+        return await self._read_many(lookups, timeout_s)
+
+    async def pool_many(
+        self,
+        bags: Mapping[str, tuple[Any, ...]],
+        mode: Literal["sum", "mean"] = "sum",
+        *,
+        include_last_offset: bool = False,
+        missing: Literal["initial", "zeros"] = "initial",
+        timeout_s: float | None = None,
+    ) -> dict[str, Array]:
+        """`pool` for each table's (keys, offsets) or (keys, offsets, weights), in one trip."""
+        lookups = {
+            ref: Pooling(
+                *batch, mode=mode, include_last_offset=include_last_offset, missing=missing
+            )
+            for ref, batch in _batches(bags, "keys, offsets[, weights]", range(2, 4))
         }
+        return await self._read_many(lookups, timeout_s)
 
     async def push_many(
         self,
-        batches: Mapping[str, tuple[Any, Any]],
+        batches: Mapping[str, tuple[Any, ...]],
         operation: str = "add",
         *,
         alpha: float = 1.0,
+        mode: Literal["sum", "mean"] | None = None,
+        include_last_offset: bool = False,
         timeout_s: float | None = None,
     ) -> None:
-        """Push each table's (keys, values) in one round trip: "add", "set" or a reduction."""
+        """Push each table's (keys, values) in one round trip: "add", "set" or a reduction.
+
+        Or "gradients", whose batches may go on with offsets and weights, as `apply_gradients` does.
+        """
         chosen = operation_named(operation, _ROW_OPERATIONS, "operation")
-        named = [(_named(name), batch) for name, batch in _items(batches)]
-        for ref, batch in named:
-            if not isinstance(batch, tuple | list) or len(batch) != 2:
-                raise InvalidArgument(f"table {ref.name!r}: a batch must be a pair (keys, values)")
+        build: Callable[..., Update]
+        if chosen is Operation.GRADIENTS and alpha == 1:
+            named = _batches(batches, "keys, gradients[, offsets[, weights]]", range(2, 5))
+            build = partial(checked_gradients, mode=mode, include_last_offset=include_last_offset)
+        elif mode is None:
+            named = _batches(batches, "keys, values", range(2, 3))
+
+            def build(table: TableDefinition, keys: Any, values: Any) -> Update:
+                return checked_update(table, chosen, keys, values, alpha=alpha)
+        else:
+            raise InvalidArgument("a mode goes with gradients only, and alpha with add only")
         await self._rows.push(
-            lambda: [
-                checked_update(self._session.current(ref), chosen, keys, values, alpha=alpha)
-                for ref, (keys, values) in named
-            ],
-            timeout_s,
+            lambda: [build(self._session.current(ref), *batch) for ref, batch in named], timeout_s
         )
 
     async def status(self, *, timeout_s: float | None = None) -> Status:
@@ -209,6 +241,18 @@ class AsyncClient:
         finally:
             await self._session.close()
 
+    async def _read_many(
+        self, lookups: Mapping[TableRef, Lookup], timeout_s: float | None
+    ) -> dict[str, Array]:
+        results = await self._rows.read(
+            lambda: [lookup.read(self._session.current(ref)) for ref, lookup in lookups.items()],
+            timeout_s,
+        )
+        return {
+            ref.name: lookup.shaped(result).rows
+            for (ref, lookup), result in zip(lookups.items(), results, strict=True)
+        }
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -235,3 +279,11 @@ def _items(by_table: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
     if not isinstance(by_table, Mapping):
         raise InvalidArgument(f"expected a mapping by table name; got {type(by_table).__name__}")
     return by_table.items()
+
+
+def _batches(by_table: Mapping[str, Any], form: str, lengths: range) -> list[tuple[TableRef, Any]]:
+    named = [(_named(name), batch) for name, batch in _items(by_table)]
+    for ref, batch in named:
+        if not isinstance(batch, tuple | list) or len(batch) not in lengths:
+            raise InvalidArgument(f"table {ref.name!r}: a batch must be a tuple ({form})")
+    return named

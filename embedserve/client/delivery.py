@@ -240,4 +240,4 @@ class Delivery:
 
 
 def shut_out(table: TableDefinition) -> OutcomeUnknown:
-    return OutcomeUnknown(f"{table} was restored from a snapshot; pushes from before are shut out")
+    return OutcomeUnknown(f"{table} was restored or replaced; pushes from before are shut out")

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import InvalidArgument
+from embedserve.core.gradients import checked_gradients
 from embedserve.core.updates import REDUCTIONS, Operation, Update, checked_update
 
 Build: TypeAlias = Callable[[TableDefinition], Update]
@@ -68,6 +69,36 @@ class AsyncPushing(ABC):
     ) -> None:
         """Replace each distinct key's row by its product with a (dim, dim) matrix."""
         await self._push(_builder(Operation.TRANSFORM, keys, matrix), timeout_s)
+
+    async def apply_gradients(
+        self,
+        keys: Any,
+        gradients: Any,
+        offsets: Any = None,
+        *,
+        mode: Literal["sum", "mean"] | None = None,
+        weights: Any = None,
+        include_last_offset: bool = False,
+        timeout_s: float | None = None,
+    ) -> None:
+        """Sum each key's gradients, then take one step of the table's optimizer for it.
+
+        With `offsets` or a `mode` it is the backward of `pool`, and takes one gradient a bag.
+        """
+        build = partial(
+            checked_gradients,
+            keys=keys,
+            gradients=gradients,
+            offsets=offsets,
+            weights=weights,
+            mode=mode,
+            include_last_offset=include_last_offset,
+        )
+        await self._push(build, timeout_s)
+
+    async def set_state(self, keys: Any, state: Any, *, timeout_s: float | None = None) -> None:
+        """Overwrite the optimizer's state, laid out as `scan(state=True)` gives it."""
+        await self._push(_builder(Operation.SET_STATE, keys, state), timeout_s)
 
     @abstractmethod
     async def _push(self, build: Build, timeout_s: float | None) -> None: ...

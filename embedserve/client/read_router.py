@@ -1,6 +1,8 @@
 """Splits reads over shards and puts their rows back in order, for the client and the gateway."""
 
+import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,9 +14,14 @@ from embedserve.client.runtime import Runtime
 from embedserve.core.dtypes import Array, Positions
 from embedserve.core.errors import DeadlineExceeded, Error
 from embedserve.core.hashing import positions_by_owner, shard_of
+from embedserve.core.limits import STREAMED_REPLY_BYTES
 from embedserve.core.reads import Read, Result, reply_sized
 from embedserve.v1 import rows_pb2
 from embedserve.wire.lookups import decode_result, encode_lookup
+
+_POOLED_BYTES_A_REPLY_BYTE = 8
+# Each shard's partial sums arrive on a thread of its own.
+_ADDING = threading.Lock()
 
 
 class _Share(NamedTuple):
@@ -28,11 +35,32 @@ class _Share(NamedTuple):
 async def read_rows(
     runtime: Runtime, route: Route, reads: Sequence[Read], timeout_s: float | None
 ) -> list[Result]:
-    """One attempt, in requests small enough that each is answered in one message."""
+    """One attempt at the reads."""
+    asked = [_as_asked_of(route, read) for read in reads]
+    results = await _gather(runtime, route, asked, timeout_s)
+    for read, as_asked, result in zip(reads, asked, results, strict=True):
+        read.check_found(result.found)
+        if read.bags is not None and as_asked.bags is None:
+            result.rows = read.bags.sum_in_order(result.rows)
+        read.divide_sums(result.rows)
+    return results
+
+
+def _as_asked_of(route: Route, read: Read) -> Read:
+    """Shards' partial sums would round by how a bag is spread, so there the rows travel instead."""
+    if read.bags is not None and read.table.deterministic and len(route) > 1:
+        return replace(read, bags=None, mean=False)
+    return read
+
+
+async def _gather(
+    runtime: Runtime, route: Route, reads: Sequence[Read], timeout_s: float | None
+) -> list[Result]:
+    """Sends requests small enough that each is answered in one message."""
     results = [_empty_result(read) for read in reads]
     requests = [
         (endpoint, shares)
-        for pieces in reply_sized(reads, [read.bytes_a_key for read in reads])
+        for pieces in reply_sized(reads, [_cost_a_row(read) for read in reads])
         for endpoint, shares in zip(route, _share_out(reads, results, pieces, route), strict=True)
         if shares
     ]
@@ -54,13 +82,19 @@ async def read_rows(
     if failures:
         failures[0].maybe_applied = False
         raise failures.pop()
-    for read, result in zip(reads, results, strict=True):
-        read.check_found(result.found)
     return results
 
 
+def _cost_a_row(read: Read) -> int:
+    """A bag costs its sum in the reply, and its keys' rows in the shard's time."""
+    if read.bags is None:
+        return read.bytes_a_row
+    share_of_work = read.touched_bytes // max(1, read.row_count) // _POOLED_BYTES_A_REPLY_BYTE
+    return min(STREAMED_REPLY_BYTES, read.bytes_a_row + share_of_work)
+
+
 def _empty_result(read: Read) -> Result:
-    rows = np.empty((len(read.keys), read.dim), read.table.numpy_dtype)
+    rows = (np.empty if read.bags is None else np.zeros)((read.row_count, read.dim), read.dtype)
     found = np.empty(len(read.keys), np.bool_) if read.needs_found else None
     return Result(rows, found, read.projection_version)
 
@@ -70,15 +104,15 @@ def _share_out(
 ) -> list[list[_Share]]:
     shares: list[list[_Share]] = [[] for _ in route]
     for index, piece in pieces:
-        read, result = reads[index], results[index]
-        if len(route) == 1 or piece.start == piece.stop:  # an empty read still checks its table
-            shares[0].append(_Share(read.share(piece), result, piece))
+        read, result = reads[index].between(piece), results[index]
+        if len(route) == 1 or not len(read.keys):  # an empty read still checks its table
+            shares[0].append(_Share(read, result, piece))
             continue
-        owners = positions_by_owner(shard_of(read.keys[piece], len(route)), len(route))
+        owners = positions_by_owner(shard_of(read.keys, len(route)), len(route))
         for share, positions in zip(shares, owners, strict=True):
             if len(positions):
-                positions += piece.start
-                share.append(_Share(read.share(positions), result, positions))
+                part, rows = read.take(positions)
+                share.append(_Share(part, result, rows + piece.start if piece.start else rows))
     return shares
 
 
@@ -94,7 +128,10 @@ def _collect(shares: list[_Share], tally: Tally, outcome: Outcome[rows_pb2.Looku
 
 
 def _fill(share: _Share, part: Result) -> None:
-    if part.rows.size:
+    if share.read.bags is not None:
+        with _ADDING, np.errstate(all="ignore"):
+            share.whole.rows[share.positions] += part.rows
+    elif part.rows.size:
         _whole_rows(share.whole.rows)[share.positions] = _whole_rows(part.rows)
     if share.whole.found is not None:
         share.whole.found[share.positions] = part.found

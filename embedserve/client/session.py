@@ -85,9 +85,16 @@ class Session:
         if not repeatable:
             await self.persist(lambda: self._fetch_shards(patience), patience, refresh=False)
             return await self._call_once(method, request, response, patience)
-        return await self.persist(
-            lambda: self._call_once(method, request, response, patience), patience, refresh=False
+        return (await self.fetch(method, request, response, patience))[0]
+
+    async def fetch(
+        self, method: str, request: Message | bytes, response: type[M], patience: Patience
+    ) -> tuple[M, memoryview]:
+        """A repeatable call, whose response has a payload."""
+        data = await self.persist(
+            lambda: self._send(method, request, patience), patience, refresh=False
         )
+        return parse(response, data)
 
     async def persist(
         self, attempt: Callable[[], Awaitable[T]], patience: Patience, *, refresh: bool
@@ -164,12 +171,15 @@ class Session:
     async def _call_once(
         self, method: str, request: Message | bytes, response: type[M], patience: Patience
     ) -> M:
+        return parse(response, await self._send(method, request, patience))[0]
+
+    async def _send(self, method: str, request: Message | bytes, patience: Patience) -> bytes:
         with self._lock:
             gateway = self._connect()
         data = request if isinstance(request, bytes) else request.SerializeToString()
         reply = await gateway.channel.call(PATHS[method], data, patience.left_s)
         self._is_patient = True
-        return parse(response, reply)[0]
+        return reply
 
     async def _fetch_catalog(self, patience: Patience) -> None:
         known = self.catalog.by_id

@@ -1,22 +1,23 @@
 """A handle on one table."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, Literal, TypeVar
 
 from google.protobuf.message import Message
 
+from embedserve.client.lookup import Lookup, Pooling
 from embedserve.client.pushing import AsyncPushing, Build
 from embedserve.client.rows import Rows
+from embedserve.client.scan import scan_pages
 from embedserve.client.writer import AsyncWriter
 from embedserve.core.catalog import TableRef
-from embedserve.core.definition import Projection, TableDefinition
-from embedserve.core.dtypes import Mask
+from embedserve.core.definition import Projection, TableDefinition, altered
+from embedserve.core.dtypes import Array, Mask
 from embedserve.core.errors import InvalidArgument
-from embedserve.core.inputs import as_keys
 from embedserve.core.limits import DEFAULT_WINDOW, MAX_STEPS_AHEAD
-from embedserve.core.reads import Missing, Read, Result
+from embedserve.core.reads import Missing, Result
 from embedserve.core.reports import GroupStatus
-from embedserve.core.scalars import as_flag, as_integer, as_name
+from embedserve.core.scalars import as_integer, as_name
 from embedserve.core.tickets import Membership
 from embedserve.core.updates import as_matrix
 from embedserve.v1 import tables_pb2
@@ -26,26 +27,6 @@ from embedserve.wire.reports import decode_report
 M = TypeVar("M", bound=Message)
 
 
-class Lookup:
-    """Reads keys of any shape, and gives the result that shape again."""
-
-    def __init__(self, keys: Any, **options: Any) -> None:
-        self._keys, self._options = keys, options
-        self._shape: tuple[int, ...] = ()
-
-    def read(self, table: TableDefinition) -> Read:
-        keys = as_keys(table, self._keys)
-        self._shape = keys.shape
-        return Read(table, keys.reshape(-1), **self._options)
-
-    def shaped(self, result: Result) -> Result:
-        return Result(
-            result.rows.reshape(*self._shape, result.rows.shape[1]),
-            None if result.found is None else result.found.reshape(self._shape),
-            result.projection_version,
-        )
-
-
 class AsyncTable(AsyncPushing):
     """Bound to the table's id: if the table is dropped, calls fail even when its name is reused."""
 
@@ -53,10 +34,14 @@ class AsyncTable(AsyncPushing):
         self._rows, self._session = rows, rows.session
         self._ref = TableRef(definition.name, definition.id)
         self._first_seen = definition
-        self.name, self.dim, self.dtype = definition.name, definition.dim, definition.dtype
+        self.dim, self.dtype = definition.dim, definition.dtype
 
     def __repr__(self) -> str:
         return f"<table {self.name!r}: {self.dim} x {self.dtype}>"
+
+    @property
+    def name(self) -> str:
+        return self._ref.name
 
     @property
     def definition(self) -> TableDefinition:
@@ -79,12 +64,48 @@ class AsyncTable(AsyncPushing):
         `return_found` or `return_version` the result is a tuple: the rows, then the mask of the
         keys that have one, then the version of the matrix that made the projected rows.
         """
-        name = "" if projection is None else as_name(projection, "a projection's name")
-        lookup = Lookup(keys, missing=missing, projection=name, with_found=bool(return_found))
+        lookup = Lookup(keys, projection, missing=missing, with_found=bool(return_found))
         result = await self._look_up(lookup, timeout_s)
         extras: list[Any] = [result.found] if return_found else []
         extras += [result.projection_version] if return_version else []
         return (result.rows, *extras) if extras else result.rows
+
+    async def pool(
+        self,
+        keys: Any,
+        offsets: Any = None,
+        mode: Literal["sum", "mean"] = "sum",
+        weights: Any = None,
+        include_last_offset: bool = False,
+        *,
+        missing: Literal["initial", "zeros"] = "initial",
+        projection: str | None = None,
+        timeout_s: float | None = None,
+    ) -> Array:
+        """One float32 row a bag, as `torch.nn.functional.embedding_bag` gives; zeros if empty.
+
+        Flat `keys` are divided into bags at `offsets`. Without those, keys are (bags, keys a bag).
+        """
+        pooling = Pooling(
+            keys,
+            offsets,
+            weights,
+            mode=mode,
+            include_last_offset=include_last_offset,
+            missing=missing,
+            projection=projection,
+        )
+        return (await self._look_up(pooling, timeout_s)).rows
+
+    def scan(
+        self, *, projection: str | None = None, state: bool = False, timeout_s: float | None = None
+    ) -> AsyncGenerator[tuple[Array, ...], None]:
+        """Yield (keys, rows), or with `state` (keys, rows, state), a few MiB at a time.
+
+        Each row comes once, in no set order, as its shard had it at one moment. Keys are int64.
+        """
+        name = "" if projection is None else as_name(projection, "a projection's name")
+        return scan_pages(self._session, self.definition, name, bool(state), timeout_s)
 
     async def contains(self, keys: Any, *, timeout_s: float | None = None) -> Mask:
         """Which keys have rows, in the shape of `keys`."""
@@ -96,9 +117,10 @@ class AsyncTable(AsyncPushing):
         """The number of rows that exist."""
         return (await self._call("Count", tables_pb2.CountResponse, timeout_s)).rows
 
-    async def digest(self, *, timeout_s: float | None = None) -> str:
-        """A fingerprint of all keys and rows, the same on any number of shards."""
-        return (await self._call("Digest", tables_pb2.DigestResponse, timeout_s)).digest
+    async def digest(self, *, state: bool = False, timeout_s: float | None = None) -> str:
+        """A fingerprint of all keys and rows, and of the optimizer's `state` if asked."""
+        kind = tables_pb2.DigestResponse
+        return (await self._call("Digest", kind, timeout_s, state=bool(state))).digest
 
     def writer(
         self,
@@ -169,13 +191,43 @@ class AsyncTable(AsyncPushing):
         return self._session.learn(reply.table)
 
     async def alter(
-        self, *, deterministic: bool | None = None, timeout_s: float | None = None
+        self,
+        *,
+        deterministic: bool | None = None,
+        lr: float | None = None,
+        weight_decay: float | None = None,
+        ttl_s: float | None = None,
+        max_rows: int | None = None,
+        min_count: int | None = None,
+        timeout_s: float | None = None,
     ) -> TableDefinition:
-        """Change the settings given, while the table serves."""
-        mode = None if deterministic is None else as_flag(deterministic, "deterministic")
-        kind = tables_pb2.AlterTableResponse
-        reply = await self._call("AlterTable", kind, timeout_s, deterministic=mode)
+        """Change the settings given, while the table serves. A table cannot gain a policy."""
+        given = {
+            "deterministic": deterministic,
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "ttl_s": ttl_s,
+            "max_rows": max_rows,
+            "min_count": min_count,
+        }
+        changes = {key: value for key, value in given.items() if value is not None}
+        altered(self.definition, **changes)
+        reply = await self._call("AlterTable", tables_pb2.AlterTableResponse, timeout_s, **changes)
         return self._session.learn(reply.table)
+
+    async def rename(
+        self, name: str, *, replace: bool = False, timeout_s: float | None = None
+    ) -> None:
+        """Take another name. With `replace`, the rows of a table of that name give way at once.
+
+        If dim, dtype, key_limit and initializer agree, that table's handles and projections stay.
+        """
+        fields = {"name": as_name(name, "a table's name"), "replace": bool(replace)}
+        kind = tables_pb2.RenameTableResponse
+        reply = await self._call("RenameTable", kind, timeout_s, repeatable=False, **fields)
+        self._session.forget(self.name)
+        self._first_seen = self._session.learn(reply.table)
+        self._ref = TableRef(name, self._first_seen.id)
 
     async def drop(self, *, timeout_s: float | None = None) -> None:
         await self._call("DropTable", tables_pb2.DropTableResponse, timeout_s, repeatable=False)

@@ -17,6 +17,7 @@ from embedserve.core.errors import (
 from embedserve.core.limits import MAX_PROJECTIONS, MAX_TABLES
 
 FIXED_SETTINGS = ("dim", "dtype", "key_limit", "initializer")
+CHANGEABLE_SETTINGS = ("optimizer", "ttl_s", "max_rows", "min_count")
 
 # Projections' matrices, by table id and projection name.
 Matrices: TypeAlias = dict[tuple[int, str], Array]
@@ -69,6 +70,25 @@ class Catalog:
     def drop(self, table: TableDefinition) -> "Catalog":
         return self._with([], dropped=[table.id])
 
+    def rename(self, table: TableDefinition, name: str, *, replacing: bool) -> "Catalog":
+        """A replaced table of the same fixed settings keeps its id, for its readers' sake."""
+        present, version = self.by_name.get(name), self.version + 1
+        if present is None or present.id == table.id:
+            return self.alter(table, name=name)
+        if not replacing:
+            raise AlreadyExists(f"{present} already exists")
+        if differences(present, table):
+            return self._with([replace(table, name=name)], dropped=[present.id])
+        successor = replace(
+            table,
+            name=name,
+            id=present.id,
+            adopted_id=table.id,
+            restored_version=version,
+            projections=tuple(replace(p, version=version) for p in present.projections),
+        )
+        return self._with([successor], dropped=[table.id])
+
     def set_projection(self, table: TableDefinition, name: str, dim: int) -> "Catalog":
         others = [projection for projection in table.projections if projection.name != name]
         if len(others) >= MAX_PROJECTIONS:
@@ -93,7 +113,9 @@ class Catalog:
                 last_id += 1
                 table = replace(table, id=last_id)
             projections = tuple(replace(p, version=version) for p in table.projections)
-            restored.append(replace(table, restored_version=version, projections=projections))
+            restored.append(
+                replace(table, restored_version=version, adopted_id=0, projections=projections)
+            )
         return self._with(restored, dropped)
 
     def _with(self, changed: Iterable[TableDefinition], dropped: Container[int] = ()) -> "Catalog":

@@ -9,7 +9,15 @@ from embedserve.core.dtypes import DTYPES, DType, dtype_name
 from embedserve.core.errors import InvalidArgument, NotFound
 from embedserve.core.initializers import Initializer, seed_from_name
 from embedserve.core.limits import MAX_DIM
-from embedserve.core.scalars import as_integer, as_name
+from embedserve.core.optimizers import Optimizer
+from embedserve.core.scalars import as_flag, as_integer, as_name, as_number
+
+_POLICIES = ("ttl_s", "max_rows", "min_count")
+_NOT_REPRODUCIBLE = {
+    "ttl_s": "what expires depends on the clock",
+    "max_rows": "what is evicted depends on the number of shards",
+}
+_LONGEST_TTL_S = 10**10
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,12 @@ class TableDefinition:
     version: int = 0
     projections: tuple[Projection, ...] = ()
     restored_version: int = 0
+    optimizer: Optimizer | None = None
+    ttl_s: float | None = None
+    max_rows: int | None = None
+    min_count: int | None = None
+    # The table whose rows this one took over at `restored_version`, if not from a snapshot.
+    adopted_id: int = 0
 
     def __str__(self) -> str:
         return f"table {self.name!r}"
@@ -46,6 +60,19 @@ class TableDefinition:
     @property
     def mode(self) -> str:
         return "deterministic" if self.deterministic else "fast"
+
+    @property
+    def state_dim(self) -> int:
+        return self.optimizer.state_dim(self.dim) if self.optimizer else 0
+
+    @property
+    def evicts(self) -> bool:
+        return self.ttl_s is not None or self.max_rows is not None
+
+    def check_has_optimizer(self) -> Optimizer:
+        if self.optimizer is None:
+            raise InvalidArgument(f"{self} was created without an optimizer")
+        return self.optimizer
 
     def projection(self, name: str) -> Projection:
         for projection in self.projections:
@@ -60,8 +87,9 @@ def define_table(
     dtype: Any = "float32",
     key_limit: int | None = None,
     initializer: Initializer | None = None,
+    **changeable: Any,
 ) -> TableDefinition:
-    """Check the settings that never change, and fix the initializer's seed."""
+    """Check the settings, and fix the initializer's seed."""
     name = as_name(name, "a table's name")
     dim = as_integer(dim, f"table {name!r}: dim", 1, MAX_DIM)
     dtype = dtype_name(dtype)
@@ -71,7 +99,42 @@ def define_table(
         _check_initializer(name, dtype, initializer)
         if initializer.seed is None:
             initializer = replace(initializer, seed=seed_from_name(name))
-    return TableDefinition(name, dim, dtype, key_limit, initializer)
+    return _checked(TableDefinition(name, dim, dtype, key_limit, initializer, **changeable))
+
+
+def altered(table: TableDefinition, **changes: Any) -> TableDefinition:
+    """The definition with `changes`, among which `lr` and `weight_decay` are the optimizer's."""
+    if rates := {key: changes.pop(key) for key in ("lr", "weight_decay") if key in changes}:
+        changes["optimizer"] = replace(table.check_has_optimizer(), **rates)
+    for policy in _POLICIES:
+        if policy in changes and getattr(table, policy) is None:
+            raise InvalidArgument(f"{table} was created without {policy}, and cannot gain it")
+    return _checked(replace(table, **changes))
+
+
+def _checked(table: TableDefinition) -> TableDefinition:
+    if table.optimizer is not None:
+        if not isinstance(table.optimizer, Optimizer):
+            raise InvalidArgument(
+                f"{table}: optimizer must be SGD, Adagrad, RowwiseAdagrad or Adam; "
+                f"got {table.optimizer!r}"
+            )
+        if table.dtype == "int32":
+            raise InvalidArgument(f"{table}: an int32 table cannot have an optimizer")
+    numbers: dict[str, Any] = {"deterministic": as_flag(table.deterministic, "deterministic")}
+    for policy in ("max_rows", "min_count"):
+        if (count := getattr(table, policy)) is not None:
+            numbers[policy] = as_integer(count, f"{table}: {policy}", 1, 2**60)
+    if table.ttl_s is not None:
+        numbers["ttl_s"] = as_number(table.ttl_s, f"{table}: ttl_s")
+        if not 0 < table.ttl_s <= _LONGEST_TTL_S:
+            raise InvalidArgument(
+                f"{table}: ttl_s must be in (0, {_LONGEST_TTL_S}]; got {table.ttl_s}"
+            )
+    for policy, reason in _NOT_REPRODUCIBLE.items():
+        if table.deterministic and getattr(table, policy) is not None:
+            raise InvalidArgument(f"{table} cannot be deterministic with {policy}: {reason}")
+    return replace(table, **numbers)
 
 
 def _check_initializer(name: str, dtype: str, initializer: object) -> None:

@@ -8,7 +8,17 @@ from typing import Any
 import numpy as np
 
 from embedserve.core.definition import TableDefinition
-from embedserve.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT32, Array, DType, Keys
+from embedserve.core.dtypes import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOATS,
+    INT32,
+    Array,
+    DType,
+    Keys,
+    Positions,
+)
 from embedserve.core.errors import InvalidArgument
 
 # The smallest magnitudes that round to infinity in each type.
@@ -35,6 +45,24 @@ def as_keys(table: TableDefinition, given: Any) -> Keys:
 def as_columns(table: TableDefinition, given: Any, shape: tuple[int, ...]) -> Array:
     columns = _as_shape(table, "columns", _as_array(table, "columns", given), shape)
     return _as_int32(table, "columns", columns, 0, table.dim - 1)
+
+
+def as_offsets(table: TableDefinition, given: Any, key_count: int, has_last: bool) -> Positions:
+    """Where each bag starts, and then where the last one ends."""
+    array = _as_array(table, "offsets", given)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise InvalidArgument(
+            f"{table}: offsets must be a list of integers; got {array.dtype} of shape {array.shape}"
+        )
+    offsets = np.asarray(array, np.int64, order="C")
+    if not has_last:
+        offsets = np.concatenate([offsets, [key_count]])
+    if not len(offsets) or offsets[0] != 0 or offsets[-1] != key_count:
+        raise InvalidArgument(f"{table}: offsets must run from 0 to the {key_count} keys")
+    if (falling := offsets[:-1] > offsets[1:]).any():
+        place = _first(table, "offsets", offsets[:-1], falling)
+        raise InvalidArgument(f"{place}; expected at most what follows it, and at most {key_count}")
+    return offsets
 
 
 def as_values(

@@ -25,6 +25,11 @@ WINDOW_BYTES = 64 * MIB
 # What one stream may have under way or unsent before the server stops reading from it.
 STREAM_BACKLOG_BYTES = 16 * MIB
 
+MAX_SCANS = 32
+SCAN_IDLE_S = 600
+# With `max_rows`, how many keys may be on their way to `min_count`, for each row allowed.
+SIGHTINGS_A_ROW = 4
+
 MAX_REMEMBERED_WRITERS = 65_536
 MAX_GROUPS = 256
 MAX_WORLD_SIZE = 4_096

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+from embedserve.core.bags import Bags
 from embedserve.core.definition import TableDefinition
-from embedserve.core.dtypes import Array, Keys, Positions
+from embedserve.core.dtypes import FLOAT32, Array, Keys, Positions
 from embedserve.core.errors import InvalidArgument
 from embedserve.core.inputs import as_columns, as_keys, as_values
 from embedserve.core.limits import MAX_DIM, MAX_MATRIX_BYTES
+from embedserve.core.optimizers import Adam
 from embedserve.core.scalars import as_integer, as_number
 
 
@@ -23,17 +25,24 @@ class Operation(StrEnum):
     ADD_ELEMENTS = "add_elements"
     SET_ELEMENTS = "set_elements"
     TRANSFORM = "transform"
+    GRADIENTS = "gradients"
+    SET_STATE = "set_state"
+    EVICT = "evict"  # a shard's own delete
 
 
 REDUCTIONS = (Operation.MUL, Operation.MIN, Operation.MAX, Operation.MEAN)
 ON_ELEMENTS = (Operation.ADD_ELEMENTS, Operation.SET_ELEMENTS)
+REMOVALS = (Operation.DELETE, Operation.EVICT)
 _SCALED = (Operation.ADD, Operation.ADD_ELEMENTS)
 _OVERWRITING = (Operation.SET, Operation.SET_ELEMENTS)
 
 
 @dataclass(slots=True)
 class Update:
-    """`keys` is (n,). `values` is (n, dim), or (n,) beside `columns`. A transform has `matrix`."""
+    """`keys` is (n,). `values` is (n, dim), or (n,) beside `columns`, or a row for each of `bags`.
+
+    A transform has `matrix` instead.
+    """
 
     table: TableDefinition
     operation: Operation
@@ -42,22 +51,25 @@ class Update:
     columns: Array | None = None
     matrix: Array | None = None
     alpha: float = 1
+    bags: Bags | None = None
 
     @property
     def size_bytes(self) -> int:
-        arrays = (self.keys, self.values, self.columns, self.matrix)
+        arrays = (self.keys, self.values, self.columns, self.matrix, self.bags)
         return sum(array.nbytes for array in arrays if array is not None)
 
     def take(self, positions: Positions) -> "Update":
-        """The update of the keys at `positions` alone."""
+        """The update of the keys at ascending `positions` alone."""
+        bags, rows = (None, positions) if self.bags is None else self.bags.take(positions)
         return Update(
             self.table,
             self.operation,
             self.keys.take(positions),
-            None if self.values is None else self.values.take(positions, axis=0),
+            None if self.values is None else self.values.take(rows, axis=0),
             None if self.columns is None else self.columns.take(positions),
             self.matrix,
             self.alpha,
+            bags,
         )
 
 
@@ -77,12 +89,16 @@ def checked_update(
         raise InvalidArgument(f"{table}: an int32 table has no mean")
     if columns is not None and operation not in ON_ELEMENTS:
         raise InvalidArgument(f"{table}: {operation} takes no columns")
+    if operation is Operation.GRADIENTS:
+        table.check_has_optimizer()
     stored = operation in _OVERWRITING
     if operation is Operation.DELETE:
         if values is not None:
             raise InvalidArgument(f"{table}: delete takes no values")
     elif operation is Operation.TRANSFORM:
         update.matrix = as_matrix(table, values, square=True)
+    elif operation is Operation.SET_STATE:
+        update.values = _as_state(table, values, keys.shape)
     elif operation in ON_ELEMENTS:
         update.columns = as_columns(table, columns, keys.shape).reshape(-1)
         update.values = as_values(table, values, keys.shape, stored=stored).reshape(-1)
@@ -106,6 +122,19 @@ def as_matrix(table: TableDefinition, given: Any, *, square: bool = False) -> Ar
     if matrix.size * table.numpy_dtype.itemsize > MAX_MATRIX_BYTES:
         raise InvalidArgument(f"{table}: the matrix is over the limit of {MAX_MATRIX_BYTES} bytes")
     return matrix.astype(table.numpy_dtype, copy=False)
+
+
+def _as_state(table: TableDefinition, given: Any, key_shape: tuple[int, ...]) -> Array:
+    if not table.state_dim:
+        raise InvalidArgument(f"{table} has no optimizer with state")
+    state = as_values(
+        table, given, (*key_shape, table.state_dim), stored=False, what="state values"
+    )
+    state = state.astype(FLOAT32, copy=False).reshape(-1, table.state_dim)
+    first_moments = table.dim if isinstance(table.optimizer, Adam) else 0
+    if (state[:, first_moments:] < 0).any():
+        raise InvalidArgument(f"{table}: the state has a negative sum of squares or step count")
+    return state
 
 
 def _as_alpha(table: TableDefinition, operation: Operation, given: Any) -> float:

@@ -56,6 +56,9 @@ class Coordinator:
         """For reports, which are also wanted while the server starts."""
         return self._catalog.tables if self._catalog else ()
 
+    def matrices_of(self, table: TableDefinition) -> Matrices:
+        return {key: matrix for key, matrix in self._matrices.items() if key[0] == table.id}
+
     def resolve(self, ref: TableRef) -> TableDefinition:
         return self.catalog.resolve(ref)
 

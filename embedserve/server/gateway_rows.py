@@ -11,7 +11,7 @@ from embedserve.client.route import RETRYABLE
 from embedserve.client.runtime import Runtime
 from embedserve.core.catalog import TableRef
 from embedserve.core.definition import TableDefinition
-from embedserve.core.errors import Error
+from embedserve.core.errors import Error, FailedPrecondition
 from embedserve.core.reads import Read
 from embedserve.server.coordinator import Coordinator
 from embedserve.server.row_service import acknowledgement
@@ -19,9 +19,11 @@ from embedserve.server.streams import Answer, Later
 from embedserve.v1 import rows_pb2
 from embedserve.wire.lookups import decode_lookup, encode_replies
 from embedserve.wire.pushes import decode_push
+from embedserve.wire.transport import PATHS
 
 # Long enough for a change of the catalog to reach every shard.
 _SETTLING_S = 2.0
+_PAGE_TIMEOUT_S = 60.0
 
 
 class GatewayRows:
@@ -44,8 +46,15 @@ class GatewayRows:
         self, request: rows_pb2.LookupRequest, payload: memoryview, *, streamed: bool
     ) -> Answer:
         reads = decode_lookup(request, payload, self._coordinator.resolve)
-        size_bytes = sum(len(read.keys) * read.bytes_a_key for read in reads)
+        size_bytes = sum(read.touched_bytes for read in reads)
         return Later(self._read(request, payload, reads, streamed), size_bytes)
+
+    async def scan(self, request: rows_pb2.ScanRequest, _: memoryview) -> Answer:
+        route, shard = self._seats.route, request.cursor.shard
+        if shard >= len(route):
+            raise FailedPrecondition("the scan's cursor is from another number of shards")
+        data = request.SerializeToString()
+        return [await route[shard].channel.call(PATHS["Scan"], data, _PAGE_TIMEOUT_S)]
 
     async def _read(
         self,

@@ -18,6 +18,8 @@ class RowServer(Protocol):
         self, request: rows_pb2.LookupRequest, payload: memoryview, *, streamed: bool
     ) -> Answer: ...
 
+    async def scan(self, request: rows_pb2.ScanRequest, payload: memoryview) -> Answer: ...
+
 
 def row_handlers(server: RowServer) -> dict[str, Handler]:
     return {
@@ -25,6 +27,7 @@ def row_handlers(server: RowServer) -> dict[str, Handler]:
         "PushStream": server.push,
         "Lookup": partial(server.look_up, streamed=False),
         "LookupStream": partial(server.look_up, streamed=True),
+        "Scan": server.scan,
         "Contains": partial(_contains, server),
     }
 

@@ -13,6 +13,7 @@ from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import Error, FailedPrecondition, Unavailable
 from embedserve.core.reports import GroupStatus, ShardAddress, ShardStatus
 from embedserve.server.control import ShardSettings
+from embedserve.server.evictor import Evictor
 from embedserve.server.request_metrics import RequestMetrics
 from embedserve.server.row_service import row_handlers
 from embedserve.server.rpc import RpcServer
@@ -30,6 +31,7 @@ from embedserve.table.store import Store
 from embedserve.table.warm_up import warm_up
 from embedserve.wire.transport import Address
 
+_SWEEP_PERIOD_S = 0.1
 _CHECKPOINT_POLL_S = 0.2
 _CHECKPOINT_RETRY_S = 2.0
 _log = logging.getLogger(__name__)
@@ -41,15 +43,17 @@ class Shard:
     def __init__(self, settings: ShardSettings, store: Store, storage: ShardStorage | None) -> None:
         self._settings, self._store, self._storage = settings, store, storage
         self._turns = Turns()
-        self._sequencer = Sequencer(store, self._commit)
+        self._evictor = Evictor(settings, store, self._turns, self._commit)
+        self._sequencer = Sequencer(store, self._evictor.commit)
         self._registry = CollectorRegistry()
         self._meter = ShardMeter(self._registry, str(settings.id), store)
         store.measure_with(self._meter)
         durable = storage.durable if storage else lambda: None
-        rows = ShardRows(settings, store, self._sequencer, self._turns, durable)
+        self._rows = rows = ShardRows(settings, store, self._sequencer, self._turns, durable)
         self._instance = secrets.token_hex(8)
         metrics = RequestMetrics(self._registry, str(settings.id))
         self._server = RpcServer(row_handlers(rows), metrics, self._instance)
+        self._sweeping = asyncio.create_task(self._keep_sweeping())
         self._bound, self._node = settings.listen, ""
         self._checkpoints = (
             asyncio.create_task(self._keep_checkpoints(storage)) if storage else None
@@ -65,6 +69,7 @@ class Shard:
             storage = ShardStorage.open(*place, device, settings.fsync, settings.run)
         shard = cls(settings, storage.store if storage else Store(device), storage)
         try:
+            await shard._evictor.sweep()  # what expired while the shard was down is never served
             address = Address(settings.listen.host or node, settings.listen.port)
             shard._bound, shard._node = await shard._server.start(address), node
         except Error:
@@ -86,10 +91,10 @@ class Shard:
         if snapshot:
             restore = self._durably().prepare_restore
             await asyncio.to_thread(restore, snapshot, catalog, self._turns.from_thread)
-        await self._turns.take(partial(self._store.prepare, Install(catalog, matrices)), heavy=True)
+        begin = partial(self._store.prepare_tables, Install(catalog, matrices))
+        tables = await self._turns.take(begin, heavy=True)
         for table_id in {table_id for table_id, _ in matrices}:
-            table = self._store.restored.get(table_id, self._store.tables.get(table_id))
-            while table is not None and not await self._turns.take(table.build, heavy=True):
+            while not await self._turns.take(tables[table_id].build, heavy=True):
                 pass
 
     async def install(self, catalog: Catalog, matrices: Matrices, *, lost: bool = False) -> None:
@@ -106,8 +111,10 @@ class Shard:
     async def count(self, table: TableDefinition) -> int:
         return await self._turns.take(lambda: len(self._store.table(self._present(table))))
 
-    async def digest(self, table: TableDefinition) -> int:
-        cut = await self._turns.take(lambda: self._store.table(self._present(table)).cut())
+    async def digest(self, table: TableDefinition, with_state: bool) -> int:
+        cut = await self._turns.take(
+            lambda: self._store.table(self._present(table)).cut(with_state=with_state)
+        )
         return await asyncio.to_thread(self._sum_up, cut)
 
     async def groups(self, table: TableDefinition) -> list[GroupStatus]:
@@ -129,6 +136,7 @@ class Shard:
 
     async def stop(self) -> None:
         await self._server.stop()
+        self._sweeping.cancel()
         if self._checkpoints:
             self._checkpoints.cancel()
         if self._storage:
@@ -140,6 +148,12 @@ class Shard:
         else:
             self._store.prepare(change)
             self._store.apply(change)
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_PERIOD_S)
+            await self._evictor.sweep()
+            await self._turns.take(self._rows.scans.end_idle)
 
     async def _sync(self) -> None:
         if self._storage and (syncing := self._storage.durable()):
@@ -158,7 +172,7 @@ class Shard:
         try:
             while not cut.finished:
                 chunks = self._turns.from_thread(cut.advance)
-                total += sum(digest_rows(chunk.keys, chunk.arrays["rows"]) for chunk in chunks)
+                total += sum(digest_rows(keys, of["rows"], of.get("state")) for keys, of in chunks)
         finally:
             self._turns.from_thread(cut.abandon)
         return total

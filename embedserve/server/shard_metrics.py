@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from embedserve.core.definition import TableDefinition
 from embedserve.core.reads import Read
-from embedserve.core.updates import Update
+from embedserve.core.updates import Operation, Update
 from embedserve.server.request_metrics import SECONDS_BUCKETS
 from embedserve.table.meter import Meter
 from embedserve.table.store import Store
@@ -19,6 +19,8 @@ _TABLE_COUNTERS = {
     "duplicate": "Row updates whose key came earlier in the same batch.",
     "overflowed": "Rows that were not finite after a batch's arithmetic.",
     "read": "Rows read.",
+    "evicted": "Rows removed for ttl_s or max_rows.",
+    "unadmitted": "Row updates dropped because their key had not reached min_count.",
 }
 
 
@@ -68,11 +70,21 @@ class ShardMeter(Meter):
         self._batch_rows(update.operation).observe(rows)
         self._duplicate_ratio.observe(1 - distinct_keys / rows)
 
+    def removed(self, update: Update, rows: int) -> None:
+        if update.operation is Operation.EVICT:
+            self._counts[update.table.id]["evicted"] += rows
+        else:
+            self.pushed(update, len(update.keys), 0)
+
+    def unadmitted(self, update: Update, rows: int) -> None:
+        self._counts[update.table.id]["unadmitted"] += rows
+
     def read(self, read: Read) -> None:
         if not read.omit_rows:
             self.rows_read += len(read.keys)
             self._counts[read.table.id]["read"] += len(read.keys)
-        self._batch_rows("contains" if read.omit_rows else "lookup").observe(len(read.keys))
+        kind = "contains" if read.omit_rows else "lookup" if read.bags is None else "pool"
+        self._batch_rows(kind).observe(len(read.keys))
 
     def forget_dropped(self) -> None:
         for table_id in self._counts.keys() - self._store.tables.keys():

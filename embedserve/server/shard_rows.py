@@ -13,6 +13,7 @@ from embedserve.core.tickets import Push
 from embedserve.core.updates import Update
 from embedserve.server.control import ShardSettings
 from embedserve.server.row_service import acknowledgement
+from embedserve.server.scans import Scans
 from embedserve.server.streams import Answer, Later
 from embedserve.server.turns import Turns
 from embedserve.table.mixing import first_foreign
@@ -40,6 +41,7 @@ class ShardRows:
     ) -> None:
         self._settings, self._store, self._sequencer = settings, store, sequencer
         self._turns, self._durable = turns, durable
+        self.scans = Scans(settings, store)
 
     async def push(self, request: rows_pb2.PushRequest, payload: memoryview) -> Answer:
         catalog = self._store.catalog
@@ -68,8 +70,11 @@ class ShardRows:
             results = [self._store.table(read.table).read(read) for read in reads]
             return list(encode_replies(request, reads, results, streamed=streamed))
 
-        reply_bytes = sum(len(read.keys) * read.bytes_a_key for read in decoded)
+        reply_bytes = sum(read.touched_bytes for read in decoded)
         return await self._turns.take(answer, heavy=reply_bytes > _HEAVY_BYTES)
+
+    async def scan(self, request: rows_pb2.ScanRequest, _: memoryview) -> Answer:
+        return [await self._turns.take(lambda: self.scans.page(request), heavy=True)]
 
     async def _acknowledge(
         self, held: Future[None] | None, reply: Sequence[bytes]

@@ -3,8 +3,8 @@
 import logging
 from dataclasses import asdict, replace
 
-from embedserve.core.catalog import FIXED_SETTINGS, Catalog, differences
-from embedserve.core.definition import TableDefinition
+from embedserve.core.catalog import CHANGEABLE_SETTINGS, FIXED_SETTINGS, Catalog, differences
+from embedserve.core.definition import TableDefinition, altered
 from embedserve.core.errors import AlreadyExists, FailedPrecondition, NotFound
 from embedserve.core.reports import GroupStatus
 from embedserve.core.scalars import as_name
@@ -30,6 +30,7 @@ class TableService:
             "DescribeTable": self._describe,
             "ListTables": self._list,
             "AlterTable": self._alter,
+            "RenameTable": self._rename,
             "DropTable": self._drop,
             "Count": self._count,
             "Digest": self._digest,
@@ -43,14 +44,13 @@ class TableService:
         self, request: pb.CreateTableRequest, _: memoryview
     ) -> pb.CreateTableResponse:
         has_mode = request.table.HasField("deterministic")
-        mode = request.table.deterministic if has_mode else self._deterministic
-        wanted = replace(decode_new_table(request.table), deterministic=mode)
+        wanted = decode_new_table(request.table, self._deterministic)
 
         async def propose(catalog: Catalog) -> Proposal:
             present = catalog.by_name.get(wanted.name)
             if present is None or not request.exist_ok:
                 return Proposal(catalog.create(wanted))
-            compared = (*FIXED_SETTINGS, "deterministic") if has_mode else FIXED_SETTINGS
+            compared = [*FIXED_SETTINGS, *CHANGEABLE_SETTINGS, *["deterministic"] * has_mode]
             if different := differences(present, wanted, compared):
                 raise AlreadyExists(f"{present} exists, but its {' and its '.join(different)}")
             return Proposal(catalog)
@@ -68,20 +68,34 @@ class TableService:
         return pb.ListTablesResponse(tables=map(encode_table, tables))
 
     async def _alter(self, request: pb.AlterTableRequest, _: memoryview) -> pb.AlterTableResponse:
+        changes = {
+            field.name: value for field, value in request.ListFields() if field.name != "table"
+        }
+
         async def propose(catalog: Catalog) -> Proposal:
             table = self._table(request.table)
-            if (
-                not request.HasField("deterministic")
-                or request.deterministic == table.deterministic
+            wanted = altered(table, **changes)
+            if wanted.deterministic != table.deterministic and (
+                groups := await self._groups(table)
             ):
-                return Proposal(catalog)
-            if groups := await self._groups(table):
                 raise FailedPrecondition(
                     f"{table} cannot switch mode while group {groups[0].name!r} is open on it"
                 )
-            return Proposal(catalog.alter(table, deterministic=request.deterministic))
+            return Proposal(catalog if wanted == table else catalog.alter(wanted))
 
         return pb.AlterTableResponse(table=await self._change(request.table, propose))
+
+    async def _rename(
+        self, request: pb.RenameTableRequest, _: memoryview
+    ) -> pb.RenameTableResponse:
+        name = as_name(request.name, "a table's name")
+
+        async def propose(catalog: Catalog) -> Proposal:
+            later = catalog.rename(self._table(request.table), name, replacing=request.replace)
+            return Proposal(later, self._coordinator.matrices_of(later.by_name[name]))
+
+        catalog = await self._coordinator.change(propose)
+        return pb.RenameTableResponse(table=encode_table(catalog.by_name[name]))
 
     async def _drop(self, request: pb.DropTableRequest, _: memoryview) -> pb.DropTableResponse:
         async def propose(catalog: Catalog) -> Proposal:
@@ -103,7 +117,7 @@ class TableService:
 
     async def _digest(self, request: pb.DigestRequest, _: memoryview) -> pb.DigestResponse:
         table = self._table(request.table)
-        shares = await self._seats.each(lambda shard: shard.digest(table))
+        shares = await self._seats.each(lambda shard: shard.digest(table, request.state))
         return pb.DigestResponse(digest=f"{sum(shares) % 2**128:032x}")
 
     async def _set_projection(

@@ -34,17 +34,17 @@ class Capture:
                 for key, group in store.groups.items()
             },
         )
-        self._cuts = {table.definition.id: table.cut() for table in tables}
+        self._cuts = [(table.definition.id, cut) for table in tables for cut in table.cuts()]
         self._exclusively = exclusively
 
     def rows(self) -> Iterator[Rows]:
-        for id_, cut in self._cuts.items():
+        for id_, cut in self._cuts:
             # Only a sweep can finish a cut, so this thread may ask without the lock.
             while not cut.finished:
                 yield from _merged(Rows(id_, *chunk) for chunk in self._exclusively(cut.advance))
 
     def close(self) -> None:
-        for cut in self._cuts.values():
+        for _, cut in self._cuts:
             if not cut.finished:
                 self._exclusively(cut.abandon)
 

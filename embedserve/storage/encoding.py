@@ -12,10 +12,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from embedserve.core.bags import Bags
 from embedserve.core.catalog import Catalog
 from embedserve.core.definition import Projection, TableDefinition
 from embedserve.core.dtypes import DTYPES
 from embedserve.core.initializers import Normal, Uniform
+from embedserve.core.optimizers import OPTIMIZERS
 from embedserve.storage.disk import Bytes
 
 T = TypeVar("T")
@@ -40,7 +42,7 @@ def stored(cls: type[T]) -> type[T]:
     return cls
 
 
-for _cls in (Catalog, TableDefinition, Projection, Normal, Uniform):
+for _cls in (Catalog, TableDefinition, Projection, Normal, Uniform, Bags, *OPTIMIZERS.values()):
     stored(_cls)
 
 

@@ -49,7 +49,6 @@ class Recovery:
 
     def _adopt(self, summary: Summary) -> None:
         store, head = self.store, summary.head
-        store.restored = {t.id: Table(t, store.device) for t in store.restores(head.catalog)}
         store.apply(Install(head.catalog, summary.matrices))
         store.ledger.positions.update(summary.positions)
         store.ledger.forgotten_ms = head.forgotten_ms

@@ -9,8 +9,10 @@ _C1, _C2 = np.uint64(0x87C37B91114253D5), np.uint64(0x4CF5AD432745937F)
 _BLOCK_BYTES = 16
 
 
-def digest_rows(keys: Keys, rows: Array) -> int:
+def digest_rows(keys: Keys, rows: Array, state: Array | None = None) -> int:
     """These rows' share of a digest. Shares add up, modulo 2**128."""
+    if state is not None:
+        rows = np.hstack([rows.view(np.uint8), state.view(np.uint8)])
     length = keys.itemsize + rows.shape[1] * rows.itemsize
     # A last block, padded with zeros, holds the hash's tail even where that is empty.
     records = np.zeros((len(keys), (length // _BLOCK_BYTES + 1) * _BLOCK_BYTES), np.uint8)

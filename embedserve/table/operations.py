@@ -1,18 +1,20 @@
 """What each operation does to the rows, in kernels. Each returns whether it may have overflowed."""
 
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import Array
+from embedserve.core.optimizers import Optimizer
 from embedserve.core.updates import REDUCTIONS, Operation, Update
 from embedserve.table.device import Device
 from embedserve.table.key_index import Placement
 from embedserve.table.projection import multiplied
-from embedserve_kernels.backend import Reduction
+from embedserve_kernels.backend import Reduction, Rule
 
 
 class Plan(NamedTuple):
@@ -23,15 +25,23 @@ class Plan(NamedTuple):
     launch: Callable[..., bool | None]
 
 
-def plan(device: Device, update: Update, placement: Placement, deterministic: bool) -> Plan:
-    return _PLANNERS[update.operation](_Batch(device, update, placement, deterministic))
+def plan(
+    device: Device,
+    table: TableDefinition,
+    update: Update,
+    placement: Placement,
+    state: Tensor | None,
+) -> Plan:
+    """`table` is the definition now, which may be later than that of an update that has waited."""
+    return _PLANNERS[update.operation](_Batch(device, table, update, placement, state))
 
 
 class _Batch(NamedTuple):
     device: Device
+    table: TableDefinition
     update: Update
     placement: Placement
-    deterministic: bool
+    state: Tensor | None
 
     @property
     def unique(self) -> bool:
@@ -43,7 +53,7 @@ class _Batch(NamedTuple):
 
     @property
     def element_offsets(self) -> Array:
-        return self.placement.slots * self.update.table.dim + cast(Array, self.update.columns)
+        return self.placement.slots * self.table.dim + cast(Array, self.update.columns)
 
 
 def _add(batch: _Batch) -> Plan:
@@ -53,7 +63,7 @@ def _add(batch: _Batch) -> Plan:
             slots,
             _operand(values, rows),
             alpha=batch.update.alpha,
-            deterministic=batch.deterministic,
+            deterministic=batch.table.deterministic,
             unique=batch.unique,
         )
 
@@ -84,7 +94,7 @@ def _reduce(batch: _Batch) -> Plan:
                 _operand(values[part], rows),
                 cast(Reduction, batch.update.operation.value),
                 include_self=include_self,
-                deterministic=batch.deterministic,
+                deterministic=batch.table.deterministic,
                 unique=batch.unique,
             )
             for part, include_self in ((slice(existing), True), (slice(existing, None), False))
@@ -101,7 +111,7 @@ def _add_elements(batch: _Batch) -> Plan:
             offsets,
             _operand(values, rows),
             alpha=batch.update.alpha,
-            deterministic=batch.deterministic,
+            deterministic=batch.table.deterministic,
         )
 
     return Plan("add_elements", (batch.element_offsets, batch.values), launch)
@@ -127,6 +137,46 @@ def _transform(batch: _Batch) -> Plan:
     return Plan("transform", (distinct, np.arange(len(distinct)), matrix), launch)
 
 
+def _gradients(batch: _Batch) -> Plan:
+    def launch(
+        rows: Tensor,
+        slots: Tensor,
+        gradients: Tensor,
+        sources: Tensor | None = None,
+        scales: Tensor | None = None,
+    ) -> bool:
+        return batch.device.kernels.apply_gradients_(
+            rows,
+            batch.state,
+            slots,
+            _operand(gradients, rows),
+            _rule(batch.table.check_has_optimizer()),
+            sources=sources,
+            scales=scales,
+            unique=batch.unique,
+        )
+
+    arrays, bags = [batch.placement.slots, batch.values], batch.update.bags
+    if bags is not None:
+        arrays += [bags.of_keys()] if bags.weights is None else [bags.of_keys(), bags.weights]
+    return Plan("apply_gradients", tuple(arrays), launch)
+
+
+def _set_state(batch: _Batch) -> Plan:
+    def launch(_rows: Tensor, slots: Tensor, values: Tensor) -> None:
+        state = cast(Tensor, batch.state)
+        batch.device.kernels.scatter_rows_(state, slots, values, unique=batch.unique)
+
+    return Plan("scatter_rows", (batch.placement.slots, batch.values), launch)
+
+
+def _rule(optimizer: Optimizer) -> Rule:
+    settings = dict(vars(optimizer))
+    if "betas" in settings:
+        settings["beta1"], settings["beta2"] = settings.pop("betas")
+    return Rule(cast(Any, optimizer.kind), **settings)
+
+
 def _operand(values: Tensor, rows: Tensor) -> Tensor:
     """Kernels take values in the rows' type or in float32, which holds either half type exactly."""
     return values if values.dtype == rows.dtype else values.to(torch.float32)
@@ -138,5 +188,7 @@ _PLANNERS: dict[Operation, Callable[[_Batch], Plan]] = {
     Operation.ADD_ELEMENTS: _add_elements,
     Operation.SET_ELEMENTS: _set_elements,
     Operation.TRANSFORM: _transform,
+    Operation.GRADIENTS: _gradients,
+    Operation.SET_STATE: _set_state,
     **dict.fromkeys(REDUCTIONS, _reduce),
 }

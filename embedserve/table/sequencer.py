@@ -13,6 +13,7 @@ from embedserve.core.errors import (
     ResourceExhausted,
     StaleTable,
 )
+from embedserve.core.gradients import with_gradients_merged
 from embedserve.core.limits import MAX_GROUPS, MAX_STEPS_AHEAD
 from embedserve.core.reports import GroupStatus
 from embedserve.core.tickets import Membership, Push, Ticket
@@ -152,7 +153,7 @@ class Sequencer:
     def _apply_step(self, step: list[Held]) -> None:
         commit = Commit(
             _now_ms(),
-            [update for held in step for update in held.push.updates],
+            with_gradients_merged([update for held in step for update in held.push.updates]),
             [held.ticket for held in step],
             [held.member for held in step if held.ticket.last_part],
         )

@@ -5,7 +5,7 @@ from collections import Counter
 from embedserve.core.catalog import Catalog, Matrices
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import DataLoss
-from embedserve.core.updates import Operation
+from embedserve.core.updates import REMOVALS
 from embedserve.table.changes import Change, Commit, DropGroup, Install
 from embedserve.table.device import Device
 from embedserve.table.groups import Groups
@@ -49,7 +49,7 @@ class Store:
 
     def restores(self, catalog: Catalog) -> list[TableDefinition]:
         """The tables of a later catalog whose rows must be in `restored` before it is installed."""
-        return [t for t in catalog.tables if t.restored_version > self.catalog.version]
+        return [t for t in self._replaced(catalog) if t.adopted_id not in self.tables]
 
     def prepare(self, change: Change) -> None:
         """Take the memory that `change` needs, so that once it is logged it can be applied."""
@@ -57,17 +57,17 @@ class Store:
             new_keys: Counter[int] = Counter()
             for update in change.updates:
                 table = self.table(update.table)
-                if update.operation is not Operation.DELETE:
+                if update.operation not in REMOVALS:
                     new_keys[update.table.id] += len(update.keys)
                     table.reserve(new_keys[update.table.id])
         elif isinstance(change, Install):
-            self._prepare_tables(change)
+            self.prepare_tables(change)
 
     def apply(self, change: Change) -> None:
         match change:
             case Commit():
                 for update in change.updates:
-                    self.tables[update.table.id].apply(update)
+                    self.tables[update.table.id].apply(update, change.time_ms)
                 for ticket in change.tickets:
                     self.ledger.record(ticket)
                 for member in change.members:
@@ -83,8 +83,14 @@ class Store:
         for table in self.tables.values():
             table.check_integrity()
 
-    def _prepare_tables(self, install: Install) -> dict[int, Table]:
-        tables = self.tables | {t.id: self.restored[t.id] for t in self.restores(install.catalog)}
+    def prepare_tables(self, install: Install) -> dict[int, Table]:
+        """The tables of the later catalog, by id, with their new projections begun."""
+        tables = dict(self.tables)
+        for definition in self._replaced(install.catalog):
+            if definition.adopted_id in self.tables:
+                tables[definition.id] = self.tables[definition.adopted_id]
+            elif self.catalog.version or definition.id in self.restored:
+                tables[definition.id] = self.restored[definition.id]
         for definition in install.catalog.tables:
             if definition.id not in tables:
                 tables[definition.id] = Table(definition, self.device)
@@ -94,12 +100,16 @@ class Store:
                     tables[definition.id].prepare(projection, matrix)
         return {id_: tables[id_] for id_ in install.catalog.by_id}
 
+    def _replaced(self, catalog: Catalog) -> list[TableDefinition]:
+        return [t for t in catalog.tables if t.restored_version > self.catalog.version]
+
     def _install(self, install: Install) -> None:
-        tables = self._prepare_tables(install)
+        tables = self.prepare_tables(install)
         for definition in install.catalog.tables:
             tables[definition.id].redefine(definition)
         kept = {id_ for id_, table in tables.items() if self.tables.get(id_) is table}
         self.groups = Groups({k: group for k, group in self.groups.items() if k.table_id in kept})
-        self.lost &= kept
+        lost = [self.tables[id_] for id_ in self.lost]
+        self.lost = {id_ for id_, table in tables.items() if table in lost}
         self.catalog, self.tables, self.restored = install.catalog, tables, {}
         self.measure_with(self.meter)

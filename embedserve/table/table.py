@@ -8,29 +8,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embedserve.core.bags import Bags
 from embedserve.core.definition import Projection, TableDefinition
-from embedserve.core.dtypes import Array, Keys, Positions
+from embedserve.core.dtypes import FLOAT32, Array, Keys, Positions
 from embedserve.core.errors import ResourceExhausted
-from embedserve.core.limits import MIB
 from embedserve.core.reads import Read, Result
-from embedserve.core.updates import ON_ELEMENTS, Operation, Update
+from embedserve.core.updates import REDUCTIONS, REMOVALS, Operation, Update
 from embedserve.table import operations
 from embedserve.table.cut import Chunk, Cut
 from embedserve.table.device import Column, Device
 from embedserve.table.initial import initial_rows
-from embedserve.table.key_index import ABSENT, KeyIndex, Placement
+from embedserve.table.key_index import ABSENT, Placement
 from embedserve.table.meter import Meter
 from embedserve.table.projection import ProjectedRows
+from embedserve.table.sightings import Sightings
+from embedserve.table.slots import CHUNK_BYTES, Slots
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_CHUNK_BYTES = 2 * MIB
-_STARTS_FROM_INITIAL = (Operation.ADD, Operation.TRANSFORM, *ON_ELEMENTS)
+_IGNORING_INITIAL = (Operation.SET, *REDUCTIONS)
+_ADMITTED_AT_ONCE = (Operation.SET, Operation.SET_STATE)
 
 
 class Table:
-    """The key index gives each row a slot; rows and projections are columns over those slots.
+    """Each row has a slot. Rows, optimizer state and projections are columns over those slots.
 
     Free slots hold zeros. Input has been checked, by `checked_update` or by a file's checksum.
     """
@@ -40,45 +42,57 @@ class Table:
     ) -> None:
         self.definition = definition
         self.meter = meter or Meter()
+        self.slots = Slots(with_recency=definition.evicts)
+        self.sightings = Sightings(with_recency=definition.evicts) if definition.min_count else None
         self._device = device
-        self._index = KeyIndex()
+        self._index = self.slots.index
         self._rows = device.column(definition.dim, definition.numpy_dtype)
-        self._rows.grow(self._index.slot_count)
+        self._state = device.column(definition.state_dim, FLOAT32) if definition.state_dim else None
+        self._columns = {"rows": self._rows} | ({"state": self._state} if self._state else {})
         self._projections: dict[Projection, ProjectedRows] = {}
-        self._cuts: list[Cut] = []
+        self.reserve(0)
 
     def __len__(self) -> int:
         return len(self._index)
 
     @property
-    def size_bytes(self) -> int:
+    def slot_bytes(self) -> int:
+        """What one row takes in all columns."""
         width = self.definition.dim + sum(projection.dim for projection in self._projections)
-        slot_bytes = width * self.definition.numpy_dtype.itemsize
-        return self._index.slot_count * slot_bytes + self._index.size_bytes
+        return width * self.definition.numpy_dtype.itemsize + 4 * self.definition.state_dim
+
+    @property
+    def size_bytes(self) -> int:
+        sightings = self.sightings.size_bytes if self.sightings else 0
+        return self._index.slot_count * self.slot_bytes + self.slots.size_bytes + sightings
 
     def reserve(self, key_count: int) -> None:
         """Make room for so many new keys, so that `apply` cannot fail halfway."""
         try:
-            slots = self._index.reserve(key_count)
-            self._rows.grow(slots)
+            slots = self.slots.reserve(key_count)
+            for column in self._columns.values():
+                column.grow(slots)
             for projected in self._projections.values():
                 projected.column.grow(slots)
+            if self.sightings:
+                self.sightings.reserve(key_count)
         except MemoryError as error:
             raise self._full(error) from None
 
-    def apply(self, update: Update) -> None:
+    def apply(self, update: Update, time_ms: int = 0) -> None:
         """The one way to change rows. Afterwards every projection of them is current."""
         if not len(update.keys):
             return
-        if update.operation is Operation.DELETE:
-            self._delete(update.keys)
-            self.meter.pushed(update, len(update.keys), 0)
+        if update.operation in REMOVALS:
+            self.meter.removed(update, self._remove(update.keys))
             return
         self.reserve(len(update.keys))
-        placement = self._timed("key_index", self._index.place, update.keys)
-        self._preserve(placement.distinct)
-        overflowed = self._write(update, placement)
-        self.meter.pushed(update, len(placement.distinct), overflowed)
+        if self.sightings:
+            update = self._admitted(update, self.sightings, time_ms)
+            if not len(update.keys):
+                return
+        placement = self._timed("key_index", self.slots.place, update.keys, time_ms)
+        self.meter.pushed(update, len(placement.distinct), self._write(update, placement))
 
     def read(self, read: Read) -> Result:
         slots = self._timed("key_index", self._index.find, read.keys)
@@ -87,25 +101,45 @@ class Table:
         self.meter.read(read)
         if read.omit_rows:
             return Result(np.empty((len(slots), 0), self.definition.numpy_dtype), found)
-        projected = None
-        if read.projection:
-            projected = self._projections[self.definition.projection(read.projection)]
-        rows = self._gather(projected.column if projected else self._rows, slots)
+        projected = self._projected(read.projection)
+        column = projected.column if projected else self._rows
         if read.missing == "initial" and self.definition.initializer and not found.all():
+            rows = self._gather(column, slots)
             initial = self._initial(read.keys[~found])
             rows[~found] = self._device.fetch(projected.of(initial) if projected else initial)
+            if read.bags is not None:
+                rows = self._pool(self._device.stage(rows)[0], np.arange(len(rows)), read.bags)
+        elif read.bags is not None:
+            rows = self._pool(column.tensor, slots, read.bags)
+        else:
+            rows = self._gather(column, slots)
+        read.divide_sums(rows)
         return Result(rows, found if read.needs_found else None, read.projection_version)
 
-    def cut(self) -> Cut:
-        """The rows as they are now. Read the cut to its end, or abandon it."""
-        row_bytes = self.definition.dim * self.definition.numpy_dtype.itemsize
-        cut = Cut(self._index.live_slots(), self._copy, _CHUNK_BYTES // (row_bytes + 8))
-        self._cuts = [*self._open_cuts(), cut]
-        return cut
+    def cut(self, projection: str = "", *, with_state: bool = True) -> Cut:
+        """The rows, or a projection, as of now. Read the cut to its end, or abandon it."""
+        columns = dict(self._columns) if with_state else {"rows": self._rows}
+        if projected := self._projected(projection):
+            columns["rows"] = projected.column
+        return self.slots.cut(
+            lambda slots: {name: self._gather(column, slots) for name, column in columns.items()},
+            self.slot_bytes,
+        )
+
+    def cuts(self) -> list[Cut]:
+        """All that `load` needs to make this table again."""
+        return [self.cut(), self.sightings.cut()] if self.sightings else [self.cut()]
 
     def load(self, chunk: Chunk) -> None:
-        """Take in what a cut gave out."""
-        self.apply(Update(self.definition, Operation.SET, chunk.keys, chunk.arrays["rows"]))
+        if self.sightings and "sightings" in chunk.arrays:
+            self.sightings.load(chunk)
+            return
+        self.reserve(len(chunk.keys))
+        placement = self.slots.place_saved(chunk)
+        for name, operation in zip(self._columns, _ADMITTED_AT_ONCE, strict=False):
+            saved = Update(self.definition, operation, chunk.keys, chunk.arrays[name])
+            self._write(saved, placement)
+            placement = placement._replace(created=placement.created[:0])
 
     def matrix(self, projection: Projection) -> Array:
         return self._projections[projection].matrix
@@ -139,13 +173,26 @@ class Table:
     def check_integrity(self) -> None:
         self._index.check_integrity()
         free = (~self._index.live_slots()).nonzero()[0]
-        if self._gather(self._rows, free).view(np.uint8).any():
+        if any(self._gather(each, free).view(np.uint8).any() for each in self._columns.values()):
             raise AssertionError("a free slot is not zero")
+
+    def _admitted(self, update: Update, sightings: Sightings, time_ms: int) -> Update:
+        """The update without the keys that have no row, and have yet to earn one."""
+        kept = self._index.find(update.keys) != ABSENT
+        if kept.all():
+            return update
+        if update.operation in _ADMITTED_AT_ONCE:
+            sightings.forget(update.keys[~kept])
+            return update
+        kept[~kept] = sightings.count(update.keys[~kept], self.definition.min_count or 0, time_ms)
+        self.meter.unadmitted(update, len(kept) - int(kept.sum()))
+        return update.take(kept.nonzero()[0])
 
     def _write(self, update: Update, placement: Placement) -> int:
         """Run the update's kernels. Returns how many of its rows are then not finite."""
         kernels, rows = self._device.kernels, self._rows.tensor
-        plan = operations.plan(self._device, update, placement, self.definition.deterministic)
+        state = self._state.tensor if self._state else None
+        plan = operations.plan(self._device, self.definition, update, placement, state)
         seeds = self._seeds(update, placement)
         distinct, *staged = self._device.stage(placement.distinct, *seeds, *plan.arrays)
         if seeds:
@@ -162,7 +209,7 @@ class Table:
     def _seeds(self, update: Update, placement: Placement) -> tuple[Array, ...]:
         """The slots and initial values of the new rows, where zeros will not do."""
         initializer, created = self.definition.initializer, placement.created
-        if initializer is None or not len(created) or update.operation not in _STARTS_FROM_INITIAL:
+        if initializer is None or not len(created) or update.operation in _IGNORING_INITIAL:
             return ()
         initial = initial_rows(initializer, update.keys[created], self.definition.dim)
         return placement.slots[created], initial
@@ -172,32 +219,35 @@ class Table:
         initial = initial_rows(self.definition.initializer, keys, self.definition.dim)
         return self._device.stage(initial)[0].to(self._rows.tensor.dtype)
 
-    def _delete(self, keys: Keys) -> None:
-        freed = self._timed("key_index", self._index.remove, keys)
-        self._preserve(freed)
-        rows, step = self._rows.tensor, max(1, _CHUNK_BYTES // (4 * self.definition.dim))
-        zeros = rows.new_zeros((min(step, len(freed)), self.definition.dim))
-        for slots in torch.split(self._device.stage(freed)[0], step):
-            self._device.kernels.scatter_rows_(rows, slots, zeros[: len(slots)], unique=True)
+    def _remove(self, keys: Keys) -> int:
+        freed = self._timed("key_index", self.slots.remove, keys)
+        if self.sightings:
+            self.sightings.forget(keys)
+        step = max(1, CHUNK_BYTES // self.slot_bytes)
+        pieces = torch.split(self._device.stage(freed)[0], step)
+        for tensor in (column.tensor for column in self._columns.values()):
+            zeros = tensor.new_zeros((len(pieces[0]), tensor.shape[1]))
+            for slots in pieces:
+                self._device.kernels.scatter_rows_(tensor, slots, zeros[: len(slots)], unique=True)
         self._device.wait()
+        return len(freed)
 
-    def _preserve(self, slots: Positions) -> None:
-        if self._cuts:
-            self._cuts = self._open_cuts()
-            for cut in self._cuts:
-                cut.preserve(slots)
-
-    def _open_cuts(self) -> list[Cut]:
-        return [cut for cut in self._cuts if not cut.finished]
-
-    def _copy(self, slots: Positions) -> Chunk:
-        return Chunk(self._index.keys_at(slots), {"rows": self._gather(self._rows, slots)})
+    def _projected(self, name: str) -> ProjectedRows | None:
+        return self._projections[self.definition.projection(name)] if name else None
 
     def _gather(self, column: Column, slots: Positions) -> Array:
         source = column.tensor
         out = source.new_empty((len(slots), source.shape[1]))
         (staged,) = self._device.stage(slots)
         self._timed("gather_rows", self._device.kernels.gather_rows, source, staged, out)
+        return self._device.fetch(out)
+
+    def _pool(self, source: Tensor, slots: Positions, bags: Bags) -> Array:
+        out = source.new_empty((len(bags), source.shape[1]), dtype=torch.float32)
+        given = () if bags.weights is None else (bags.weights,)
+        indices, offsets, *weights = self._device.stage(slots, bags.offsets, *given)
+        pool = self._device.kernels.pool_rows
+        self._timed("pool_rows", pool, source, indices, offsets, out, weights=[*weights, None][0])
         return self._device.fetch(out)
 
     def _timed(self, operator: str, run: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

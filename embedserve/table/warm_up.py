@@ -8,6 +8,7 @@ from embedserve.core.reads import Read
 from embedserve.core.updates import Operation, Update
 from embedserve.table.device import Device
 from embedserve.table.digest import digest_rows
+from embedserve.table.eviction import evictions
 from embedserve.table.mixing import first_foreign
 from embedserve.table.table import Table
 
@@ -18,8 +19,8 @@ def warm_up(device: Device) -> None:
     first_foreign(keys, 0, 2)
     digest_rows(keys, values)
     for initializer in (Normal(seed=0), Uniform(seed=0)):
-        definition = TableDefinition("warm-up", 4, initializer=initializer)
+        definition = TableDefinition("warm-up", 4, initializer=initializer, max_rows=1)
         table = Table(definition, device)
         table.apply(Update(definition, Operation.ADD, keys, values))
-        table.apply(Update(definition, Operation.DELETE, keys))
+        table.apply(evictions([table], 0, 1, now_ms=0, at_most=len(keys))[0])
         table.read(Read(definition, keys))

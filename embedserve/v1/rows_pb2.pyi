@@ -20,6 +20,8 @@ class Operation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OPERATION_ADD_ELEMENTS: _ClassVar[Operation]
     OPERATION_SET_ELEMENTS: _ClassVar[Operation]
     OPERATION_TRANSFORM: _ClassVar[Operation]
+    OPERATION_GRADIENTS: _ClassVar[Operation]
+    OPERATION_SET_STATE: _ClassVar[Operation]
 
 class Missing(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -38,13 +40,27 @@ OPERATION_MEAN: Operation
 OPERATION_ADD_ELEMENTS: Operation
 OPERATION_SET_ELEMENTS: Operation
 OPERATION_TRANSFORM: Operation
+OPERATION_GRADIENTS: Operation
+OPERATION_SET_STATE: Operation
 MISSING_UNSPECIFIED: Missing
 MISSING_INITIAL: Missing
 MISSING_ZEROS: Missing
 MISSING_ERROR: Missing
 
+class Bags(_message.Message):
+    __slots__ = ("offsets", "packed_offsets", "weights", "packed_weights")
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    PACKED_OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    PACKED_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    offsets: _containers.RepeatedScalarFieldContainer[int]
+    packed_offsets: _common_pb2.Packed
+    weights: _containers.RepeatedScalarFieldContainer[float]
+    packed_weights: _common_pb2.Packed
+    def __init__(self, offsets: _Optional[_Iterable[int]] = ..., packed_offsets: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., weights: _Optional[_Iterable[float]] = ..., packed_weights: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ...) -> None: ...
+
 class Update(_message.Message):
-    __slots__ = ("table", "operation", "keys", "packed_keys", "values", "packed_values", "alpha", "columns", "packed_columns")
+    __slots__ = ("table", "operation", "keys", "packed_keys", "values", "packed_values", "alpha", "columns", "packed_columns", "bags")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     OPERATION_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +70,7 @@ class Update(_message.Message):
     ALPHA_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     PACKED_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    BAGS_FIELD_NUMBER: _ClassVar[int]
     table: _common_pb2.TableRef
     operation: Operation
     keys: _containers.RepeatedScalarFieldContainer[int]
@@ -63,7 +80,8 @@ class Update(_message.Message):
     alpha: float
     columns: _containers.RepeatedScalarFieldContainer[int]
     packed_columns: _common_pb2.Packed
-    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., operation: _Optional[_Union[Operation, str]] = ..., keys: _Optional[_Iterable[int]] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., values: _Optional[_Iterable[float]] = ..., packed_values: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., alpha: _Optional[float] = ..., columns: _Optional[_Iterable[int]] = ..., packed_columns: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ...) -> None: ...
+    bags: Bags
+    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., operation: _Optional[_Union[Operation, str]] = ..., keys: _Optional[_Iterable[int]] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., values: _Optional[_Iterable[float]] = ..., packed_values: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., alpha: _Optional[float] = ..., columns: _Optional[_Iterable[int]] = ..., packed_columns: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., bags: _Optional[_Union[Bags, _Mapping]] = ...) -> None: ...
 
 class Ticket(_message.Message):
     __slots__ = ("writer", "sequence", "part", "last_part", "pipelined", "follows_unacknowledged", "retry", "first_sent_ms", "membership")
@@ -136,7 +154,7 @@ class PushResponse(_message.Message):
     def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ...) -> None: ...
 
 class Read(_message.Message):
-    __slots__ = ("table", "keys", "packed_keys", "missing", "projection", "with_found", "omit_rows")
+    __slots__ = ("table", "keys", "packed_keys", "missing", "projection", "with_found", "omit_rows", "bags", "mean")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     PACKED_KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -144,6 +162,8 @@ class Read(_message.Message):
     PROJECTION_FIELD_NUMBER: _ClassVar[int]
     WITH_FOUND_FIELD_NUMBER: _ClassVar[int]
     OMIT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    BAGS_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
     table: _common_pb2.TableRef
     keys: _containers.RepeatedScalarFieldContainer[int]
     packed_keys: _common_pb2.Packed
@@ -151,7 +171,9 @@ class Read(_message.Message):
     projection: str
     with_found: bool
     omit_rows: bool
-    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., keys: _Optional[_Iterable[int]] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., projection: _Optional[str] = ..., with_found: bool = ..., omit_rows: bool = ...) -> None: ...
+    bags: Bags
+    mean: bool
+    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., keys: _Optional[_Iterable[int]] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., projection: _Optional[str] = ..., with_found: bool = ..., omit_rows: bool = ..., bags: _Optional[_Union[Bags, _Mapping]] = ..., mean: bool = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("read", "first_key", "dim", "rows", "packed_rows", "found", "packed_found", "projection_version")
@@ -214,3 +236,43 @@ class ContainsResponse(_message.Message):
     FOUND_FIELD_NUMBER: _ClassVar[int]
     found: _containers.RepeatedScalarFieldContainer[bool]
     def __init__(self, found: _Optional[_Iterable[bool]] = ...) -> None: ...
+
+class ScanCursor(_message.Message):
+    __slots__ = ("shard", "scan", "page", "basis")
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    SCAN_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
+    BASIS_FIELD_NUMBER: _ClassVar[int]
+    shard: int
+    scan: int
+    page: int
+    basis: int
+    def __init__(self, shard: _Optional[int] = ..., scan: _Optional[int] = ..., page: _Optional[int] = ..., basis: _Optional[int] = ...) -> None: ...
+
+class ScanRequest(_message.Message):
+    __slots__ = ("table", "projection", "with_state", "cursor", "abandon")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    PROJECTION_FIELD_NUMBER: _ClassVar[int]
+    WITH_STATE_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    ABANDON_FIELD_NUMBER: _ClassVar[int]
+    table: _common_pb2.TableRef
+    projection: str
+    with_state: bool
+    cursor: ScanCursor
+    abandon: bool
+    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., projection: _Optional[str] = ..., with_state: bool = ..., cursor: _Optional[_Union[ScanCursor, _Mapping]] = ..., abandon: bool = ...) -> None: ...
+
+class ScanResponse(_message.Message):
+    __slots__ = ("payload", "packed_keys", "packed_rows", "packed_state", "next")
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    PACKED_KEYS_FIELD_NUMBER: _ClassVar[int]
+    PACKED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    PACKED_STATE_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
+    payload: bytes
+    packed_keys: _common_pb2.Packed
+    packed_rows: _common_pb2.Packed
+    packed_state: _common_pb2.Packed
+    next: ScanCursor
+    def __init__(self, payload: _Optional[bytes] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., packed_rows: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., packed_state: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., next: _Optional[_Union[ScanCursor, _Mapping]] = ...) -> None: ...

@@ -65,6 +65,11 @@ class RowServiceStub(object):
                 request_serializer=embedserve_dot_v1_dot_rows__pb2.ContainsRequest.SerializeToString,
                 response_deserializer=embedserve_dot_v1_dot_rows__pb2.ContainsResponse.FromString,
                 _registered_method=True)
+        self.Scan = channel.unary_unary(
+                '/embedserve.v1.RowService/Scan',
+                request_serializer=embedserve_dot_v1_dot_rows__pb2.ScanRequest.SerializeToString,
+                response_deserializer=embedserve_dot_v1_dot_rows__pb2.ScanResponse.FromString,
+                _registered_method=True)
 
 
 class RowServiceServicer(object):
@@ -107,6 +112,13 @@ class RowServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Scan(self, request, context):
+        """All rows, a page under 4 MiB a call, in no set order. Each shard is taken at one moment.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RowServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -134,6 +146,11 @@ def add_RowServiceServicer_to_server(servicer, server):
                     servicer.Contains,
                     request_deserializer=embedserve_dot_v1_dot_rows__pb2.ContainsRequest.FromString,
                     response_serializer=embedserve_dot_v1_dot_rows__pb2.ContainsResponse.SerializeToString,
+            ),
+            'Scan': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scan,
+                    request_deserializer=embedserve_dot_v1_dot_rows__pb2.ScanRequest.FromString,
+                    response_serializer=embedserve_dot_v1_dot_rows__pb2.ScanResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -277,6 +294,33 @@ class RowService(object):
             '/embedserve.v1.RowService/Contains',
             embedserve_dot_v1_dot_rows__pb2.ContainsRequest.SerializeToString,
             embedserve_dot_v1_dot_rows__pb2.ContainsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/embedserve.v1.RowService/Scan',
+            embedserve_dot_v1_dot_rows__pb2.ScanRequest.SerializeToString,
+            embedserve_dot_v1_dot_rows__pb2.ScanResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,5 +1,6 @@
 from embedserve.v1 import common_pb2 as _common_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -7,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Table(_message.Message):
-    __slots__ = ("name", "dim", "dtype", "key_limit", "normal", "uniform", "deterministic", "id", "version", "projections", "restored_version")
+    __slots__ = ("name", "dim", "dtype", "key_limit", "normal", "uniform", "deterministic", "optimizer", "ttl_s", "max_rows", "min_count", "id", "version", "projections", "restored_version")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +16,10 @@ class Table(_message.Message):
     NORMAL_FIELD_NUMBER: _ClassVar[int]
     UNIFORM_FIELD_NUMBER: _ClassVar[int]
     DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    TTL_S_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PROJECTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -26,11 +31,15 @@ class Table(_message.Message):
     normal: Normal
     uniform: Uniform
     deterministic: bool
+    optimizer: Optimizer
+    ttl_s: float
+    max_rows: int
+    min_count: int
     id: int
     version: int
     projections: _containers.RepeatedCompositeFieldContainer[Projection]
     restored_version: int
-    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., dtype: _Optional[_Union[_common_pb2.DataType, str]] = ..., key_limit: _Optional[int] = ..., normal: _Optional[_Union[Normal, _Mapping]] = ..., uniform: _Optional[_Union[Uniform, _Mapping]] = ..., deterministic: bool = ..., id: _Optional[int] = ..., version: _Optional[int] = ..., projections: _Optional[_Iterable[_Union[Projection, _Mapping]]] = ..., restored_version: _Optional[int] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., dtype: _Optional[_Union[_common_pb2.DataType, str]] = ..., key_limit: _Optional[int] = ..., normal: _Optional[_Union[Normal, _Mapping]] = ..., uniform: _Optional[_Union[Uniform, _Mapping]] = ..., deterministic: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., ttl_s: _Optional[float] = ..., max_rows: _Optional[int] = ..., min_count: _Optional[int] = ..., id: _Optional[int] = ..., version: _Optional[int] = ..., projections: _Optional[_Iterable[_Union[Projection, _Mapping]]] = ..., restored_version: _Optional[int] = ...) -> None: ...
 
 class Normal(_message.Message):
     __slots__ = ("mean", "std", "seed")
@@ -51,6 +60,32 @@ class Uniform(_message.Message):
     high: float
     seed: int
     def __init__(self, low: _Optional[float] = ..., high: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
+
+class Optimizer(_message.Message):
+    __slots__ = ("kind", "lr", "weight_decay", "eps", "betas")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[Optimizer.Kind]
+        KIND_SGD: _ClassVar[Optimizer.Kind]
+        KIND_ADAGRAD: _ClassVar[Optimizer.Kind]
+        KIND_ROWWISE_ADAGRAD: _ClassVar[Optimizer.Kind]
+        KIND_ADAM: _ClassVar[Optimizer.Kind]
+    KIND_UNSPECIFIED: Optimizer.Kind
+    KIND_SGD: Optimizer.Kind
+    KIND_ADAGRAD: Optimizer.Kind
+    KIND_ROWWISE_ADAGRAD: Optimizer.Kind
+    KIND_ADAM: Optimizer.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    BETAS_FIELD_NUMBER: _ClassVar[int]
+    kind: Optimizer.Kind
+    lr: float
+    weight_decay: float
+    eps: float
+    betas: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, kind: _Optional[_Union[Optimizer.Kind, str]] = ..., lr: _Optional[float] = ..., weight_decay: _Optional[float] = ..., eps: _Optional[float] = ..., betas: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Projection(_message.Message):
     __slots__ = ("name", "dim", "version")
@@ -113,14 +148,40 @@ class ListTablesResponse(_message.Message):
     def __init__(self, tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ...) -> None: ...
 
 class AlterTableRequest(_message.Message):
-    __slots__ = ("table", "deterministic")
+    __slots__ = ("table", "deterministic", "lr", "weight_decay", "ttl_s", "max_rows", "min_count")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    TTL_S_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
     table: _common_pb2.TableRef
     deterministic: bool
-    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., deterministic: bool = ...) -> None: ...
+    lr: float
+    weight_decay: float
+    ttl_s: float
+    max_rows: int
+    min_count: int
+    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., deterministic: bool = ..., lr: _Optional[float] = ..., weight_decay: _Optional[float] = ..., ttl_s: _Optional[float] = ..., max_rows: _Optional[int] = ..., min_count: _Optional[int] = ...) -> None: ...
 
 class AlterTableResponse(_message.Message):
+    __slots__ = ("table",)
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    table: Table
+    def __init__(self, table: _Optional[_Union[Table, _Mapping]] = ...) -> None: ...
+
+class RenameTableRequest(_message.Message):
+    __slots__ = ("table", "name", "replace")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    table: _common_pb2.TableRef
+    name: str
+    replace: bool
+    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., name: _Optional[str] = ..., replace: bool = ...) -> None: ...
+
+class RenameTableResponse(_message.Message):
     __slots__ = ("table",)
     TABLE_FIELD_NUMBER: _ClassVar[int]
     table: Table
@@ -151,10 +212,12 @@ class CountResponse(_message.Message):
     def __init__(self, rows: _Optional[int] = ...) -> None: ...
 
 class DigestRequest(_message.Message):
-    __slots__ = ("table",)
+    __slots__ = ("table", "state")
     TABLE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
     table: _common_pb2.TableRef
-    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ...) -> None: ...
+    state: bool
+    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., state: bool = ...) -> None: ...
 
 class DigestResponse(_message.Message):
     __slots__ = ("digest",)

@@ -55,6 +55,11 @@ class TableServiceStub(object):
                 request_serializer=embedserve_dot_v1_dot_tables__pb2.AlterTableRequest.SerializeToString,
                 response_deserializer=embedserve_dot_v1_dot_tables__pb2.AlterTableResponse.FromString,
                 _registered_method=True)
+        self.RenameTable = channel.unary_unary(
+                '/embedserve.v1.TableService/RenameTable',
+                request_serializer=embedserve_dot_v1_dot_tables__pb2.RenameTableRequest.SerializeToString,
+                response_deserializer=embedserve_dot_v1_dot_tables__pb2.RenameTableResponse.FromString,
+                _registered_method=True)
         self.DropTable = channel.unary_unary(
                 '/embedserve.v1.TableService/DropTable',
                 request_serializer=embedserve_dot_v1_dot_tables__pb2.DropTableRequest.SerializeToString,
@@ -116,6 +121,13 @@ class TableServiceServicer(object):
 
     def AlterTable(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenameTable(self, request, context):
+        """Gives a table another name, or puts its rows in the place of another table's, at once.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -189,6 +201,11 @@ def add_TableServiceServicer_to_server(servicer, server):
                     servicer.AlterTable,
                     request_deserializer=embedserve_dot_v1_dot_tables__pb2.AlterTableRequest.FromString,
                     response_serializer=embedserve_dot_v1_dot_tables__pb2.AlterTableResponse.SerializeToString,
+            ),
+            'RenameTable': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenameTable,
+                    request_deserializer=embedserve_dot_v1_dot_tables__pb2.RenameTableRequest.FromString,
+                    response_serializer=embedserve_dot_v1_dot_tables__pb2.RenameTableResponse.SerializeToString,
             ),
             'DropTable': grpc.unary_unary_rpc_method_handler(
                     servicer.DropTable,
@@ -335,6 +352,33 @@ class TableService(object):
             '/embedserve.v1.TableService/AlterTable',
             embedserve_dot_v1_dot_tables__pb2.AlterTableRequest.SerializeToString,
             embedserve_dot_v1_dot_tables__pb2.AlterTableResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenameTable(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/embedserve.v1.TableService/RenameTable',
+            embedserve_dot_v1_dot_tables__pb2.RenameTableRequest.SerializeToString,
+            embedserve_dot_v1_dot_tables__pb2.RenameTableResponse.FromString,
             options,
             channel_credentials,
             insecure,

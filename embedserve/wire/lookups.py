@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from embedserve.core.bags import as_bags
 from embedserve.core.errors import InvalidArgument, ResourceExhausted
 from embedserve.core.inputs import as_keys
 from embedserve.core.limits import MAX_REPLY_BYTES
@@ -11,7 +12,7 @@ from embedserve.core.reads import Missing, Read, Result, reply_sized
 from embedserve.v1 import rows_pb2
 from embedserve.wire.definitions import Resolve, decode_ref, refer_to
 from embedserve.wire.payload import Packer, unpack
-from embedserve.wire.tensors import check_batch_count, decode_keys
+from embedserve.wire.tensors import check_batch_count, decode_bags, decode_keys, encode_bags
 
 _TO_WIRE = {
     "initial": rows_pb2.MISSING_UNSPECIFIED,
@@ -38,6 +39,9 @@ def encode_lookup(request_id: int, reads: Sequence[Read]) -> bytes:
         )
         refer_to(read.table, message.table)
         packer.add(read.keys, message.packed_keys)
+        if read.bags is not None:
+            encode_bags(read.bags, message.bags, packer)
+            message.mean = read.mean
     return packer.serialize(request)
 
 
@@ -59,11 +63,21 @@ def decode_lookup(
             message.with_found,
             message.omit_rows,
         )
+        if message.HasField("bags"):
+            given, mode = (
+                decode_bags(table, payload, message.bags),
+                "mean" if message.mean else "sum",
+            )
+            read = read.pooled(
+                as_bags(table, read.keys.shape, *given, mode=mode), mean=message.mean
+            )
+        elif message.mean:
+            raise InvalidArgument(f"{table}: a mean needs bags")
         reads.append(read)
-        reply_bytes += len(read.keys) * _key_bytes(read, message)
+        reply_bytes += max(read.touched_bytes, read.row_count * _row_bytes(read, message))
         if reply_bytes > MAX_REPLY_BYTES:
             raise ResourceExhausted(
-                f"{table}: the reply would be over {MAX_REPLY_BYTES} bytes; ask for fewer keys"
+                f"{table}: the rows asked for are over {MAX_REPLY_BYTES} bytes; ask for fewer keys"
             )
     return reads
 
@@ -78,22 +92,22 @@ def encode_replies(
     """One reply, or on a stream as many as keep each under the size that any client accepts."""
     replies = [[(index, slice(0, None)) for index in range(len(reads))]]
     if streamed:
-        replies = list(reply_sized(reads, list(map(_key_bytes, reads, request.reads))))
+        replies = list(reply_sized(reads, list(map(_row_bytes, reads, request.reads))))
     for pieces in replies:
         reply = rows_pb2.LookupResponse(id=request.id, more=pieces is not replies[-1])
         packer = Packer()
         for index, keys in pieces:
             message = reply.results.add(read=index, first_key=keys.start)
-            plain = bool(request.reads[index].keys)
+            plain = _is_plain(request.reads[index])
             _encode_result(results[index], keys, message, None if plain else packer)
         yield packer.serialize(reply)
 
 
 def decode_result(read: Read, message: rows_pb2.Result, payload: memoryview) -> Result:
     """Views of the packed result of a whole read."""
-    rows = unpack(payload, message.packed_rows, read.table.numpy_dtype, "rows")
+    rows = unpack(payload, message.packed_rows, read.dtype, "rows")
     found = unpack(payload, message.packed_found, _BOOL, "found") if read.needs_found else None
-    return Result(rows.reshape(len(read.keys), message.dim), found, message.projection_version)
+    return Result(rows.reshape(read.row_count, message.dim), found, message.projection_version)
 
 
 def _encode_result(
@@ -110,5 +124,9 @@ def _encode_result(
             message.found.extend(result.found[keys].tolist())
 
 
-def _key_bytes(read: Read, message: rows_pb2.Read) -> int:
-    return max(8, 8 * read.dim + 1) if message.keys else read.bytes_a_key
+def _row_bytes(read: Read, message: rows_pb2.Read) -> int:
+    return max(8, 8 * read.dim + 1) if _is_plain(message) else read.bytes_a_row
+
+
+def _is_plain(message: rows_pb2.Read) -> bool:
+    return not message.HasField("packed_keys")

@@ -2,15 +2,25 @@
 
 from embedserve.core.dtypes import INT32
 from embedserve.core.errors import InvalidArgument, ResourceExhausted
+from embedserve.core.gradients import checked_gradients
 from embedserve.core.limits import MAX_MESSAGE_BYTES
 from embedserve.core.tickets import Action, Membership, Push, Ticket
 from embedserve.core.updates import ON_ELEMENTS, Operation, Update, checked_update
 from embedserve.v1 import rows_pb2
 from embedserve.wire.definitions import Resolve, decode_ref, refer_to
 from embedserve.wire.payload import Packer, either
-from embedserve.wire.tensors import check_batch_count, decode_keys, decode_values, in_rows
+from embedserve.wire.tensors import (
+    check_batch_count,
+    decode_bags,
+    decode_keys,
+    decode_values,
+    encode_bags,
+    in_rows,
+)
 
-_TO_WIRE = {op: getattr(rows_pb2, f"OPERATION_{op.name}") for op in Operation}
+_TO_WIRE = {
+    op: getattr(rows_pb2, f"OPERATION_{op.name}") for op in Operation if op is not Operation.EVICT
+}
 _OPERATIONS = {wire: op for op, wire in _TO_WIRE.items()}
 _ACTIONS: dict[int, Action] = {
     rows_pb2.Membership.ACTION_JOIN: "join",
@@ -30,6 +40,8 @@ def encode_push(request_id: int, push: Push) -> bytes:
             packer.add(values, message.packed_values, typed=True)
         if update.columns is not None:
             packer.add(update.columns, message.packed_columns)
+        if update.bags is not None:
+            encode_bags(update.bags, message.bags, packer)
         if update.alpha != 1:
             message.alpha = update.alpha
     if push.ticket:
@@ -59,13 +71,20 @@ def _decode_update(message: rows_pb2.Update, payload: memoryview, resolve: Resol
         raise InvalidArgument(f"{table}: an update needs a known operation, such as OPERATION_ADD")
     keys = decode_keys(table, payload, message)
     values = decode_values(table, payload, message.packed_values, message.values)
+    if message.HasField("bags"):
+        if operation is not Operation.GRADIENTS or message.columns or message.HasField("alpha"):
+            raise InvalidArgument(f"{table}: bags go with gradients only, without columns or alpha")
+        offsets, weights = decode_bags(table, payload, message.bags)
+        gradients = in_rows(table, values, max(0, len(offsets) - 1), table.dim)
+        return checked_gradients(table, keys, gradients, offsets, weights)
     columns = None
     if operation in ON_ELEMENTS or message.columns or message.packed_columns.length:
         what = f"{table}: columns"
         columns = either(payload, message.packed_columns, message.columns, INT32, what)
     elif operation is not Operation.DELETE:
         row_count = table.dim if operation is Operation.TRANSFORM else len(keys)
-        values = in_rows(table, values, row_count, table.dim)
+        width = table.state_dim if operation is Operation.SET_STATE else table.dim
+        values = in_rows(table, values, row_count, width)
     return checked_update(
         table,
         operation,

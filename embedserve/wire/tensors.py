@@ -1,15 +1,16 @@
-"""Keys, values and matrices from the two forms that they travel in."""
+"""Keys, values, bags and matrices from the two forms that they travel in."""
 
 from collections.abc import Sequence, Sized
 
 import numpy as np
 
+from embedserve.core.bags import Bags
 from embedserve.core.definition import TableDefinition
-from embedserve.core.dtypes import Array, Keys
+from embedserve.core.dtypes import FLOAT32, Array, Keys
 from embedserve.core.errors import InvalidArgument, ResourceExhausted
 from embedserve.core.limits import MAX_BATCHES_A_MESSAGE
 from embedserve.v1 import common_pb2, rows_pb2
-from embedserve.wire.payload import dtype_from, either
+from embedserve.wire.payload import Packer, dtype_from, either
 
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 
@@ -39,6 +40,22 @@ def decode_values(
             raise InvalidArgument(f"{what}[{at}] is {values[at]}; expected a 32-bit integer")
         return values.astype(_INT64)
     return values
+
+
+def encode_bags(bags: Bags, message: rows_pb2.Bags, packer: Packer) -> None:
+    packer.add(bags.offsets, message.packed_offsets)
+    if bags.weights is not None:
+        packer.add(bags.weights, message.packed_weights)
+
+
+def decode_bags(
+    table: TableDefinition, payload: memoryview, message: rows_pb2.Bags
+) -> tuple[Array, Array | None]:
+    """Offsets and weights, not yet checked."""
+    offsets = either(payload, message.packed_offsets, message.offsets, _INT64, f"{table}: offsets")
+    what = f"{table}: weights"
+    weights = either(payload, message.packed_weights, message.weights, FLOAT32, what, _FLOAT64)
+    return offsets, weights if len(weights) else None
 
 
 def in_rows(table: TableDefinition, values: Array, row_count: int, width: int) -> Array:
