@@ -17,7 +17,7 @@ test-ascend-interpreted: $(ASCEND_VENV)/.ready
 	$(ASCEND_PYTEST) tests/kernels/ascend/interpreted
 
 # Only the toolchain is installed here; a .pth file lends it everything else from the main one.
-$(ASCEND_VENV)/.ready: requirements-ascend.txt $(VENV)/.ready
+$(ASCEND_VENV)/.ready: requirements-ascend.txt | $(VENV)/.ready
 	$(VENV)/bin/python -m venv $(ASCEND_VENV)
 	$(ASCEND_VENV)/bin/python -m pip install --quiet --no-deps -r requirements-ascend.txt
 	echo "import site; site.addsitedir('$$($(VENV)/bin/python $(SITE_PACKAGES))')" \
