@@ -43,7 +43,7 @@ class Tour:
         self._check(
             error <= _ROUNDING, f"the rows match torch.index_add_ (largest difference {error:.1g})"
         )
-        distinct = len(self._keys.unique())
+        distinct = int(self._keys.ravel().bincount().count_nonzero())
         self._check(table.count() == distinct, f"{distinct:,} distinct keys made as many rows")
 
     def repeat_deterministically(self) -> None:

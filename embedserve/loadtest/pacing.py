@@ -1,6 +1,5 @@
 """When requests are sent, and from when to when their latency counts."""
 
-import math
 import threading
 import time
 from collections import deque
@@ -40,7 +39,7 @@ class Schedule:
 
     def __init__(self, clock: Clock, duration_s: float, rate: float | None) -> None:
         self.clock, self._duration_s, self._rate = clock, duration_s, rate
-        self.unsent = math.ceil(duration_s * rate) if rate else 0
+        self.unsent = max(1, round(duration_s * rate)) if rate else 0
         self._turns = 0
         self._start: float | None = None
         self._lock = threading.Lock()

@@ -96,7 +96,8 @@ def _draw_keys(settings: Settings, random: np.random.Generator) -> Keys:
     # NumPy's own Zipf has no upper bound, and no exponent of 1 or less.
     cumulative = np.cumsum(np.arange(1.0, settings.keys + 1) ** -settings.zipf_exponent)
     ranks = np.searchsorted(cumulative, random.random(shape) * cumulative[-1])
-    return ranks * _SCATTERING_PRIME % settings.keys  # or hot rows would be neighbours in memory
+    keys: Keys = ranks * _SCATTERING_PRIME % settings.keys  # hot rows lie apart in memory
+    return keys
 
 
 def _most_holders(sorted_batches: Keys) -> int:

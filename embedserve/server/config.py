@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -54,7 +54,7 @@ def load_config(
 ) -> Config:
     """`flags` that are None are not given. Variables that name no setting are left alone."""
     variables = {key: environment.get(_variable(key)) or None for key in Config.model_fields}
-    layers = [
+    layers: list[tuple[Mapping[str, Any], Callable[[str], str]]] = [
         (_read_file(file) if file else {}, lambda key: f"{file}: {key}"),
         (variables, _variable),
         (flags, lambda key: "--" + key.replace("_", "-")),

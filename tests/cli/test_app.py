@@ -94,14 +94,14 @@ assert not {{"torch", "ray", "numba"}} & sys.modules.keys()
     assert (ended.returncode, ended.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
+@pytest.mark.parametrize("ending", ["signal", "closed pipe"])
 def test_being_cut_short_is_quiet(server, ending):
     words = ["status", "--watch", "--json", "--interval", "0.01", "--address", server.address]
     with subprocess.Popen([*COMMAND, *words], **PIPES) as process:
         process.stdout.readline()
-        if ending == "interrupt":
+        if ending == "signal":
             process.send_signal(signal.SIGTERM)
         else:
             process.stdout.close()
         assert process.stderr.read() == ""
-        assert process.wait() == (130 if ending == "interrupt" else 1)
+        assert process.wait() == (130 if ending == "signal" else 1)

@@ -21,8 +21,7 @@ def test_the_demo_ignores_the_users_settings_and_leaves_nothing_behind(tmp_path)
     first, second = re.findall(r"\b[0-9a-f]{32}\b", ended.stdout)
     assert first == second
     assert len(re.findall(r"rows/s +p50", ended.stdout)) == 2
-    shards = re.findall(r"process (\d+)", ended.stdout)
-    assert len(shards) == 2
+    assert re.findall(r"shard (\d) is up", ended.stdout) == ["0", "1"]
     assert not list(tmp_path.iterdir())
 
 
