@@ -1,6 +1,7 @@
 """`embedserve serve`."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -59,10 +60,11 @@ def serve(
 
     del flags["config"]
     settings = load_config(flags, config)
-    from embedserve.cluster.serve import serve as run  # slow, so the settings are checked first
+    with suppress(KeyboardInterrupt):  # a stop is no failure, however early it comes
+        from embedserve.cluster.serve import serve as run  # slow, so the settings are checked first
 
-    _log_to_stderr()
-    run(settings, lambda address: print(f"ready on {address}", flush=True))
+        _log_to_stderr()
+        run(settings, lambda address: print(f"ready on {address}", flush=True))
 
 
 def _log_to_stderr() -> None:
