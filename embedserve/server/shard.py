@@ -73,6 +73,11 @@ class Shard:
         await shard._server.set_healthy(True)
         return shard
 
+    @property
+    def halted(self) -> str | None:
+        """Why its process must end, if it must: its rows may no longer be those on disk."""
+        return self._storage.halted if self._storage else None
+
     async def address(self) -> ShardAddress:
         host = "" if self._bound.is_wildcard else self._bound.host
         return ShardAddress(host, self._bound.port, self._instance, up=True)
