@@ -13,12 +13,15 @@ from embedserve_kernels.operators import (
     scatter_nd_add_,
     scatter_rows_,
 )
+from embedserve_kernels.optimizers import apply_gradients_
+from embedserve_kernels.pooling import pool_rows
 
 __all__ = [
     "Backend",
     "Optimizer",
     "Reduction",
     "Rule",
+    "apply_gradients_",
     "backend_for",
     "gather_elements",
     "gather_matmul_scatter",
@@ -26,6 +29,7 @@ __all__ = [
     "index_add_",
     "index_reduce_",
     "masked_scatter_",
+    "pool_rows",
     "scatter_elements_",
     "scatter_nd_add_",
     "scatter_rows_",

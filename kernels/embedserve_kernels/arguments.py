@@ -66,6 +66,15 @@ def check_range(indices: Tensor, size: int, base: int = 0, name: str = "indices"
     raise IndexError(f"{name}{place} is {int(wide[tuple(place)])}, outside [{base}, {base + size})")
 
 
+def check_per_index(
+    name: str, tensor: Tensor, allowed: Sequence[torch.dtype], indices: Tensor
+) -> None:
+    """`tensor` must hold one number for each of `indices`."""
+    check_tensors(indices=indices, **{name: tensor})
+    check_dtype(name, tensor, allowed)
+    check_shape(name, tensor, indices.shape)
+
+
 def check_alpha(alpha: object, dtype: torch.dtype) -> None:
     if not isinstance(alpha, numbers.Real):
         raise TypeError(f"alpha must be a real number, got {type(alpha).__name__}")

@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from loadtests.kernels import matmul, rows
+from loadtests.kernels import fbgemm, matmul, recommender, rows
 from loadtests.kernels.rig import Rig, short
 from loadtests.report import Report
 
@@ -17,7 +17,9 @@ def main() -> int:
     parts = [*rows.OPERATORS, *PRODUCTS]
     parser = argparse.ArgumentParser(prog="python -m loadtests.kernels", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "npu"], default="cpu")
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument(
+        "--only", nargs="+", choices=[*parts, *recommender.OPERATORS], default=parts
+    )
     parser.add_argument("--threads", nargs="+", type=int, help="default: one, then all")
     parser.add_argument("--quick", action="store_true", help="a few shapes, fewer rounds")
     options = parser.parse_args()
@@ -29,6 +31,13 @@ def main() -> int:
             importlib.import_module("torch_npu")
         except ImportError as error:
             parser.error(f"--device npu needs a working torch_npu: {error}")
+    if recommender.OPERATORS.keys() & options.only:
+        if not on_cpu:
+            parser.error("FBGEMM, the peer for pooling and Adagrad, needs --device cpu")
+        try:
+            fbgemm.load()
+        except ImportError as error:
+            parser.error(f"{error}: run pip install --no-deps -r requirements-bench.txt")
 
     rig = Rig(torch.device(options.device), rounds=2 if options.quick else 5)
     report = Report("kernels", device=options.device, torch=torch.__version__, quick=options.quick)
@@ -40,7 +49,8 @@ def main() -> int:
                 grid = matmul.QUICK_GRID if options.quick else matmul.GRID
                 matmul.run(rig, report, PRODUCTS[part], grid, label)
             else:
-                rows.run(rig, report, part, rows.DIMS[::2] if options.quick else rows.DIMS, label)
+                run = recommender.run if part in recommender.OPERATORS else rows.run
+                run(rig, report, part, rows.DIMS[::2] if options.quick else rows.DIMS, label)
     return report.finish()
 
 

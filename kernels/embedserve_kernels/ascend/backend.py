@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..backend import Reduction
+from ..backend import Reduction, Rule
+from .apply_gradients import apply_gradients_
 from .chips import Chip, detect_chip
 from .count_nonfinite import count_nonfinite_rows
 from .gather_elements import gather_elements
@@ -12,6 +13,7 @@ from .gather_rows import gather_rows
 from .index_add import add_elements_, index_add_
 from .index_reduce import index_reduce_
 from .masked_scatter import masked_scatter_
+from .pool_rows import pool_rows
 from .samples import sample_calls
 from .scatter_elements import scatter_elements_
 from .scatter_rows import scatter_rows_
@@ -132,6 +134,38 @@ class AscendBackend:
         if indices.numel() and source.numel():
             return count_nonfinite_rows(self.chip, source, indices)
         return 0
+
+    def pool_rows(
+        self,
+        source: Tensor,
+        indices: Tensor,
+        offsets: Tensor,
+        out: Tensor,
+        *,
+        weights: Tensor | None = None,
+    ) -> None:
+        if indices.numel() and out.numel():
+            pool_rows(self.chip, source, indices, offsets, out, weights)
+        else:
+            out.zero_()
+
+    def apply_gradients_(
+        self,
+        target: Tensor,
+        state: Tensor | None,
+        indices: Tensor,
+        gradients: Tensor,
+        rule: Rule,
+        *,
+        sources: Tensor | None = None,
+        scales: Tensor | None = None,
+        unique: bool = False,
+    ) -> bool:
+        if not indices.numel() or not target.numel():
+            return False
+        operands = (target, state, indices, gradients, rule)
+        apply_gradients_(self.chip, *operands, sources=sources, scales=scales, unique=unique)
+        return True
 
 
 def _may_overflow(values: Tensor) -> bool:

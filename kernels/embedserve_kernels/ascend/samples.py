@@ -11,7 +11,7 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from ..backend import Backend, Reduction
+from ..backend import Backend, Reduction, Rule
 from .tiles import COLUMN_BLOCK, MATMUL_DEPTHS, NARROWEST_ROW, ROW_TILE_COLUMNS
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -25,17 +25,19 @@ _DEPTHS = (*(depth - 1 for depth in MATMUL_DEPTHS), MATMUL_DEPTHS[-1] + 1)
 @dataclass(frozen=True)
 class Call:
     operator: str
-    arguments: tuple[Tensor, ...]
+    arguments: tuple[Tensor | None, ...]
     options: dict[str, object] = field(default_factory=dict)
 
     def run(self, backend: Backend, device: torch.device) -> list[Tensor]:
         """Call `backend` on copies of the arguments, and return the copies and any count."""
-        copies = [argument.to(device, copy=True) for argument in self.arguments]
-        result = getattr(backend, self.operator)(*copies, **self.options)
+        given = [None if t is None else t.to(device, copy=True) for t in self.arguments]
+        result = getattr(backend, self.operator)(*given, **self.options)
+        copies = [t for t in given if t is not None]
         return [*copies, torch.tensor(result)] if type(result) is int else copies
 
     def __str__(self) -> str:
-        tensors = (f"{t.dtype}{list(t.shape)}".removeprefix("torch.") for t in self.arguments)
+        given = (t for t in self.arguments if t is not None)
+        tensors = (f"{t.dtype}{list(t.shape)}".removeprefix("torch.") for t in given)
         options = (f"{name}={value}" for name, value in self.options.items())
         return f"{self.operator}({', '.join((*tensors, *options))})"
 
@@ -82,6 +84,10 @@ def _row_calls(dtype: torch.dtype, width: int, index_type: torch.dtype) -> Itera
         overflowed = table.clone()
         overflowed[_HEIGHT - 2, -1] = torch.inf
         yield Call("count_nonfinite_rows", (overflowed, repeated))
+        yield Call("pool_rows", (table, repeated, torch.arange(count + 1) & -2, values.float()))
+        # All optimizers are one kernel, and only this one is exact.
+        rule = Rule("sgd", lr=0.5, weight_decay=0.25)
+        yield Call("apply_gradients_", (table, None, repeated, values), {"rule": rule})
 
 
 def _element_calls(dtype: torch.dtype, index_type: torch.dtype) -> Iterator[Call]:

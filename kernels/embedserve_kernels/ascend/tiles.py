@@ -4,7 +4,7 @@ Every distinct tile is a separate compilation, so sizes come from short lists. A
 row costs no memory traffic, because transfers are masked to the row.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .chips import Chip
 
@@ -19,6 +19,8 @@ LIVE_ROW_TILES = 6
 SIMT_THREADS = 1024
 # The compiler's prefix sum needs scratch of many times its input.
 MASK_TILE = 1024
+# A tile is cleared for each bag, and most bags are short.
+BAG_ROWS = 8
 
 MATMUL_DEPTHS = (64, 256, 1024, 2048)
 # The cube unit multiplies blocks of 16 by 16.
@@ -86,6 +88,20 @@ def plan_rows(chip: Chip, count: int, width: int, item_bytes: int, layers: int =
 def plan_whole_rows(chip: Chip, count: int, width: int) -> RowPlan:
     """Plan for a kernel that takes one row at a time and must see all of it."""
     return RowPlan(1, _tile_columns(width), row_parts=min(count, chip.vector_cores))
+
+
+def plan_bags(chip: Chip, bags: int, width: int) -> RowPlan:
+    """Plan for summing bags of rows in float32. No bag is shared, except by columns."""
+    plan = plan_rows(chip, bags, width, item_bytes=4)
+    return replace(plan, rows=min(plan.rows, BAG_ROWS))
+
+
+def plan_steps(chip: Chip, count: int, width: int) -> RowPlan:
+    """Plan `count` gradients. The tile depends on `width` alone, and so does a row's result."""
+    plan = plan_whole_rows(chip, count, width)
+    # Half of the UB is left to the row, its state and the optimizer's intermediate results.
+    rows = _floor_power_of_two(chip.ub_bytes // (2 * LIVE_ROW_TILES * plan.columns * 4))
+    return replace(plan, rows=min(rows, BAG_ROWS))
 
 
 def plan_elements(chip: Chip, count: int, tile: int = SIMT_THREADS) -> ElementPlan:

@@ -5,14 +5,14 @@ import itertools
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 
-from embedserve_kernels.arguments import DTYPES
-from embedserve_kernels.backend import Backend
-from embedserve_kernels.conformance import checks
+from embedserve_kernels.arguments import DTYPES, FLOATS
+from embedserve_kernels.backend import Backend, Optimizer
+from embedserve_kernels.conformance import checks, training
 from embedserve_kernels.conformance.checks import Setting
 from embedserve_kernels.conformance.trial import Pattern, Trial
 
@@ -64,7 +64,7 @@ class Case:
 
 def cases(*, quick: bool = False) -> list[Case]:
     """The whole suite, or the part for a start-up check: each operator once for each type."""
-    groups = (_additions, _reductions, _copies, _products)
+    groups = (_additions, _reductions, _copies, _products, _training)
     found = itertools.chain.from_iterable(group(dtype) for group in groups for dtype in DTYPES)
     return [case for case in found if case.quick or not quick]
 
@@ -165,3 +165,22 @@ def _products(dtype: torch.dtype) -> Iterator[Case]:
     yield from _cases(
         operator, checks.add_then_project, dtype, _ROW_LAYOUTS[:1], quick=True, columns=19
     )
+
+
+def _training(dtype: torch.dtype) -> Iterator[Case]:
+    if not dtype.is_floating_point:
+        return
+    pooling = ("pool_rows", training.pool_rows, dtype)
+    yield from _cases(*pooling, _ROW_LAYOUTS[::2], quick=True, weighted=True)
+    yield from _cases(*pooling, _ROW_LAYOUTS[1::2], weighted=False)
+    operator = "apply_gradients_"
+    stepping = (operator, training.apply_gradients, dtype)
+    for number, kind in enumerate(get_args(Optimizer)):
+        # The optimizers share the types between them for all but the first check.
+        its_turn = dtype == FLOATS[number % len(FLOATS)]
+        yield from _cases(*stepping, _ROW_LAYOUTS[:1], quick=its_turn, kind=kind, decay=0.1)
+        if its_turn:
+            yield from _cases(*stepping, _ROW_LAYOUTS[1::2], kind=kind)
+            yield from _cases(*stepping, _ROW_LAYOUTS[2::2], kind=kind, pooled=True)
+            for check in (training.a_step_ignores_its_company, training.a_step_reports_overflow):
+                yield from _cases(operator, check, dtype, _ROW_LAYOUTS[:1], kind=kind)

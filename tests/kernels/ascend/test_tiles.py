@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 from embedserve_kernels.ascend.chips import ASCEND_950PR_9579, ASCEND_950PR_9599, CHIPS
 from embedserve_kernels.ascend.tiles import (
     RowPlan,
+    plan_bags,
     plan_elements,
     plan_matmul,
     plan_rows,
+    plan_steps,
     plan_whole_rows,
 )
 
@@ -80,3 +82,12 @@ def test_matmul_tiles_depend_on_k_and_type_alone(one, other, k, item):
 def test_a_short_batch_spreads_its_columns_over_the_idle_cores():
     plan = plan_matmul(ASCEND_950PR_9579, count=100, k=64, n=4096, item_bytes=2)
     assert (plan.row_parts, plan.column_parts) == (2, 14)
+
+
+@given(chips, sizes, sizes)
+def test_bags_and_steps_fit_and_a_step_s_tile_depends_on_width_alone(chip, count, width):
+    bags, steps = plan_bags(chip, count, width), plan_steps(chip, count, width)
+    assert 0 < 2 * 3 * bags.rows * bags.columns * 4 <= chip.ub_bytes
+    assert 0 < 2 * 3 * steps.rows * steps.columns * 4 <= chip.ub_bytes // 2
+    assert steps.cores == steps.row_parts == min(count, chip.vector_cores)
+    assert steps.columns == plan_steps(CHIPS[0], 1, width).columns

@@ -8,6 +8,7 @@ from itertools import product
 import pytest
 import torch
 
+from embedserve_kernels import Rule
 from embedserve_kernels.ascend import AscendBackend
 from embedserve_kernels.ascend.chips import CHIPS
 from embedserve_kernels.ascend.launch import Kernel
@@ -96,6 +97,10 @@ def call_every_operator(backend, rows, index_type):
     if rows.dtype in FLOATS:
         backend.count_nonfinite_rows(rows, indices)
         backend.gather_matmul_scatter(rows, rows.T, indices, rows)
+        wide = torch.empty_like(rows, dtype=torch.float32)
+        backend.pool_rows(rows, indices, torch.arange(len(rows) + 1), wide)
+        backend.apply_gradients_(rows, None, indices, rows, Rule("sgd", lr=1))
+        backend.apply_gradients_(rows, wide, indices, wide, Rule("adagrad", lr=1), unique=True)
 
 
 @each([variant for variant in VARIANTS if not variant.is_simt])
@@ -142,7 +147,7 @@ def test_updates_arrive_in_double_buffered_2d_loads(variant, compiled):
         assert result.ub_bytes >= 2 * constants["ROWS"] * constants["COLUMNS"] * item_bytes
 
 
-@each(named("add_groups"))
+@each(named("add_groups", "pool_bags"))
 def test_product_and_sum_cannot_be_contracted(compiled):
     assert not any(reading.can_fuse_multiply_and_add(result.final) for result in compiled)
 

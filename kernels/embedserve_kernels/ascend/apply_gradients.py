@@ -1,0 +1,170 @@
+"""One optimizer step for each row named, taken by the one core that owns the row.
+
+The summed gradient never leaves the chip. The optimizer is an argument, not a constant, for the
+reason that `index_reduce` gives.
+"""
+
+import math
+from typing import get_args
+
+import triton.language as tl
+from torch import Tensor
+
+from ..backend import Optimizer, Rule
+from .chips import Chip
+from .groups import group, is_tail, my_groups
+from .language import extent, load_row, store_row, widen
+from .launch import device_function, tile_kernel
+from .pool_rows import ones_for, sum_bag
+from .tiles import plan_steps
+
+_CODES = {name: code for code, name in enumerate(get_args(Optimizer))}
+ADAGRAD = tl.constexpr(_CODES["adagrad"])
+ROWWISE_ADAGRAD = tl.constexpr(_CODES["rowwise_adagrad"])
+ADAM = tl.constexpr(_CODES["adam"])
+LANES = tl.constexpr(8)  # the least vector that fills a transfer block
+
+
+@device_function
+def bias_correction(steps: tl.tensor, log_beta: tl.tensor) -> tl.tensor:
+    """`1 - beta ** steps`. Near zero the difference would lose its digits, so a series gives it."""
+    x = tl.zeros((LANES,), tl.float32) - steps * log_beta
+    series = x * (1 - x * (1 / 2 - x * (1 / 6 - x * (1 / 24 - x * (1 / 120)))))
+    return tl.max(tl.where(x < 0.125, series, 1 - tl.exp(-x)), 0)
+
+
+@device_function
+def accumulate(place: tl.tensor, amount: tl.tensor) -> tl.tensor:
+    """Add to one float32, and give its new value.
+
+    It moves as a vector: a scalar store goes through a cache whose lines other cores' rows share.
+    """
+    total = tl.sum(load_row(place, 1, LANES), 0) + amount
+    store_row(place, 1, tl.zeros((LANES,), tl.float32) + total)
+    return total
+
+
+@device_function
+def decayed(gradient: tl.tensor, row: tl.tensor, weight_decay: tl.tensor) -> tl.tensor:
+    if weight_decay != 0:
+        gradient += row * weight_decay
+    return gradient
+
+
+@tile_kernel
+def step_groups(
+    target: tl.tensor,
+    state: tl.tensor,
+    keys: tl.tensor,
+    halvings: tl.int64,
+    gradients: tl.tensor,
+    sources: tl.tensor,
+    scales: tl.tensor,
+    kind: tl.int32,
+    lr: tl.tensor,
+    weight_decay: tl.tensor,
+    eps: tl.tensor,
+    gain1: tl.tensor,
+    gain2: tl.tensor,
+    log_beta1: tl.tensor,
+    log_beta2: tl.tensor,
+    count: tl.int64,
+    width: tl.int64,
+    state_width: tl.int64,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """`sources` and `scales` are in the order of `keys`. A gain is one minus its beta.
+
+    Row-wise Adagrad needs the whole gradient before it can move any column, so a row wider than a
+    tile is swept twice: once to measure, once to move.
+    """
+    begin, end = my_groups(keys, count, halvings, tl.num_programs(0))
+    tiles = (width + COLUMNS - 1) // COLUMNS
+    measuring = tl.where(kind == ROWWISE_ADAGRAD, tiles - 1, 0)
+    head = begin
+    for position in range(begin, end):
+        key = tl.load(keys + position)
+        if is_tail(keys, position, key, count):
+            kept = state + key * state_width
+            rate, correction, squares = lr, 1.0, 0.0
+            if kind == ADAM:
+                steps = accumulate(kept + 2 * width, 1.0)
+                rate = lr / bias_correction(steps, log_beta1)
+                correction = bias_correction(steps, log_beta2)
+            # The last tile to be measured is the first to be moved, while it is on the chip.
+            for turn in range(measuring + tiles):
+                column = turn % tiles * COLUMNS
+                columns = extent(column, width, COLUMNS)
+                place = target + key * width + column
+                row = widen(load_row(place, columns, COLUMNS))
+                start, tail = gradients + column, position + 1
+                total = sum_bag(start, width, sources, scales, head, tail, columns, ROWS, COLUMNS)
+                gradient = decayed(total, row, weight_decay)
+                if (kind == ROWWISE_ADAGRAD) & (turn <= measuring):
+                    squares += tl.sum(gradient * gradient, 0)
+                    if turn == measuring:
+                        rate = lr / (tl.sqrt(accumulate(kept, squares / width)) + eps)
+                if turn >= measuring:
+                    if kind == ADAGRAD:
+                        gradient = adagrad(gradient, kept + column, columns, eps)
+                    if kind == ADAM:
+                        first = average(kept + column, columns, gradient, gain1)
+                        second = average(kept + width + column, columns, gradient * gradient, gain2)
+                        gradient = first / (tl.sqrt(second / correction) + eps)
+                    store_row(place, columns, row - gradient * rate)
+            head = position + 1
+
+
+@device_function
+def adagrad(gradient: tl.tensor, kept: tl.tensor, columns: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    squares = load_row(kept, columns, gradient.shape[0]) + gradient * gradient
+    store_row(kept, columns, squares)
+    return gradient / (tl.sqrt(squares) + eps)
+
+
+@device_function
+def average(kept: tl.tensor, columns: tl.tensor, sample: tl.tensor, gain: tl.tensor) -> tl.tensor:
+    """Move a running average towards `sample`, and give its new value."""
+    moment = load_row(kept, columns, sample.shape[0])
+    moment += (sample - moment) * gain
+    store_row(kept, columns, moment)
+    return moment
+
+
+def apply_gradients_(
+    chip: Chip,
+    target: Tensor,
+    state: Tensor | None,
+    indices: Tensor,
+    gradients: Tensor,
+    rule: Rule,
+    *,
+    sources: Tensor | None,
+    scales: Tensor | None,
+    unique: bool,
+) -> None:
+    count, width = len(indices), target.shape[1]
+    plan = plan_steps(chip, count, width)
+    keys, order, halvings = group(indices, unique=unique)
+    scales = ones_for(order) if scales is None else scales[order]
+    betas = (rule.beta1, rule.beta2)
+    step_groups.launch(
+        plan.cores,
+        target,
+        scales if state is None else state,  # SGD touches none, but the kernel needs a pointer
+        keys,
+        halvings,
+        gradients.float(),
+        order if sources is None else sources[order],
+        scales,
+        _CODES[rule.kind],
+        *map(float, (rule.lr, rule.weight_decay, rule.eps)),
+        *(1.0 - beta for beta in betas),
+        *(math.log(beta or math.ulp(0)) for beta in betas),
+        count,
+        width,
+        rule.state_width(width),
+        ROWS=plan.rows,
+        COLUMNS=plan.columns,
+    )

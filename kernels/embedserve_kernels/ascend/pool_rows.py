@@ -1,0 +1,92 @@
+"""`out[b]` = the sum of `weights[i] * source[indices[i]]` over bag b, which one core owns."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from .chips import Chip
+from .language import extent, load_row, my_columns, my_share, row_of, store_row, widen, with_row
+from .launch import device_function, tile_kernel
+from .tiles import plan_bags
+
+
+@device_function
+def sum_bag(
+    start: tl.tensor,
+    width: tl.tensor,
+    indices: tl.tensor,
+    weights: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """Weighting and adding are separate loops, so that the compiler cannot fuse them."""
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for first in range(begin, end, ROWS):
+        rows = extent(first, end, ROWS)
+        terms = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for i in range(rows):
+            row = load_row(start + tl.load(indices + first + i) * width, columns, COLUMNS)
+            terms = with_row(terms, i, widen(row) * tl.load(weights + first + i))
+        for i in range(rows):
+            total += row_of(terms, i)
+    return total
+
+
+@tile_kernel
+def pool_bags(
+    source: tl.tensor,
+    indices: tl.tensor,
+    weights: tl.tensor,
+    offsets: tl.tensor,
+    out: tl.tensor,
+    bags: tl.int64,
+    width: tl.int64,
+    row_parts: tl.int64,
+    column_parts: tl.int64,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    first_bag, last_bag = my_share(bags, row_parts)
+    column_begin, column_end = my_columns(width, column_parts)
+    for column in range(column_begin, column_end, COLUMNS):
+        columns = extent(column, column_end, COLUMNS)
+        for bag in range(first_bag, last_bag):
+            begin, end = tl.load(offsets + bag), tl.load(offsets + bag + 1)
+            total = sum_bag(
+                source + column, width, indices, weights, begin, end, columns, ROWS, COLUMNS
+            )
+            store_row(out + bag * width + column, columns, total)
+
+
+def ones_for(indices: Tensor) -> Tensor:
+    """Weights that change no bit, and so spare every kernel a second variant."""
+    return torch.ones_like(indices, dtype=torch.float32)
+
+
+def pool_rows(
+    chip: Chip,
+    source: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    out: Tensor,
+    weights: Tensor | None,
+) -> None:
+    bags, width = out.shape
+    plan = plan_bags(chip, bags, width)
+    pool_bags.launch(
+        plan.cores,
+        source,
+        indices.long(),
+        ones_for(indices) if weights is None else weights,
+        offsets,
+        out,
+        bags,
+        width,
+        plan.row_parts,
+        plan.column_parts,
+        ROWS=plan.rows,
+        COLUMNS=plan.columns,
+    )
