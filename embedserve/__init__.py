@@ -18,13 +18,17 @@ from embedserve.core.errors import (
     MissingKey,
     NotFound,
     OutcomeUnknown,
+    Overloaded,
+    PermissionDenied,
     ResourceExhausted,
+    Unauthenticated,
     Unavailable,
 )
 from embedserve.core.initializers import Normal, Uniform
 from embedserve.core.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
 from embedserve.core.reports import GroupStatus, ShardStatus, Snapshot, Status
 from embedserve.core.version import __version__
+from embedserve.wire.credentials import Tls
 
 __all__ = [
     "SGD",
@@ -47,6 +51,8 @@ __all__ = [
     "Normal",
     "NotFound",
     "OutcomeUnknown",
+    "Overloaded",
+    "PermissionDenied",
     "Projection",
     "ResourceExhausted",
     "RowwiseAdagrad",
@@ -55,6 +61,8 @@ __all__ = [
     "Status",
     "Table",
     "TableDefinition",
+    "Tls",
+    "Unauthenticated",
     "Unavailable",
     "Uniform",
     "Writer",

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from embedserve import Client
+from embedserve import Client, Tls
 from embedserve.wire.transport import DEFAULT_ADDRESS
 
 
@@ -41,19 +41,40 @@ _Address = Annotated[
 _Timeout = Annotated[float, seconds_option(help="The limit on each call.", rich_help_panel=_PANEL)]
 
 
-@dataclass(frozen=True)
+def _secure(variable: str, metavar: str | None, text: str, *names: str) -> Any:
+    envvar = f"EMBEDSERVE_{variable}"
+    return Option(*names, metavar=metavar, envvar=envvar, help=text, rich_help_panel=_PANEL)
+
+
+@dataclass(frozen=True, repr=False)
 class Server:
     """How to reach the server. Each field is an option of every command that calls one."""
 
     address: _Address = DEFAULT_ADDRESS
     timeout: _Timeout = 30
+    token: Annotated[str | None, _secure("TOKEN", "TOKEN", "Safer in the variable.")] = None
+    tls: Annotated[bool, _secure("TLS", None, "Use TLS; the next four imply it.", "--tls")] = False
+    ca: Annotated[str | None, _secure("CA", "FILE", "Trust this authority.")] = None
+    cert: Annotated[str | None, _secure("CERT", "FILE", "This client's certificate.")] = None
+    cert_key: Annotated[str | None, _secure("CERT_KEY", "FILE", "Its private key.")] = None
+    server_name: Annotated[
+        str | None, _secure("SERVER_NAME", "HOST", "The certificate's name.")
+    ] = None
 
     def connect(self, *, direct: bool = False) -> Client:
         """Looking for the shards pays only for a command that moves many rows."""
-        return Client(self.address, timeout_s=self.timeout, direct=direct, wait_for_server=False)
+        tls = Tls(self.ca, self.cert, self.cert_key, self.server_name)
+        return Client(
+            self.address,
+            timeout_s=self.timeout,
+            token=self.token,
+            tls=tls if tls != Tls() else self.tls,
+            direct=direct,
+            wait_for_server=False,
+        )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class SlowServer(Server):
     """For calls that go through every row."""
 

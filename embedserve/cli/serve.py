@@ -1,11 +1,20 @@
 """`embedserve serve`."""
 
-import logging
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
+
+from embedserve.cli.logs import log_to_stderr
+
+
+def _access(text: str) -> Any:
+    return Option(metavar="FILE", help=text, rich_help_panel="Access")
+
+
+def _limit(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel="Limits")
 
 
 def serve(
@@ -53,6 +62,26 @@ def serve(
             help="Sync the log within a second, or before each acknowledgement.",
         ),
     ] = None,
+    log_format: Annotated[
+        str | None, Option(metavar="text|json", show_default="text", help="One line an event.")
+    ] = None,
+    tls_cert: Annotated[Path | None, _access("The server's certificate chain.")] = None,
+    tls_key: Annotated[Path | None, _access("Its private key.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, _access("Clients need a certificate from this CA.")
+    ] = None,
+    tokens_file: Annotated[Path | None, _access("Clients need a token: ROLE:TOKEN a line.")] = None,
+    insecure: Annotated[
+        bool | None,
+        Option("--insecure", help="Listen beyond loopback unguarded.", rich_help_panel="Access"),
+    ] = None,
+    max_message_bytes: Annotated[str | None, _limit("SIZE", "One request.")] = None,
+    max_reply_bytes: Annotated[str | None, _limit("SIZE", "The rows of one lookup.")] = None,
+    max_bytes_in_flight: Annotated[str | None, _limit("SIZE", "All requests and replies.")] = None,
+    max_streams: Annotated[int | None, _limit("N", "Open streams and calls.")] = None,
+    max_tables: Annotated[int | None, _limit("N", "Tables.")] = None,
+    max_writers: Annotated[int | None, _limit("N", "Writers whose retries are known.")] = None,
+    max_shard_memory_bytes: Annotated[str | None, _limit("SIZE", "One shard's tables.")] = None,
 ) -> None:
     """Run the server. A flag beats EMBEDSERVE_* in the environment, which beats the file."""
     flags = dict(locals())
@@ -63,13 +92,5 @@ def serve(
     with suppress(KeyboardInterrupt):  # a stop is no failure, however early it comes
         from embedserve.cluster.serve import serve as run  # slow, so the settings are checked first
 
-        _log_to_stderr()
+        log_to_stderr(as_json=settings.log_format == "json")
         run(settings, lambda address: print(f"ready on {address}", flush=True))
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logger = logging.getLogger("embedserve")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)

@@ -7,18 +7,19 @@ from typing import Any
 
 import grpc
 
-from embedserve.client.runtime import Metadata
+from embedserve.client.runtime import Metadata, Request
 from embedserve.core.errors import Error
+from embedserve.wire.credentials import Credentials
 from embedserve.wire.errors import broken, from_rpc_error
-from embedserve.wire.transport import CHANNEL_OPTIONS
 
 
 class AsyncioRuntime:
-    def __init__(self) -> None:
+    def __init__(self, credentials: Credentials | None = None) -> None:
+        self._credentials = credentials or Credentials()
         self._tasks: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
 
     def channel(self, target: str, metadata: Metadata) -> "_Channel":
-        return _Channel(target, metadata)
+        return _Channel(self._credentials, target, metadata)
 
     def signal(self) -> "_Signal":
         return _Signal()
@@ -54,9 +55,9 @@ class _Signal:
 
 
 class _Channel:
-    def __init__(self, target: str, metadata: Metadata) -> None:
-        self._target, self._metadata = target, metadata
-        self._channel = grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
+    def __init__(self, credentials: Credentials, target: str, metadata: Metadata) -> None:
+        self._target, self._metadata = target, metadata + credentials.metadata
+        self._channel = credentials.connect(grpc.aio, target)
         self._streams: set[asyncio.Task[None]] = set()
 
     async def call(self, path: str, request: bytes, timeout_s: float) -> bytes:
@@ -70,8 +71,8 @@ class _Channel:
 
     def stream(
         self, path: str, on_reply: Callable[[bytes], None], on_end: Callable[[Error], None]
-    ) -> Callable[[bytes], None]:
-        requests: asyncio.Queue[bytes] = asyncio.Queue()
+    ) -> Callable[[Request], None]:
+        requests: asyncio.Queue[Request] = asyncio.Queue()
         task = asyncio.create_task(self._run(path, requests, on_reply, on_end))
         self._streams.add(task)
         task.add_done_callback(self._streams.discard)
@@ -87,7 +88,7 @@ class _Channel:
     async def _run(
         self,
         path: str,
-        requests: asyncio.Queue[bytes],
+        requests: asyncio.Queue[Request],
         on_reply: Callable[[bytes], None],
         on_end: Callable[[Error], None],
     ) -> None:
@@ -111,7 +112,9 @@ class _Channel:
             on_end(error)
 
 
-async def _write_all(call: Any, requests: asyncio.Queue[bytes]) -> None:
+async def _write_all(call: Any, requests: asyncio.Queue[Request]) -> None:
     with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the reader reports the end
         while True:
-            await call.write(await requests.get())
+            if (data := (await requests.get())()) is not None:
+                await call.write(data)
+                del data

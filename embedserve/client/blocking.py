@@ -10,6 +10,7 @@ from embedserve.client.table import AsyncTable
 from embedserve.client.thread_runtime import ThreadRuntime, run
 from embedserve.client.writer import AsyncWriter
 from embedserve.core.definition import TableDefinition
+from embedserve.wire.credentials import Tls
 from embedserve.wire.transport import DEFAULT_ADDRESS
 
 P = ParamSpec("P")
@@ -138,11 +139,18 @@ class Client:
         address: str = DEFAULT_ADDRESS,
         *,
         timeout_s: float = 30,
+        token: str | None = None,
+        tls: Tls | bool | None = None,
         direct: bool = True,
         wait_for_server: bool = True,
     ) -> None:
         self._inner = _ThreadedClient(
-            address, timeout_s=timeout_s, direct=direct, wait_for_server=wait_for_server
+            address,
+            timeout_s=timeout_s,
+            token=token,
+            tls=tls,
+            direct=direct,
+            wait_for_server=wait_for_server,
         )
 
     create_table = _returning(Table, AsyncClient.create_table)

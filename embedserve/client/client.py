@@ -25,9 +25,10 @@ from embedserve.core.reports import ShardStatus, Snapshot, Status
 from embedserve.core.scalars import as_flag, as_name
 from embedserve.core.updates import REDUCTIONS, Operation, Update, checked_update
 from embedserve.v1 import cluster_pb2, snapshots_pb2, tables_pb2
+from embedserve.wire.credentials import Credentials, Tls
 from embedserve.wire.definitions import decode_table, encode_table
 from embedserve.wire.reports import decode_report
-from embedserve.wire.transport import DEFAULT_ADDRESS
+from embedserve.wire.transport import DEFAULT_ADDRESS, Address
 
 _ROW_OPERATIONS = (Operation.ADD, Operation.SET, *REDUCTIONS, Operation.GRADIENTS)
 
@@ -37,20 +38,24 @@ class AsyncClient:
 
     Rows go straight to the shards if they can be reached and `direct` allows, else through the
     gateway. Each call retries until its `timeout_s`, which defaults to the client's. Without
-    `wait_for_server`, a server that has never answered is an error at once.
+    `wait_for_server`, a server that has never answered is an error at once. `tls=True` trusts the
+    public authorities; a `Tls` names others, or a client certificate.
     """
 
-    _runtime: Callable[[], Runtime] = AsyncioRuntime
+    _runtime: Callable[[Credentials], Runtime] = AsyncioRuntime
 
     def __init__(
         self,
         address: str = DEFAULT_ADDRESS,
         *,
         timeout_s: float = 30,
+        token: str | None = None,
+        tls: Tls | bool | None = None,
         direct: bool = True,
         wait_for_server: bool = True,
     ) -> None:
-        self._session = Session(type(self)._runtime(), address, timeout_s, direct, wait_for_server)
+        runtime = type(self)._runtime(Credentials(Address.parse(address).host, token, tls))
+        self._session = Session(runtime, address, timeout_s, direct, wait_for_server)
         self._rows = Rows(self._session)
 
     @property

@@ -82,7 +82,12 @@ class Delivery:
         """Whether it has pushes of whose fate no caller has been told."""
         return bool(self._window) and not self._stalled
 
-    def send(self, updates: Sequence[Update], member: Membership | None = None) -> None:
+    def send(
+        self,
+        updates: Sequence[Update],
+        member: Membership | None = None,
+        deadline: float | None = None,
+    ) -> None:
         """Put one batch on its way, without waiting. If this raises, nothing was sent."""
         parts = split_into_parts(updates)
         pipelined, now_ms = self._pipelined or len(parts) > 1, time.time_ns() // 1_000_000
@@ -99,7 +104,7 @@ class Delivery:
                     member,
                 )
                 self._window.append(_Part(ticket))
-                self._transmit(self._window[-1], part_updates)
+                self._transmit(self._window[-1], part_updates, deadline)
 
     async def wait(self, patience: Patience, until: Callable[[], bool] | None = None) -> None:
         """Wait `until`, by default until all is acknowledged."""
@@ -146,13 +151,15 @@ class Delivery:
             return cause
         return Incomplete(cause, lambda: self._session.runtime.expose(self.finish()))
 
-    def _transmit(self, part: _Part, updates: list[Update]) -> None:
+    def _transmit(self, part: _Part, updates: list[Update], deadline: float | None = None) -> None:
         part.ticket.follows_unacknowledged = part is not self._window[0]
         part.ticket.retry = part.unrefused_attempts > 0
         part.attempt += 1
         part.unrefused_attempts += 1
         answered = partial(self._on_answer, part, part.attempt)
-        part.messages = send_push(self._session.route, Push(updates, part.ticket), answered)
+        part.messages = send_push(
+            self._session.route, Push(updates, part.ticket), answered, deadline
+        )
         size_bytes = sum(map(len, part.messages))
         self._window_bytes += size_bytes - part.size_bytes
         part.size_bytes = size_bytes
@@ -177,11 +184,11 @@ class Delivery:
         if not isinstance(error, RETRYABLE + _STALLING):
             error.maybe_applied = self._maybe_applied
             self._end(error)
-        elif isinstance(error, _STALLING) or not self._resending:
+        elif not isinstance(error, RETRYABLE) or not self._resending:
             self._last_error = error
             self._patience = self._patience or Patience(self._timeout_s)
-            pause_s = None if isinstance(error, _STALLING) else self._patience.next_pause_s()
-            if pause_s is None:
+            pause_s = self._patience.next_pause_s(error.retry_after_s)
+            if pause_s is None or not isinstance(error, RETRYABLE):
                 self._stalled = True
                 self._wake()
             else:

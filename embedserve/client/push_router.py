@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from embedserve.client.patience import as_timeout_ms
 from embedserve.client.route import Route, Tally, next_request_id
 from embedserve.core.errors import Error, ResourceExhausted
 from embedserve.core.hashing import part_of, positions_by_owner, shard_of
@@ -25,7 +26,9 @@ def split_into_parts(updates: Sequence[Update]) -> list[list[Update]]:
     return parts
 
 
-def send_push(route: Route, push: Push, done: Callable[[Error | None], None]) -> list[bytes]:
+def send_push(
+    route: Route, push: Push, done: Callable[[Error | None], None], deadline: float | None = None
+) -> list[bytes]:
     """Send each endpoint its share, and return the messages. `done` is called once, later."""
     shares: list[list[Update]] = [[] for _ in route]
     for update in push.updates:
@@ -43,8 +46,10 @@ def send_push(route: Route, push: Push, done: Callable[[Error | None], None]) ->
     tally = Tally(len(targets), done, impatient=bool(ticket and ticket.membership))
     request_id, messages = next_request_id(), []
     for index in targets:
-        messages.append(encode_push(request_id, Push(shares[index], ticket)))
-        route[index].pushes.send(request_id, messages[-1], tally.add)
+        messages.append(
+            encode_push(request_id, Push(shares[index], ticket), as_timeout_ms(deadline))
+        )
+        route[index].pushes.send(request_id, messages[-1], tally.add, deadline)
     return messages
 
 

@@ -1,7 +1,9 @@
 """Splits reads over shards and puts their rows back in order, for the client and the gateway."""
 
 import threading
-from collections.abc import Sequence
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -9,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embedserve.client.link import Outcome
+from embedserve.client.patience import as_timeout_ms
 from embedserve.client.route import Route, Tally, next_request_id
 from embedserve.client.runtime import Runtime
 from embedserve.core.dtypes import Array, Positions
@@ -19,6 +22,8 @@ from embedserve.core.reads import Read, Result, reply_sized
 from embedserve.v1 import rows_pb2
 from embedserve.wire.lookups import decode_result, encode_lookup
 
+# Enough to keep the wire busy, and few enough that a large read cannot overload a server alone.
+_ROUNDS_UNDERWAY = 2
 _POOLED_BYTES_A_REPLY_BYTE = 8
 # Each shard's partial sums arrive on a thread of its own.
 _ADDING = threading.Lock()
@@ -33,11 +38,11 @@ class _Share(NamedTuple):
 
 
 async def read_rows(
-    runtime: Runtime, route: Route, reads: Sequence[Read], timeout_s: float | None
+    runtime: Runtime, route: Route, reads: Sequence[Read], deadline: float | None
 ) -> list[Result]:
-    """One attempt at the reads."""
+    """One attempt at the reads. `deadline` is on the monotonic clock."""
     asked = [_as_asked_of(route, read) for read in reads]
-    results = await _gather(runtime, route, asked, timeout_s)
+    results = await _gather(runtime, route, asked, deadline)
     for read, as_asked, result in zip(reads, asked, results, strict=True):
         read.check_found(result.found)
         if read.bags is not None and as_asked.bags is None:
@@ -54,35 +59,47 @@ def _as_asked_of(route: Route, read: Read) -> Read:
 
 
 async def _gather(
-    runtime: Runtime, route: Route, reads: Sequence[Read], timeout_s: float | None
+    runtime: Runtime, route: Route, reads: Sequence[Read], deadline: float | None
 ) -> list[Result]:
     """Sends requests small enough that each is answered in one message."""
     results = [_empty_result(read) for read in reads]
-    requests = [
-        (endpoint, shares)
-        for pieces in reply_sized(reads, [_cost_a_row(read) for read in reads])
-        for endpoint, shares in zip(route, _share_out(reads, results, pieces, route), strict=True)
-        if shares
-    ]
-    if not requests:
-        return results
+    underway: deque[Callable[[], Awaitable[None]]] = deque()
+    for pieces in reply_sized(reads, [_cost_a_row(read) for read in reads]):
+        if len(underway) == _ROUNDS_UNDERWAY:
+            await underway.popleft()()
+        if pieces:
+            shares = _share_out(reads, results, pieces, route)
+            underway.append(_send_round(runtime, route, shares, deadline))
+    for finish in underway:
+        await finish()
+    return results
+
+
+def _send_round(
+    runtime: Runtime, route: Route, shares: list[list[_Share]], deadline: float | None
+) -> Callable[[], Awaitable[None]]:
+    """Send each endpoint its shares. Returns what waits for them."""
+    requests = [request for request in zip(route, shares, strict=True) if request[1]]
     signal, failures = runtime.signal(), []
 
-    def finish(error: Error | None) -> None:
+    def answered(error: Error | None) -> None:
         failures.extend([error] if error else [])
         signal.set()
 
-    tally = Tally(len(requests), finish, impatient=True)
-    for endpoint, shares in requests:
+    tally = Tally(len(requests), answered, impatient=True)
+    for endpoint, own in requests:
         request_id = next_request_id()
-        request = encode_lookup(request_id, [share.read for share in shares])
-        endpoint.lookups.send(request_id, request, partial(_collect, shares, tally))
-    if not await signal.wait(timeout_s):
-        raise DeadlineExceeded(f"{reads[0].table}: a lookup was not answered in time")
-    if failures:
-        failures[0].maybe_applied = False
-        raise failures.pop()
-    return results
+        request = encode_lookup(request_id, [share.read for share in own], as_timeout_ms(deadline))
+        endpoint.lookups.send(request_id, request, partial(_collect, own, tally), deadline)
+
+    async def finish() -> None:
+        if not await signal.wait(deadline and max(0, deadline - time.monotonic())):
+            raise DeadlineExceeded(f"{own[0].read.table}: a lookup was not answered in time")
+        if failures:
+            failures[0].maybe_applied = False
+            raise failures.pop()
+
+    return finish
 
 
 def _cost_a_row(read: Read) -> int:

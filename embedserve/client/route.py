@@ -7,12 +7,12 @@ from typing import TypeAlias
 
 from embedserve.client.link import Link
 from embedserve.client.runtime import Runtime
-from embedserve.core.errors import Error, OutOfOrder, StaleTable, Unavailable
+from embedserve.core.errors import Error, OutOfOrder, Overloaded, StaleTable, Unavailable
 from embedserve.core.reports import ShardAddress
 from embedserve.v1 import rows_pb2
 from embedserve.wire.transport import SHARD_INSTANCE_KEY, Address
 
-RETRYABLE = (Unavailable, StaleTable, OutOfOrder)
+RETRYABLE = (Unavailable, StaleTable, OutOfOrder, Overloaded)
 
 next_request_id: Callable[[], int] = itertools.count(1).__next__
 

@@ -26,7 +26,7 @@ class Rows:
             updates = build()
             if any(len(update.keys) for update in updates):
                 delivery = self._take_idle()
-                delivery.send(updates)
+                delivery.send(updates, deadline=patience.deadline)
                 await delivery.wait(patience)
                 self._idle.append(delivery)
 
@@ -35,7 +35,7 @@ class Rows:
     async def read(self, build: Callable[[], list[Read]], timeout_s: float | None) -> list[Result]:
         session, patience = self.session, self.session.patience(timeout_s)
         return await session.with_tables(
-            lambda: read_rows(session.runtime, session.route, build(), patience.left_s), patience
+            lambda: read_rows(session.runtime, session.route, build(), patience.deadline), patience
         )
 
     def pipeline(self) -> Delivery:

@@ -11,6 +11,8 @@ from typing import Any, Protocol, TypeAlias
 from embedserve.core.errors import Error
 
 Metadata: TypeAlias = tuple[tuple[str, str], ...]
+# Gives its bytes when its turn to be written comes, or None if it is no longer wanted.
+Request: TypeAlias = Callable[[], bytes | None]
 
 
 class Signal(Protocol):
@@ -28,7 +30,7 @@ class Channel(Protocol):
 
     def stream(
         self, path: str, on_reply: Callable[[bytes], None], on_end: Callable[[Error], None]
-    ) -> Callable[[bytes], None]:
+    ) -> Callable[[Request], None]:
         """Open a stream, and return the function that queues a request on it without blocking."""
 
     async def close(self) -> None: ...

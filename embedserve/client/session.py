@@ -19,6 +19,7 @@ from embedserve.core.errors import (
     FailedPrecondition,
     InvalidArgument,
     NotFound,
+    Overloaded,
     Unavailable,
 )
 from embedserve.core.reports import ShardAddress
@@ -107,11 +108,11 @@ class Session:
                     await self.refresh(patience)
                 return await attempt()
             except DeadlineExceeded:
-                if failure and isinstance(failure, Unavailable):
+                if failure and isinstance(failure, Unavailable | Overloaded):
                     raise failure from None  # it says more
                 raise
             except RETRYABLE as error:
-                failure, pause_s = error, patience.next_pause_s()
+                failure, pause_s = error, patience.next_pause_s(error.retry_after_s)
                 if pause_s is None or not self._is_patient:
                     raise
             await self.runtime.sleep(pause_s)

@@ -2,16 +2,16 @@
 
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from queue import SimpleQueue
 from typing import Any, TypeVar, cast
 
 import grpc
 
-from embedserve.client.runtime import Metadata
+from embedserve.client.runtime import Metadata, Request
 from embedserve.core.errors import Error
+from embedserve.wire.credentials import Credentials
 from embedserve.wire.errors import broken, from_rpc_error
-from embedserve.wire.transport import CHANNEL_OPTIONS
 
 T = TypeVar("T")
 
@@ -26,8 +26,11 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
 
 class ThreadRuntime:
+    def __init__(self, credentials: Credentials | None = None) -> None:
+        self._credentials = credentials or Credentials()
+
     def channel(self, target: str, metadata: Metadata) -> "_Channel":
-        return _Channel(target, metadata)
+        return _Channel(self._credentials, target, metadata)
 
     def signal(self) -> "_Signal":
         return _Signal()
@@ -57,9 +60,9 @@ class _Signal:
 
 
 class _Channel:
-    def __init__(self, target: str, metadata: Metadata) -> None:
-        self._target, self._metadata = target, metadata
-        self._channel = grpc.insecure_channel(target, CHANNEL_OPTIONS)
+    def __init__(self, credentials: Credentials, target: str, metadata: Metadata) -> None:
+        self._target, self._metadata = target, metadata + credentials.metadata
+        self._channel = credentials.connect(grpc, target)
 
     async def call(self, path: str, request: bytes, timeout_s: float) -> bytes:
         try:
@@ -72,14 +75,14 @@ class _Channel:
 
     def stream(
         self, path: str, on_reply: Callable[[bytes], None], on_end: Callable[[Error], None]
-    ) -> Callable[[bytes], None]:
-        requests: SimpleQueue[bytes | None] = SimpleQueue()
+    ) -> Callable[[Request], None]:
+        requests: SimpleQueue[Request | None] = SimpleQueue()
 
         def read_all() -> None:
             error = broken(self._target, "the stream was closed")
             try:
                 method: Any = self._channel.stream_stream(path)
-                for reply in method(iter(requests.get, None), metadata=self._metadata):
+                for reply in method(_wanted(requests), metadata=self._metadata):
                     on_reply(reply)
             except grpc.RpcError as failure:
                 error = from_rpc_error(failure, self._target)
@@ -94,3 +97,9 @@ class _Channel:
 
     async def close(self) -> None:
         self._channel.close()
+
+
+def _wanted(requests: SimpleQueue[Request | None]) -> Iterator[bytes]:
+    while request := requests.get():
+        if (data := request()) is not None:
+            yield data

@@ -40,7 +40,7 @@ class LocalServer:
         except BaseException:
             self.stop()
             raise
-        self.metrics_address: str = re.findall(r"metrics on (\S+)", self.log)[0]
+        self.metrics_address: str = re.findall(r'metrics on ([^\s"]+)', self.log)[0]
 
     @property
     def log(self) -> str:

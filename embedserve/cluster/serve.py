@@ -14,11 +14,13 @@ from embedserve.cluster.devices import DeviceChoice, choose_here, choose_in_clus
 from embedserve.cluster.ray_session import joined_ray, private_ray
 from embedserve.core.allocator import tune_allocator
 from embedserve.core.errors import FailedPrecondition, ResourceExhausted
+from embedserve.server.access import Access, load_access
 from embedserve.server.config import Config
 from embedserve.server.control import ShardControl, ShardSettings
 from embedserve.server.gateway import Gateway
 from embedserve.server.rpc import check_port
 from embedserve.storage import DataDirectory
+from embedserve.wire.credentials import Credentials
 from embedserve.wire.transport import Address
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -33,6 +35,8 @@ def serve(
     """Serve until SIGTERM or SIGINT. Call it in the main thread. `device` beats `config.device`."""
     tune_allocator()
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # this process never uses an NPU
+    access, toward_shards = load_access(config)
+    os.environ.pop("EMBEDSERVE_TOKENS", None)  # or every process of Ray would inherit it
     check_port(config.listen)
     check_port(config.metrics_listen)
     _interrupt_on_stop_signals()
@@ -43,23 +47,27 @@ def serve(
         device = device or choose_here(config.device)
         _log.info("device: %s (%s)", device.name, device.why)
         shard_count = config.shards or device.npu_count or _default_shard_count()
+        _check_npus(config.shards or 0, device)  # before any repartitioning
         directory = None
         if not config.in_memory:
             directory = DataDirectory.open(config.data_dir, config.shards, shard_count)
             stack.callback(directory.close)
             shard_count = directory.shard_count
-        if device.npu_count and shard_count > device.npu_count:
-            raise FailedPrecondition(f"{shard_count} shards need an NPU each, but {device.why}")
+        _check_npus(shard_count, device)
         if not config.ray_address:
             stack.enter_context(private_ray(shard_count, {"NPU": device.npu_count}))
-        uvloop.run(_run(config, shard_count, device, directory, on_ready))
+        settings = [
+            _settings(config, access, i, shard_count, directory) for i in range(shard_count)
+        ]
+        uvloop.run(_run(config, settings, device, directory, toward_shards, on_ready))
 
 
 async def _run(
     config: Config,
-    shard_count: int,
+    settings: list[ShardSettings],
     device: DeviceChoice,
     directory: DataDirectory | None,
+    toward_shards: Credentials,
     on_ready: Callable[[Address], None],
 ) -> None:
     for number in _STOP_SIGNALS:  # first, since Ray does not survive an interrupt in its calls
@@ -68,9 +76,9 @@ async def _run(
     from embedserve.cluster.actor import RemoteShard
     from embedserve.cluster.supervisor import start_shards, supervise
 
-    settings = [_settings(config, shard, shard_count, directory) for shard in range(shard_count)]
     shards = [RemoteShard(each, device) for each in settings]
-    gateway = Gateway(config, cast(list[ShardControl], shards), directory)
+    controls = cast(list[ShardControl], shards)
+    gateway = Gateway(config, controls, directory, settings[0].access, toward_shards)
     coordinator = gateway.coordinator
 
     async def work() -> None:
@@ -78,7 +86,7 @@ async def _run(
         await start_shards(shards, coordinator)
         await gateway.declare_ready()
         storage = f"data in {directory.root}" if directory else "in memory"
-        _log.info("%d shard(s), %s; metrics on %s", shard_count, storage, gateway.metrics.address)
+        _log.info("%d shard(s), %s; metrics on %s", len(shards), storage, gateway.metrics.address)
         on_ready(address)
         await asyncio.gather(
             *(supervise(shards[seat.id], seat, coordinator) for seat in coordinator.seats)
@@ -109,13 +117,26 @@ async def _stop_shards(shards: list[ShardControl]) -> list[ResourceExhausted]:
 
 
 def _settings(
-    config: Config, shard: int, shard_count: int, directory: DataDirectory | None
+    config: Config, access: Access, shard: int, shard_count: int, directory: DataDirectory | None
 ) -> ShardSettings:
     host = "" if config.ray_address else config.listen.host
     listen = Address(host, config.first_shard_port + shard if config.first_shard_port else 0)
-    if directory is None:
-        return ShardSettings(shard, shard_count, listen)
-    return ShardSettings(shard, shard_count, listen, directory.root, directory.run, config.fsync)
+    return ShardSettings(
+        shard,
+        shard_count,
+        listen,
+        directory and directory.root,
+        directory.run if directory else "",
+        config.fsync,
+        access,
+        config.limits,
+        neighbours=1 if config.ray_address else shard_count,
+    )
+
+
+def _check_npus(shard_count: int, device: DeviceChoice) -> None:
+    if 0 < device.npu_count < shard_count:
+        raise FailedPrecondition(f"{shard_count} shards need an NPU each, but {device.why}")
 
 
 def _cluster_npu_count() -> int:

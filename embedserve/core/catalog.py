@@ -14,7 +14,7 @@ from embedserve.core.errors import (
     StaleTable,
     Unavailable,
 )
-from embedserve.core.limits import MAX_PROJECTIONS, MAX_TABLES
+from embedserve.core.limits import MAX_PROJECTIONS
 
 FIXED_SETTINGS = ("dim", "dtype", "key_limit", "initializer")
 CHANGEABLE_SETTINGS = ("optimizer", "ttl_s", "max_rows", "min_count")
@@ -122,8 +122,6 @@ class Catalog:
         version = self.version + 1
         tables = {table.id: table for table in self.tables if table.id not in dropped}
         tables |= {table.id: replace(table, version=version) for table in changed}
-        if len(tables) > MAX_TABLES:
-            raise ResourceExhausted(f"the server has {MAX_TABLES} tables, the limit")
         return Catalog(version, tuple(tables.values()), max([self.last_id, *tables]))
 
 

@@ -14,6 +14,9 @@ class Error(Exception):
     reason = "UNKNOWN"
     # Of a push: whether some shards may have applied it all the same.
     maybe_applied = False
+    # The server's setting that was reached, if any, and when a retry may work, if ever.
+    limit = ""
+    retry_after_s: float | None = None
 
     @property
     def status(self) -> "grpc.StatusCode":
@@ -76,6 +79,30 @@ class ResourceExhausted(Error):
 
     status_name = reason = "RESOURCE_EXHAUSTED"
 
+    def __init__(
+        self, message: str, *, limit: str = "", retry_after_s: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.limit, self.retry_after_s = limit, retry_after_s
+
+
+class Overloaded(ResourceExhausted):
+    """The server has too much under way. Clients wait and resend, within their deadline."""
+
+    reason = "OVERLOADED"
+
+
+class Unauthenticated(Error):
+    """The server needs a token, and was given none that it knows."""
+
+    status_name = reason = "UNAUTHENTICATED"
+
+
+class PermissionDenied(Error):
+    """The token's role is too weak for the call."""
+
+    status_name = reason = "PERMISSION_DENIED"
+
 
 class Unavailable(Error):
     """The server, or a shard, cannot be reached or is not ready."""
@@ -114,7 +141,7 @@ class Incomplete(Error):
     def __init__(self, cause: Error, retry: Callable[[], Any]) -> None:
         super().__init__(f"the push may be applied in part; retry() finishes it: {cause}")
         self.status_name = cause.status_name
-        self.cause = cause
+        self.cause, self.limit, self.retry_after_s = cause, cause.limit, cause.retry_after_s
         self.retry = retry
 
     def __reduce__(self) -> tuple[type[Error], tuple[object, ...]]:

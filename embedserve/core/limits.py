@@ -1,4 +1,6 @@
-"""The bound on every size and queue. docs/guarantees.md lists them for users."""
+"""The bound on every size and queue. docs/operations.md lists them for users."""
+
+from dataclasses import dataclass
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -35,3 +37,16 @@ MAX_GROUPS = 256
 MAX_WORLD_SIZE = 4_096
 MAX_STEPS_AHEAD = 64
 MAX_WAITING_BYTES = 1_024 * MIB
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Those that an operator can set. Each holds for the gateway, and for each shard."""
+
+    max_message_bytes: int = MAX_MESSAGE_BYTES
+    max_reply_bytes: int = MAX_REPLY_BYTES
+    max_bytes_in_flight: int = 1_024 * MIB
+    max_streams: int = 8_192
+    max_tables: int = MAX_TABLES
+    max_writers: int = MAX_REMEMBERED_WRITERS
+    max_shard_memory_bytes: int | None = None

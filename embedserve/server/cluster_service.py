@@ -5,7 +5,7 @@ from dataclasses import asdict
 from embedserve.core.errors import Unavailable
 from embedserve.core.version import __version__
 from embedserve.server.coordinator import Coordinator
-from embedserve.server.rpc import Handler
+from embedserve.server.methods import Handler
 from embedserve.v1 import cluster_pb2 as pb
 
 

@@ -3,14 +3,24 @@
 import os
 import tomllib
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    SecretStr,
+    TypeAdapter,
+    ValidationError,
+)
 
 from embedserve.core.errors import InvalidArgument
-from embedserve.core.limits import MAX_SHARDS
+from embedserve.core.limits import MAX_SHARDS, MIB, Limits
 from embedserve.wire.transport import DEFAULT_ADDRESS, Address
 
 _PREFIX = "EMBEDSERVE_"
@@ -22,16 +32,24 @@ def _no_flag(value: object) -> object:
     return value
 
 
-def _folder(value: object) -> object:
+def _location(value: object) -> object:
     if value == "":  # it would pass for the working directory
-        raise ValueError("expected a folder; got nothing")
+        raise ValueError("expected a path; got nothing")
     # No shell has expanded a "~" that comes from a file.
     return os.path.expanduser(value) if isinstance(value, str | Path) else value  # noqa: PTH111
 
 
+def _size(value: object) -> int:
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(_no_flag(value)))
+    except ValidationError:
+        raise ValueError(f"expected a size, such as 512MiB; got {value!r}") from None
+
+
 HostPort = Annotated[Address, BeforeValidator(Address.parse)]
 Integer = Annotated[int, BeforeValidator(_no_flag)]
-Folder = Annotated[Path, BeforeValidator(_folder)]
+Size = Annotated[int, BeforeValidator(_size)]
+Location = Annotated[Path, BeforeValidator(_location)]
 
 
 class Config(BaseModel):
@@ -44,9 +62,30 @@ class Config(BaseModel):
     device: Literal["auto", "cpu", "npu"] = "auto"
     deterministic: bool = False
     ray_address: Annotated[str, Field(min_length=1)] | None = None
-    data_dir: Folder = Path("embedserve-data")
+    data_dir: Location = Path("embedserve-data")
     in_memory: bool = False
     fsync: Literal["interval", "always"] = "interval"
+    log_format: Literal["text", "json"] = "text"
+
+    tls_cert: Location | None = None
+    tls_key: Location | None = None
+    tls_client_ca: Location | None = None
+    tokens_file: Location | None = None
+    tokens: SecretStr | None = None
+    insecure: bool = False
+
+    # The least sizes leave room for what the Python client sends, and asks for, in one message.
+    max_message_bytes: Annotated[Size, Field(ge=8 * MIB, le=2_000 * MIB)] = Limits.max_message_bytes
+    max_reply_bytes: Annotated[Size, Field(ge=32 * MIB, le=2_000 * MIB)] = Limits.max_reply_bytes
+    max_bytes_in_flight: Annotated[Size, Field(ge=8 * MIB)] = Limits.max_bytes_in_flight
+    max_streams: Annotated[Integer, Field(ge=8, le=10**6)] = Limits.max_streams
+    max_tables: Annotated[Integer, Field(ge=1)] = Limits.max_tables
+    max_writers: Annotated[Integer, Field(ge=1)] = Limits.max_writers
+    max_shard_memory_bytes: Annotated[Size, Field(ge=MIB)] | None = None
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(**{field.name: getattr(self, field.name) for field in fields(Limits)})
 
 
 def load_config(
@@ -108,6 +147,8 @@ def _explain(key: str, problem: Mapping[str, Any]) -> str:
     if problem["type"] == "extra_forbidden":
         close = get_close_matches(key.lower(), Config.model_fields, n=1)
         return "there is no such setting" + (f"; did you mean {close[0]}?" if close else "")
+    if key == "tokens":  # never repeated
+        return 'expected one string, "ROLE:TOKEN,ROLE:TOKEN"'
     if problem["type"] == "value_error":
         return str(problem["ctx"]["error"])
     return f"{problem['msg'][0].lower()}{problem['msg'][1:]}; got {problem['input']!r}"

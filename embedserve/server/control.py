@@ -1,6 +1,6 @@
 """What the gateway asks of a shard apart from rows. In a cluster, these calls travel by Ray."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -8,7 +8,9 @@ from prometheus_client import Metric
 
 from embedserve.core.catalog import Catalog, Matrices
 from embedserve.core.definition import TableDefinition
+from embedserve.core.limits import Limits
 from embedserve.core.reports import GroupStatus, ShardAddress, ShardStatus
+from embedserve.server.access import Access
 from embedserve.wire.transport import Address
 
 
@@ -22,6 +24,10 @@ class ShardSettings:
     data_dir: Path | None = None
     run: str = ""
     fsync: Literal["interval", "always"] = "interval"
+    access: Access = field(default_factory=Access)
+    limits: Limits = field(default_factory=Limits)
+    # How many shards are known to share its machine, itself included.
+    neighbours: int = 1
 
 
 class ShardControl(Protocol):

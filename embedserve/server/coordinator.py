@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from embedserve.client.patience import Patience
 from embedserve.core.catalog import Catalog, Matrices, TableRef
 from embedserve.core.definition import TableDefinition
-from embedserve.core.errors import DataLoss, Error, Unavailable
+from embedserve.core.errors import DataLoss, Error, ResourceExhausted, Unavailable
+from embedserve.core.limits import MAX_TABLES
 from embedserve.server.seats import Seat, Seats
 
 T = TypeVar("T")
@@ -36,9 +37,9 @@ Propose: TypeAlias = Callable[[Catalog], Awaitable[Proposal]]
 
 
 class Coordinator:
-    def __init__(self, seats: Seats, *, in_memory: bool) -> None:
+    def __init__(self, seats: Seats, *, in_memory: bool, max_tables: int = MAX_TABLES) -> None:
         self.seats = seats
-        self._in_memory = in_memory
+        self._in_memory, self._max_tables = in_memory, max_tables
         self._catalog: Catalog | None = None
         self._matrices: Matrices = {}
         self._in_doubt = False  # whether shard 0 may have stored a change that it did not confirm
@@ -110,6 +111,12 @@ class Coordinator:
         catalog, matrices, snapshot = await propose(self.catalog)
         if catalog is self.catalog:
             return catalog
+        if len(catalog.tables) > max(self._max_tables, len(self.catalog.tables)):
+            raise ResourceExhausted(
+                f"the server is at its max_tables of {self._max_tables}; drop a table first",
+                limit="max_tables",
+                retry_after_s=_PATIENCE_S,
+            )
         matrices, owner = matrices or {}, self.seats[0]
         await self.seats.each(lambda shard: shard.prepare(catalog, matrices, snapshot))
         async with owner.lock:

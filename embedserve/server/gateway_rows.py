@@ -7,15 +7,18 @@ from dataclasses import replace
 from embedserve.client.patience import Patience
 from embedserve.client.push_router import send_push
 from embedserve.client.read_router import read_rows
-from embedserve.client.route import RETRYABLE
 from embedserve.client.runtime import Runtime
 from embedserve.core.catalog import TableRef
 from embedserve.core.definition import TableDefinition
-from embedserve.core.errors import Error, FailedPrecondition
+from embedserve.core.errors import Error, FailedPrecondition, StaleTable, Unavailable
+from embedserve.core.limits import MAX_WAITING_BYTES
 from embedserve.core.reads import Read
+from embedserve.server import admission
+from embedserve.server.admission import Budget
 from embedserve.server.coordinator import Coordinator
+from embedserve.server.methods import Door
 from embedserve.server.row_service import acknowledgement
-from embedserve.server.streams import Answer, Later
+from embedserve.server.streams import OVERHEAD_BYTES, Answer, Later
 from embedserve.v1 import rows_pb2
 from embedserve.wire.lookups import decode_lookup, encode_replies
 from embedserve.wire.pushes import decode_push
@@ -29,23 +32,34 @@ _PAGE_TIMEOUT_S = 60.0
 class GatewayRows:
     """Keeps no state of a push: its ticket goes through, and its sender retries."""
 
-    def __init__(self, coordinator: Coordinator, runtime: Runtime) -> None:
+    def __init__(self, coordinator: Coordinator, runtime: Runtime, door: Door) -> None:
         self._coordinator, self._seats, self._runtime = coordinator, coordinator.seats, runtime
+        self._limits, self._memory = door.limits, door.memory
+        # Groups' batches, which the shards' waiting rooms bound once they get there.
+        waiting_bytes = 2 * MAX_WAITING_BYTES * len(list(self._seats))
+        self._waiting = Budget("max_bytes_in_flight", waiting_bytes)
 
     async def push(self, request: rows_pb2.PushRequest, payload: memoryview) -> Answer:
-        push = decode_push(request, payload, self._as_named)
+        push = decode_push(request, payload, self._as_named, self._limits.max_message_bytes)
+        route, size_bytes = self._seats.route, push.size_bytes
+        waiting_bytes = size_bytes + OVERHEAD_BYTES if push.ticket and push.ticket.membership else 0
+        if waiting_bytes:
+            self._waiting.take(waiting_bytes)
         answered: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
-        send_push(self._seats.route, push, lambda error: _resolve(answered, error))
-        waits_for_group = push.ticket and push.ticket.membership
-        return Later(
-            _acknowledge(answered, acknowledgement(request)),
-            None if waits_for_group else push.size_bytes,
-        )
+
+        def done(error: Error | None) -> None:
+            self._waiting.release(waiting_bytes)
+            if not answered.done():
+                answered.set_result(error)
+
+        send_push(route, push, done, admission.deadline.get())
+        reply = _acknowledge(answered, acknowledgement(request))
+        return Later(reply, None if waiting_bytes else size_bytes)
 
     async def look_up(
         self, request: rows_pb2.LookupRequest, payload: memoryview, *, streamed: bool
     ) -> Answer:
-        reads = decode_lookup(request, payload, self._coordinator.resolve)
+        reads = self._decode_reads(request, payload)
         size_bytes = sum(read.touched_bytes for read in reads)
         return Later(self._read(request, payload, reads, streamed), size_bytes)
 
@@ -64,26 +78,26 @@ class GatewayRows:
         streamed: bool,
     ) -> Sequence[bytes]:
         # Every shard is asked for one version, so no result mixes two matrices, or two restores.
-        patience = Patience(_SETTLING_S)
+        patience, deadline = Patience(_SETTLING_S), admission.deadline.get()
         while True:
             try:
-                results = await read_rows(self._runtime, self._seats.route, reads, None)
-                return list(encode_replies(request, reads, results, streamed=streamed))
-            except RETRYABLE:
+                with self._memory.holding(sum(read.touched_bytes for read in reads)):
+                    results = await read_rows(self._runtime, self._seats.route, reads, deadline)
+                    return list(encode_replies(request, reads, results, streamed=streamed))
+            except (StaleTable, Unavailable):
                 if not self._seats.all_up or (pause_s := patience.next_pause_s()) is None:
                     raise
             await asyncio.sleep(pause_s)
-            reads = decode_lookup(request, payload, self._coordinator.resolve)
+            reads = self._decode_reads(request, payload)
+
+    def _decode_reads(self, request: rows_pb2.LookupRequest, payload: memoryview) -> list[Read]:
+        resolve = self._coordinator.resolve
+        return decode_lookup(request, payload, resolve, self._limits.max_reply_bytes)
 
     def _as_named(self, ref: TableRef) -> TableDefinition:
         """A push that names no version must not be refused by some shards for having one."""
         table = self._coordinator.resolve(ref)
         return table if ref.version else replace(table, version=0)
-
-
-def _resolve(answered: asyncio.Future[Error | None], error: Error | None) -> None:
-    if not answered.done():
-        answered.set_result(error)
 
 
 async def _acknowledge(

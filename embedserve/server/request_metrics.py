@@ -1,11 +1,14 @@
 """Requests by method and status. The gateway and each shard count their own."""
 
+from collections.abc import Callable
+from dataclasses import fields
 from functools import cache
 from time import perf_counter
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
 from embedserve.core.errors import Error
+from embedserve.core.limits import Limits
 
 SECONDS_BUCKETS = [float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 2.5, 5)]
 
@@ -35,10 +38,28 @@ class RequestMetrics:
             ["shard"],
             registry=registry,
         )
+        refusals = Counter(
+            "embedserve_limit_refusals",
+            "Requests refused because a setting was reached.",
+            ["shard", "limit"],
+            registry=registry,
+        )
+        self._refusals = {f.name: refusals.labels(shard, f.name) for f in fields(Limits)}
+        self._streams, self._bytes = (
+            Gauge(f"embedserve_{name}", text, ["shard"], registry=registry).labels(shard)
+            for name, text in (
+                ("open_streams", "Streams and unary calls that are open."),
+                ("in_flight_bytes", "Requests and replies that are held in memory."),
+            )
+        )
         self._depth = 0
         depth.labels(shard).set_function(lambda: self._depth)
         self._requests = cache(lambda method, status: requests.labels(shard, method, status))
         self._seconds = cache(lambda method: seconds.labels(shard, method))
+
+    def watch(self, open_streams: Callable[[], int], bytes_in_flight: Callable[[], int]) -> None:
+        self._streams.set_function(open_streams)
+        self._bytes.set_function(bytes_in_flight)
 
     def arrived(self) -> float:
         self._depth += 1
@@ -49,3 +70,5 @@ class RequestMetrics:
         status = "OK" if failure is None else "CANCELLED"
         self._requests(method, failure.status_name if isinstance(failure, Error) else status).inc()
         self._seconds(method).observe(perf_counter() - arrival)
+        if isinstance(failure, Error) and failure.limit in self._refusals:
+            self._refusals[failure.limit].inc()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
 
-from embedserve.server.rpc import Handler
+from embedserve.server.methods import Handler
 from embedserve.server.streams import Answer, Later
 from embedserve.v1 import rows_pb2
 from embedserve.wire.payload import parse

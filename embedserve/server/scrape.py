@@ -1,9 +1,11 @@
-"""`/metrics` for the whole cluster, on one port."""
+"""`/metrics` for the whole cluster, on one port, with `/live` and `/ready` for probes."""
 
 import asyncio
 from collections.abc import Iterable
+from functools import partial
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from prometheus_client import CollectorRegistry, Metric, start_http_server
+from prometheus_client import CollectorRegistry, Metric, make_wsgi_app, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -25,6 +27,8 @@ class MetricsEndpoint(Collector):
         except OSError as error:
             raise FailedPrecondition(f"cannot listen on {address}: {error.strerror}") from None
         self.address = Address(address.host, self._server.server_port)
+        self.is_ready = False
+        self._server.set_app(partial(self._route, make_wsgi_app(registry)))
 
     def collect(self) -> Iterable[Metric]:
         return asyncio.run_coroutine_threadsafe(self._gather(), self._loop).result()
@@ -32,6 +36,18 @@ class MetricsEndpoint(Collector):
     async def close(self) -> None:
         await asyncio.to_thread(self._server.shutdown)
         self._server.server_close()
+
+    def _route(
+        self, metrics: WSGIApplication, request: WSGIEnvironment, respond: StartResponse
+    ) -> Iterable[bytes]:
+        """Kubernetes's own gRPC probe cannot speak TLS."""
+        path = request["PATH_INFO"]
+        if path not in ("/live", "/ready"):
+            return metrics(request, respond)
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop).result()  # the loop turns
+        status = "200 OK" if self.is_ready or path == "/live" else "503 Service Unavailable"
+        respond(status, [("Content-Type", "text/plain")])
+        return [f"{status}\n".encode()]
 
     async def _gather(self) -> Iterable[Metric]:
         answers = await self._coordinator.seats.those_answering(lambda shard: shard.metrics())

@@ -14,6 +14,7 @@ from embedserve.core.errors import Error, FailedPrecondition, Unavailable
 from embedserve.core.reports import GroupStatus, ShardAddress, ShardStatus
 from embedserve.server.control import ShardSettings
 from embedserve.server.evictor import Evictor
+from embedserve.server.methods import Door
 from embedserve.server.request_metrics import RequestMetrics
 from embedserve.server.row_service import row_handlers
 from embedserve.server.rpc import RpcServer
@@ -21,16 +22,19 @@ from embedserve.server.shard_metrics import ShardMeter
 from embedserve.server.shard_rows import ShardRows
 from embedserve.server.turns import Turns
 from embedserve.storage import ShardStorage
-from embedserve.table.changes import Change, Install
+from embedserve.table.changes import Change, Commit, Install
 from embedserve.table.cut import Cut
 from embedserve.table.device import Device
 from embedserve.table.digest import digest_rows
 from embedserve.table.groups import GroupKey
+from embedserve.table.memory_limit import MemoryLimit, machine_memory_bytes
 from embedserve.table.sequencer import Sequencer
 from embedserve.table.store import Store
 from embedserve.table.warm_up import warm_up
 from embedserve.wire.transport import Address
 
+# Of the memory. The rest is for requests, and for the rows that snapshots and scans hold back.
+_TABLES_SHARE = 0.75
 _SWEEP_PERIOD_S = 0.1
 _CHECKPOINT_POLL_S = 0.2
 _CHECKPOINT_RETRY_S = 2.0
@@ -43,6 +47,8 @@ class Shard:
     def __init__(self, settings: ShardSettings, store: Store, storage: ShardStorage | None) -> None:
         self._settings, self._store, self._storage = settings, store, storage
         self._turns = Turns()
+        self._memory = MemoryLimit(store, _memory_limit_bytes(settings, store.device))
+        store.ledger.capacity = settings.limits.max_writers
         self._evictor = Evictor(settings, store, self._turns, self._commit)
         self._sequencer = Sequencer(store, self._evictor.commit)
         self._registry = CollectorRegistry()
@@ -52,7 +58,8 @@ class Shard:
         self._rows = rows = ShardRows(settings, store, self._sequencer, self._turns, durable)
         self._instance = secrets.token_hex(8)
         metrics = RequestMetrics(self._registry, str(settings.id))
-        self._server = RpcServer(row_handlers(rows), metrics, self._instance)
+        door = Door(settings.access.tokens, settings.limits, metrics, self._instance)
+        self._server = RpcServer(row_handlers(rows), settings.access, door)
         self._sweeping = asyncio.create_task(self._keep_sweeping())
         self._bound, self._node = settings.listen, ""
         self._checkpoints = (
@@ -93,6 +100,7 @@ class Shard:
     async def prepare(self, catalog: Catalog, matrices: Matrices, snapshot: str | None) -> None:
         if catalog.version <= self._store.catalog.version:
             raise Unavailable("the catalog has changed meanwhile")
+        await self._turns.take(partial(self._memory.check_projections, matrices))
         if snapshot:
             restore = self._durably().prepare_restore
             await asyncio.to_thread(restore, snapshot, catalog, self._turns.from_thread)
@@ -148,6 +156,8 @@ class Shard:
             await self._turns.take(self._storage.close, heavy=True)
 
     def _commit(self, change: Change) -> None:
+        if isinstance(change, Commit):
+            self._memory.check_push(change.updates)
         if self._storage:
             self._storage.commit(change)
         else:
@@ -215,6 +225,7 @@ class Shard:
         families = [
             *self._registry.collect(),
             *self._meter.table_families(),
+            gauge("memory_limit_bytes", "What the tables may take.", self._memory.limit_bytes),
             gauge("waiting_bytes", "Batches that wait for their group's step.", waiting_bytes),
         ]
         if storage := self._storage:
@@ -222,6 +233,16 @@ class Shard:
             families += [
                 gauge("log_size_bytes", "The log that a restart would replay.", storage.log_bytes),
                 gauge("snapshot_timestamp_seconds", "The last snapshot's time, or 0.", snapshot_s),
-                gauge("storage_failed", "1 while writes are refused.", bool(storage.failure)),
+                gauge(
+                    "storage_failed", "1 while the log or a snapshot fails.", bool(storage.failure)
+                ),
             ]
         return families
+
+
+def _memory_limit_bytes(settings: ShardSettings, device: Device) -> int:
+    """A device that is not the host refuses by itself when it is full."""
+    share_bytes = int(_TABLES_SHARE * machine_memory_bytes() / settings.neighbours)
+    return settings.limits.max_shard_memory_bytes or (
+        share_bytes if device.name == "cpu" else 2**62
+    )

@@ -11,6 +11,7 @@ from embedserve.core.limits import MIB
 from embedserve.core.reads import Read
 from embedserve.core.tickets import Push
 from embedserve.core.updates import Update
+from embedserve.server import admission
 from embedserve.server.control import ShardSettings
 from embedserve.server.row_service import acknowledgement
 from embedserve.server.scans import Scans
@@ -44,10 +45,11 @@ class ShardRows:
         self.scans = Scans(settings, store)
 
     async def push(self, request: rows_pb2.PushRequest, payload: memoryview) -> Answer:
-        catalog = self._store.catalog
+        catalog, deadline = self._store.catalog, admission.deadline.get()
         push = self._decode_push(request, payload)
 
         def submit() -> Future[None] | None:
+            admission.check_in_time(deadline)
             unchanged = self._store.catalog is catalog
             return self._sequencer.submit(
                 push if unchanged else self._decode_push(request, payload)
@@ -61,10 +63,11 @@ class ShardRows:
     async def look_up(
         self, request: rows_pb2.LookupRequest, payload: memoryview, *, streamed: bool
     ) -> Answer:
-        catalog = self._store.catalog
+        catalog, deadline = self._store.catalog, admission.deadline.get()
         decoded = self._decode_reads(request, payload)
 
         def answer() -> Answer:
+            admission.check_in_time(deadline)
             unchanged = self._store.catalog is catalog
             reads = decoded if unchanged else self._decode_reads(request, payload)
             results = [self._store.table(read.table).read(read) for read in reads]
@@ -90,12 +93,14 @@ class ShardRows:
         return reply
 
     def _decode_push(self, request: rows_pb2.PushRequest, payload: memoryview) -> Push:
-        push = decode_push(request, payload, self._resolve)
+        push = decode_push(request, payload, self._resolve, self._settings.limits.max_message_bytes)
         self._check_owned(push.updates)
         return push
 
     def _decode_reads(self, request: rows_pb2.LookupRequest, payload: memoryview) -> list[Read]:
-        reads = decode_lookup(request, payload, self._resolve)
+        reads = decode_lookup(
+            request, payload, self._resolve, self._settings.limits.max_reply_bytes
+        )
         self._check_owned(reads)
         return reads
 

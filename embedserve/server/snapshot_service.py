@@ -9,7 +9,7 @@ from embedserve.core.errors import FailedPrecondition, NotFound
 from embedserve.core.reports import Snapshot
 from embedserve.core.scalars import as_name
 from embedserve.server.coordinator import Coordinator, Proposal
-from embedserve.server.rpc import Handler
+from embedserve.server.methods import Handler
 from embedserve.storage import DataDirectory
 from embedserve.v1 import snapshots_pb2 as pb
 

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 import grpc
 
 from embedserve.core.limits import KIB, STREAM_BACKLOG_BYTES
+from embedserve.server.admission import Budget
 
 # Counted for every message, so that tiny ones are bounded too.
-_OVERHEAD_BYTES = 4 * KIB
+OVERHEAD_BYTES = 4 * KIB
+_WRITE_TIMEOUT_S = 60.0
 
 
 class Later(NamedTuple):
@@ -27,15 +29,22 @@ Answer: TypeAlias = Sequence[bytes] | Later
 
 
 class Stream:
-    """A client that does not read its answers is no longer read from, and holds up no one else."""
+    """A client that does not read its answers is no longer read from, and in the end is cut off.
 
-    def __init__(self, context: Any, begin: Callable[[bytes], Awaitable[Answer]]) -> None:
-        self._context, self._begin = context, begin
+    So it holds up no one else. Unsent replies count against the server's `memory`.
+    """
+
+    def __init__(
+        self, context: Any, begin: Callable[[bytes], Awaitable[Answer]], memory: Budget
+    ) -> None:
+        self._context, self._begin, self._memory = context, begin, memory
+        self._unsent_bytes = 0
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._backlog_bytes = 0
         self._shrunk = asyncio.Event()
         self._pending: set[asyncio.Task[None]] = set()
-        self.was_drained = self._is_idle = False
+        self._is_idle = False
+        self.cut_short = ""  # why, if the server ended the stream
         self._reading = asyncio.create_task(self._read_all())
 
     async def serve(self) -> None:
@@ -43,25 +52,31 @@ class Stream:
         try:
             await asyncio.wait([reading, writing], return_when=asyncio.FIRST_COMPLETED)
             while not writing.done() and (
-                self._backlog_bytes or (self._pending and not self.was_drained)
+                self._backlog_bytes or (self._pending and not self.cut_short)
             ):
                 self._shrunk.clear()
                 await self._shrunk.wait()
             if reading.done() and not reading.cancelled():
                 reading.result()
         finally:
-            for task in (reading, writing, *self._pending):
-                task.cancel()
+            reading.cancel()
+            writing.cancel()
+            try:
+                await asyncio.sleep(0)  # a task cancelled before it starts would not clean up
+            finally:
+                for task in self._pending:
+                    task.cancel()
+                self._count_unsent(-self._unsent_bytes)
 
     def drain(self) -> None:
         """Take no more requests, and end once those taken are answered."""
-        self.was_drained = True
+        self.cut_short = "the server is stopping"
         self._shrunk.set()
         if self._is_idle:
             self._reading.cancel()
 
     async def _read_all(self) -> None:
-        while not self.was_drained:
+        while not self.cut_short:
             self._is_idle = True
             request = await self._context.read()
             self._is_idle = False
@@ -87,19 +102,28 @@ class Stream:
 
     def _post(self, replies: Sequence[bytes]) -> None:
         for reply in replies:
-            self._backlog_bytes += len(reply) + _OVERHEAD_BYTES
+            self._backlog_bytes += len(reply) + OVERHEAD_BYTES
+            self._count_unsent(len(reply))
             self._outbox.put_nowait(reply)
 
     async def _write_all(self) -> None:
         try:
             while True:
                 reply = await self._outbox.get()
-                await self._context.write(reply)
-                self._release(len(reply) + _OVERHEAD_BYTES)
+                async with asyncio.timeout(_WRITE_TIMEOUT_S):
+                    await self._context.write(reply)
+                self._count_unsent(-len(reply))
+                self._release(len(reply) + OVERHEAD_BYTES)
+        except TimeoutError:
+            self.cut_short = f"the client has read no reply for {_WRITE_TIMEOUT_S:g} s"
         except grpc.aio.BaseError:
             pass  # the client has gone
         finally:
             self._shrunk.set()
+
+    def _count_unsent(self, size_bytes: int) -> None:
+        self._unsent_bytes += size_bytes
+        self._memory.used += size_bytes
 
     def _release(self, size_bytes: int) -> None:
         self._backlog_bytes -= size_bytes
@@ -107,4 +131,4 @@ class Stream:
 
 
 def _weight(later: Later) -> int:
-    return 0 if later.size_bytes is None else later.size_bytes + _OVERHEAD_BYTES
+    return 0 if later.size_bytes is None else later.size_bytes + OVERHEAD_BYTES

@@ -10,7 +10,7 @@ from embedserve.core.reports import GroupStatus
 from embedserve.core.scalars import as_name
 from embedserve.core.updates import as_matrix
 from embedserve.server.coordinator import Coordinator, Proposal, Propose
-from embedserve.server.rpc import Handler
+from embedserve.server.methods import Handler
 from embedserve.v1 import common_pb2
 from embedserve.v1 import tables_pb2 as pb
 from embedserve.wire.definitions import decode_new_table, decode_ref, encode_table

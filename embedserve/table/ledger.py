@@ -3,9 +3,11 @@
 from collections import OrderedDict
 from typing import NamedTuple
 
-from embedserve.core.errors import OutcomeUnknown, OutOfOrder
+from embedserve.core.errors import OutcomeUnknown, OutOfOrder, Overloaded
 from embedserve.core.limits import MAX_REMEMBERED_WRITERS
 from embedserve.core.tickets import Ticket
+
+_KEPT_MS = 60_000
 
 
 class Position(NamedTuple):
@@ -31,7 +33,7 @@ class Ledger:
     def __init__(self, capacity: int = MAX_REMEMBERED_WRITERS) -> None:
         self.positions: OrderedDict[bytes, Position] = OrderedDict()
         self.forgotten_ms = 0
-        self._capacity = capacity
+        self.capacity = capacity
 
     def has_applied(self, ticket: Ticket) -> bool:
         last = self.positions.get(ticket.writer)
@@ -50,12 +52,23 @@ class Ledger:
                 "state has aged out, or the data was repartitioned"
             )
 
+    def check_room(self, ticket: Ticket, now_ms: int) -> None:
+        """Refuse a new writer that would push out one who may be about to retry."""
+        if len(self.positions) >= self.capacity and ticket.writer not in self.positions:
+            idle_ms = now_ms - next(iter(self.positions.values())).sent_ms
+            if abs(idle_ms) < _KEPT_MS:  # a clock that is far ahead keeps no place
+                raise Overloaded(
+                    f"a shard is at its max_writers of {self.capacity}, all of them recent",
+                    limit="max_writers",
+                    retry_after_s=1.0,
+                )
+
     def record(self, ticket: Ticket) -> None:
         last = self.positions.pop(ticket.writer, None)
         sent_ms = max(ticket.first_sent_ms, last.sent_ms if last else 0)
         self.positions[ticket.writer] = Position(
             ticket.sequence, ticket.part, ticket.last_part, sent_ms
         )
-        if len(self.positions) > self._capacity:
+        while len(self.positions) > self.capacity:
             _, oldest = self.positions.popitem(last=False)
             self.forgotten_ms = max(self.forgotten_ms, oldest.sent_ms)

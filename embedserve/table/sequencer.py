@@ -40,6 +40,7 @@ class Sequencer:
             pass
         elif ticket.membership is None:
             self._store.ledger.check_turn(ticket)
+            self._store.ledger.check_room(ticket, _now_ms())
             self._commit(Commit(_now_ms(), push.updates, [ticket]))
         else:
             return self._submit_for_member(push, ticket, ticket.membership)

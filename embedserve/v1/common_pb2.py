@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65mbedserve/v1/common.proto\x12\rembedserve.v1\"P\n\x06Packed\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12&\n\x05\x64type\x18\x03 \x01(\x0e\x32\x17.embedserve.v1.DataType\"5\n\x08TableRef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\x04\x12\x0f\n\x07version\x18\x03 \x01(\x04\"M\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x15\n\rmaybe_applied\x18\x04 \x01(\x08*\x80\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x02\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x03\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x04\x42=\n\x10io.embedserve.v1B\x0b\x43ommonProtoP\x01Z\x1a\x65mbedserve/v1;embedservev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65mbedserve/v1/common.proto\x12\rembedserve.v1\"P\n\x06Packed\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12&\n\x05\x64type\x18\x03 \x01(\x0e\x32\x17.embedserve.v1.DataType\"5\n\x08TableRef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\x04\x12\x0f\n\x07version\x18\x03 \x01(\x04\"t\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x15\n\rmaybe_applied\x18\x04 \x01(\x08\x12\r\n\x05limit\x18\x05 \x01(\t\x12\x16\n\x0eretry_after_ms\x18\x06 \x01(\r*\x80\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x02\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x03\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x04\x42=\n\x10io.embedserve.v1B\x0b\x43ommonProtoP\x01Z\x1a\x65mbedserve/v1;embedservev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,12 +32,12 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'embedserve.v1.common_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\020io.embedserve.v1B\013CommonProtoP\001Z\032embedserve/v1;embedservev1'
-  _globals['_DATATYPE']._serialized_start=262
-  _globals['_DATATYPE']._serialized_end=390
+  _globals['_DATATYPE']._serialized_start=301
+  _globals['_DATATYPE']._serialized_end=429
   _globals['_PACKED']._serialized_start=45
   _globals['_PACKED']._serialized_end=125
   _globals['_TABLEREF']._serialized_start=127
   _globals['_TABLEREF']._serialized_end=180
   _globals['_ERROR']._serialized_start=182
-  _globals['_ERROR']._serialized_end=259
+  _globals['_ERROR']._serialized_end=298
 # @@protoc_insertion_point(module_scope)

@@ -39,13 +39,17 @@ class TableRef(_message.Message):
     def __init__(self, name: _Optional[str] = ..., id: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
-    __slots__ = ("code", "reason", "message", "maybe_applied")
+    __slots__ = ("code", "reason", "message", "maybe_applied", "limit", "retry_after_ms")
     CODE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     MAYBE_APPLIED_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    RETRY_AFTER_MS_FIELD_NUMBER: _ClassVar[int]
     code: int
     reason: str
     message: str
     maybe_applied: bool
-    def __init__(self, code: _Optional[int] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ..., maybe_applied: bool = ...) -> None: ...
+    limit: str
+    retry_after_ms: int
+    def __init__(self, code: _Optional[int] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ..., maybe_applied: bool = ..., limit: _Optional[str] = ..., retry_after_ms: _Optional[int] = ...) -> None: ...

@@ -134,16 +134,18 @@ class Membership(_message.Message):
     def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., group: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., action: _Optional[_Union[Membership.Action, str]] = ..., step: _Optional[int] = ..., start_step: _Optional[int] = ...) -> None: ...
 
 class PushRequest(_message.Message):
-    __slots__ = ("payload", "id", "updates", "ticket")
+    __slots__ = ("payload", "id", "updates", "ticket", "timeout_ms")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     id: int
     updates: _containers.RepeatedCompositeFieldContainer[Update]
     ticket: Ticket
-    def __init__(self, payload: _Optional[bytes] = ..., id: _Optional[int] = ..., updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ..., ticket: _Optional[_Union[Ticket, _Mapping]] = ...) -> None: ...
+    timeout_ms: int
+    def __init__(self, payload: _Optional[bytes] = ..., id: _Optional[int] = ..., updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ..., ticket: _Optional[_Union[Ticket, _Mapping]] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
 
 class PushResponse(_message.Message):
     __slots__ = ("id", "error")
@@ -196,14 +198,16 @@ class Result(_message.Message):
     def __init__(self, read: _Optional[int] = ..., first_key: _Optional[int] = ..., dim: _Optional[int] = ..., rows: _Optional[_Iterable[float]] = ..., packed_rows: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., found: _Optional[_Iterable[bool]] = ..., packed_found: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., projection_version: _Optional[int] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ("payload", "id", "reads")
+    __slots__ = ("payload", "id", "reads", "timeout_ms")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     READS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     id: int
     reads: _containers.RepeatedCompositeFieldContainer[Read]
-    def __init__(self, payload: _Optional[bytes] = ..., id: _Optional[int] = ..., reads: _Optional[_Iterable[_Union[Read, _Mapping]]] = ...) -> None: ...
+    timeout_ms: int
+    def __init__(self, payload: _Optional[bytes] = ..., id: _Optional[int] = ..., reads: _Optional[_Iterable[_Union[Read, _Mapping]]] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
     __slots__ = ("payload", "id", "error", "results", "more")

@@ -30,6 +30,7 @@ class RowServiceStub(object):
     that it owns: see ClusterService.GetShardMap.
 
     A call is checked whole before any of it is applied: after INVALID_ARGUMENT no shard has changed.
+    A server with tokens needs the metadata `authorization: Bearer TOKEN` on every call of any service.
     On a stream, a response has the `id` of its request, a failure is an `error` in the response, and
     responses may come in any order. The pushes of one stream are applied in the order sent.
     """
@@ -77,6 +78,7 @@ class RowServiceServicer(object):
     that it owns: see ClusterService.GetShardMap.
 
     A call is checked whole before any of it is applied: after INVALID_ARGUMENT no shard has changed.
+    A server with tokens needs the metadata `authorization: Bearer TOKEN` on every call of any service.
     On a stream, a response has the `id` of its request, a failure is an `error` in the response, and
     responses may come in any order. The pushes of one stream are applied in the order sent.
     """
@@ -165,6 +167,7 @@ class RowService(object):
     that it owns: see ClusterService.GetShardMap.
 
     A call is checked whole before any of it is applied: after INVALID_ARGUMENT no shard has changed.
+    A server with tokens needs the metadata `authorization: Bearer TOKEN` on every call of any service.
     On a stream, a response has the `id` of its request, a failure is an `error` in the response, and
     responses may come in any order. The pushes of one stream are applied in the order sent.
     """

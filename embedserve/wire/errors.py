@@ -1,9 +1,9 @@
 """Errors on streams, and as the status of unary calls."""
 
+from datetime import timedelta
 from typing import Any
 
 import grpc
-from google.protobuf.any_pb2 import Any as Detail
 from google.rpc import error_details_pb2, status_pb2
 
 from embedserve.core import errors
@@ -29,6 +29,8 @@ def encode_error(error: Error) -> common_pb2.Error:
         reason=error.reason,
         message=str(error).encode(errors="replace")[:_MESSAGE_BYTES].decode(errors="ignore"),
         maybe_applied=error.maybe_applied,
+        limit=error.limit,
+        retry_after_ms=round(1000 * (error.retry_after_s or 0)),
     )
 
 
@@ -37,31 +39,41 @@ def decode_error(message: common_pb2.Error) -> Error:
     kind = _BY_REASON.get(message.reason) or _BY_REASON.get(status_name, Error)
     error = kind(message.message)
     error.status_name, error.maybe_applied = status_name, message.maybe_applied
+    error.limit, error.retry_after_s = message.limit, message.retry_after_ms / 1000 or None
     return error
 
 
 def as_status(error: Error) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes]]]:
     """The code, details and trailing metadata to abort a call with."""
-    encoded, detail = encode_error(error), Detail()
-    metadata = {"maybe_applied": "true"} if error.maybe_applied else {}
-    detail.Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=_DOMAIN, metadata=metadata))
-    status = status_pb2.Status(code=encoded.code, message=encoded.message, details=[detail])
+    encoded = encode_error(error)
+    status = status_pb2.Status(code=encoded.code, message=encoded.message)
+    info = error_details_pb2.ErrorInfo(reason=error.reason, domain=_DOMAIN)
+    info.metadata.update({"maybe_applied": "true"} if error.maybe_applied else {})
+    info.metadata.update({"limit": error.limit} if error.limit else {})
+    status.details.add().Pack(info)
+    if error.retry_after_s:
+        delay = timedelta(seconds=error.retry_after_s)
+        status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay=delay))
     return error.status, encoded.message, ((_DETAILS_KEY, status.SerializeToString()),)
 
 
 def from_rpc_error(failure: Any, target: str) -> Error:
     """The error behind a failed call of either gRPC flavour."""
     code, details = failure.code(), failure.details() or ""
-    info = error_details_pb2.ErrorInfo()
+    info, hint = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
     for key, value in failure.trailing_metadata() or ():
         if key == _DETAILS_KEY:
             for detail in status_pb2.Status.FromString(value).details:
-                detail.Unpack(info)
+                detail.Unpack(info) or detail.Unpack(hint)
     if info.domain == _DOMAIN:
-        maybe_applied = "maybe_applied" in info.metadata
         return decode_error(
             common_pb2.Error(
-                code=code.value[0], reason=info.reason, message=details, maybe_applied=maybe_applied
+                code=code.value[0],
+                reason=info.reason,
+                message=details,
+                maybe_applied="maybe_applied" in info.metadata,
+                limit=info.metadata.get("limit"),
+                retry_after_ms=hint.retry_delay.ToMilliseconds(),
             )
         )
     if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):

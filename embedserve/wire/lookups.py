@@ -28,8 +28,8 @@ _MISSING: dict[int, Missing] = {
 _BOOL = np.dtype(np.bool_)
 
 
-def encode_lookup(request_id: int, reads: Sequence[Read]) -> bytes:
-    request, packer = rows_pb2.LookupRequest(id=request_id), Packer()
+def encode_lookup(request_id: int, reads: Sequence[Read], timeout_ms: int = 0) -> bytes:
+    request, packer = rows_pb2.LookupRequest(id=request_id, timeout_ms=timeout_ms), Packer()
     for read in reads:
         message = request.reads.add(
             missing=_TO_WIRE[read.missing],
@@ -46,7 +46,10 @@ def encode_lookup(request_id: int, reads: Sequence[Read]) -> bytes:
 
 
 def decode_lookup(
-    request: rows_pb2.LookupRequest, payload: memoryview, resolve: Resolve
+    request: rows_pb2.LookupRequest,
+    payload: memoryview,
+    resolve: Resolve,
+    max_bytes: int = MAX_REPLY_BYTES,
 ) -> list[Read]:
     """The reads, checked whole, and with them the size of their reply."""
     check_batch_count(request.reads)
@@ -75,9 +78,11 @@ def decode_lookup(
             raise InvalidArgument(f"{table}: a mean needs bags")
         reads.append(read)
         reply_bytes += max(read.touched_bytes, read.row_count * _row_bytes(read, message))
-        if reply_bytes > MAX_REPLY_BYTES:
+        if reply_bytes > max_bytes:
             raise ResourceExhausted(
-                f"{table}: the rows asked for are over {MAX_REPLY_BYTES} bytes; ask for fewer keys"
+                f"{table}: the rows asked for are over the max_reply_bytes of {max_bytes}; "
+                "ask for fewer keys",
+                limit="max_reply_bytes",
             )
     return reads
 

@@ -29,8 +29,8 @@ _ACTIONS: dict[int, Action] = {
 }
 
 
-def encode_push(request_id: int, push: Push) -> bytes:
-    request, packer = rows_pb2.PushRequest(id=request_id), Packer()
+def encode_push(request_id: int, push: Push, timeout_ms: int = 0) -> bytes:
+    request, packer = rows_pb2.PushRequest(id=request_id, timeout_ms=timeout_ms), Packer()
     for update in push.updates:
         message = request.updates.add(operation=_TO_WIRE[update.operation])
         refer_to(update.table, message.table)
@@ -49,15 +49,23 @@ def encode_push(request_id: int, push: Push) -> bytes:
     return packer.serialize(request)
 
 
-def decode_push(request: rows_pb2.PushRequest, payload: memoryview, resolve: Resolve) -> Push:
+def decode_push(
+    request: rows_pb2.PushRequest,
+    payload: memoryview,
+    resolve: Resolve,
+    max_bytes: int = MAX_MESSAGE_BYTES,
+) -> Push:
     """The push, checked whole. Its arrays are views of the payload."""
     check_batch_count(request.updates)
     push, size_bytes = Push([]), 0
     for message in request.updates:
         push.updates.append(_decode_update(message, payload, resolve))
         size_bytes += push.updates[-1].size_bytes
-        if size_bytes > MAX_MESSAGE_BYTES:  # tensors may share bytes of the payload
-            raise ResourceExhausted(f"a push's tensors are over {MAX_MESSAGE_BYTES} bytes")
+        if size_bytes > max_bytes:  # tensors may share bytes of the payload
+            raise ResourceExhausted(
+                f"a push's tensors are over the max_message_bytes of {max_bytes}; split it",
+                limit="max_message_bytes",
+            )
     if request.HasField("ticket"):
         push.ticket = _decode_ticket(request.ticket, resolve)
         push.check()

@@ -4,7 +4,7 @@ import ipaddress
 from typing import NamedTuple
 
 from embedserve.core.errors import InvalidArgument
-from embedserve.core.limits import MAX_MESSAGE_BYTES, MIB
+from embedserve.core.limits import MIB
 from embedserve.v1 import cluster_pb2, rows_pb2, snapshots_pb2, tables_pb2
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -22,7 +22,6 @@ PATHS = {
 }
 
 _BOTH_ENDS: list[tuple[str, int]] = [
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES + MIB),
     ("grpc.max_send_message_length", -1),
     ("grpc.http2.max_frame_size", 16 * MIB - 1),
     # A peer whose machine has died sends no reset; pings find that out.
@@ -39,6 +38,7 @@ SERVER_OPTIONS = [
 ]
 CHANNEL_OPTIONS = [
     *_BOTH_ENDS,
+    ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),  # tickets make retries safe, and gRPC's would buffer every message
     ("grpc.use_local_subchannel_pool", 1),

@@ -50,7 +50,7 @@ def test_a_file_as_people_write_it(load):
         ("shards = 1.5", "got 1.5"),
         ("listen = 50051", "listen: an address must be HOST:PORT"),
         ('fsync = "never"', "'interval' or 'always'; got 'never'"),
-        ('data_dir = ""', "data_dir: expected a folder"),
+        ('data_dir = ""', "data_dir: expected a path"),
         ('data_dir = "a"\ndata-dir = "b"', "data-dir is also given as data_dir"),
         ('data_dir = "a"\nin_memory = true', "not both"),
         ("shards: 2", "line 1"),

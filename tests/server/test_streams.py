@@ -3,6 +3,7 @@ import asyncio
 import grpc
 
 from embedserve.core.limits import MIB, STREAM_BACKLOG_BYTES
+from embedserve.server.admission import Budget
 from embedserve.server.streams import Later, Stream
 
 
@@ -30,16 +31,19 @@ async def settle():
 
 def test_a_client_that_does_not_read_is_not_read_from():
     async def main():
+        memory = Budget("memory", MIB)
         peer = Peer([b""] * 100 + [grpc.aio.EOF])
 
         async def begin(_):
             return [bytes(MIB)]
 
-        serving = asyncio.create_task(Stream(peer, begin).serve())
+        serving = asyncio.create_task(Stream(peer, begin, memory).serve())
         await settle()
         assert 101 - peer.requests.qsize() <= STREAM_BACKLOG_BYTES // MIB + 1
+        assert memory.used >= STREAM_BACKLOG_BYTES
         peer.reading.set()
         await serving
+        assert memory.used == 0
         assert len(peer.replies) == 100
 
     asyncio.run(main())
@@ -47,13 +51,14 @@ def test_a_client_that_does_not_read_is_not_read_from():
 
 def test_draining_answers_what_was_taken_but_does_not_wait_for_a_group():
     async def main():
+        memory = Budget("memory", MIB)
         peer, slow = Peer([b"slow", b"held"]), asyncio.Future()
         peer.reading.set()
 
         async def begin(request):
             return Later(slow, 0) if request == b"slow" else Later(asyncio.Future(), None)
 
-        stream = Stream(peer, begin)
+        stream = Stream(peer, begin, memory)
         serving = asyncio.create_task(stream.serve())
         await settle()
         stream.drain()

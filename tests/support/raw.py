@@ -7,15 +7,26 @@ from embedserve.v1 import cluster_pb2, cluster_pb2_grpc, rows_pb2_grpc, tables_p
 
 
 class RawClient:
-    def __init__(self, address):
-        self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+    def __init__(self, address, tls=None):
+        options = [("grpc.enable_http_proxy", 0)]
+        if tls:
+            pems = [path and path.read_bytes() for path in (tls.ca, tls.key, tls.cert)]
+            options.append(("grpc.ssl_target_name_override", "localhost"))
+            self.channel = grpc.secure_channel(
+                address, grpc.ssl_channel_credentials(*pems), options
+            )
+        else:
+            self.channel = grpc.insecure_channel(address, options)
+        self.address, self._tls = address, tls
         self.rows = rows_pb2_grpc.RowServiceStub(self.channel)
         self.tables = tables_pb2_grpc.TableServiceStub(self.channel)
         self.cluster = cluster_pb2_grpc.ClusterServiceStub(self.channel)
 
-    def shard(self, shard):
-        address = self.cluster.GetShardMap(cluster_pb2.GetShardMapRequest()).shards[shard]
-        return RawClient(f"{address.host}:{address.port}")
+    def shard(self, shard, **options):
+        address = self.cluster.GetShardMap(cluster_pb2.GetShardMapRequest(), **options).shards[
+            shard
+        ]
+        return RawClient(f"{address.host}:{address.port}", self._tls)
 
     def __enter__(self):
         return self
