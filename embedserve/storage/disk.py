@@ -55,14 +55,12 @@ class File:
             return False
         return True
 
-    def is_in_place(self, content: bytes) -> bool:
+    def is_in_place(self, content: bytes, *, cached: bool) -> bool:
         """Whether its path still leads to this file, and the file starts with `content`."""
-        fd = os.open(self._name, os.O_RDONLY)  # only an open makes NFS ask its server
-        try:
-            same = os.path.samestat(os.fstat(fd), self._opened)
-            return same and os.read(fd, len(content)) == content
-        finally:
-            os.close(fd)
+        if not cached:
+            os.close(os.open(self._name, os.O_RDONLY))  # only an open makes NFS ask its server
+        same = os.path.samestat(os.stat(self._name), self._opened)  # noqa: PTH116
+        return same and os.pread(self._fd, len(content), 0) == content
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1

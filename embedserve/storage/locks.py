@@ -41,10 +41,13 @@ class Lock:
         self._file.write(0, [self._content], len(self._content))
         self._file.sync()
 
-    def check(self) -> None:
-        """If this passes after a write, any later owner will find that write."""
+    def check(self, *, cached: bool = False) -> None:
+        """If this passes after a write, any later owner will find that write.
+
+        `cached` spares a round trip to a file server, and then sees what the last full check saw.
+        """
         try:
-            held = self._file.is_in_place(self._content)
+            held = self._file.is_in_place(self._content, cached=cached)
         except OSError as error:
             raise Unavailable(f"the lock {self.path} is lost: {error.strerror}") from None
         if not held:

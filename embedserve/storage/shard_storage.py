@@ -131,7 +131,7 @@ class ShardStorage:
         entry = entry_of(change, store.catalog)
         self._journal.append(entry, replay_cost(change), must_sync=not isinstance(change, Commit))
         try:
-            self._folder.lock.check()
+            self._folder.lock.check(cached=True)  # every sync makes the full check
             store.apply(change)
         except BaseException as error:
             # The log is now ahead of memory. A retry here would be applied twice in replay.

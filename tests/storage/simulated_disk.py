@@ -95,7 +95,7 @@ class SimulatedFile:
         self._node.locked_by = self._node.locked_by or self
         return self._node.locked_by is self
 
-    def is_in_place(self, content):
+    def is_in_place(self, content, cached):
         return self._disk.node(self.path) is self._node and self._node.now.startswith(content)
 
     def close(self):
