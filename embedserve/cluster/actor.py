@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 # A shard can keep a core busy. It claims less, so that there is room for it when its node dies.
 _CPUS = 0.25
 _MAX_UNREAD_EVENTS = 1_000
+_HALT_POLL_S = 0.1
+_log = logging.getLogger(__name__)
 
 
 class Event(NamedTuple):
@@ -66,7 +68,16 @@ class ShardActor:
             self._shard = await Shard.start(self._settings, device, ray.util.get_node_ip_address())
         except Error as error:
             return error
+        self._watch = asyncio.create_task(self._exit_once_halted(self._shard))
         return None
+
+    async def _exit_once_halted(self, shard: "Shard") -> None:
+        """Ray then starts a new run, which takes the lock and recovers from the disk."""
+        while not (why := shard.halted):  # noqa: ASYNC110
+            await asyncio.sleep(_HALT_POLL_S)
+        _log.error("restarting: %s", why)
+        await asyncio.sleep(_HALT_POLL_S)  # for that line to reach the gateway
+        os._exit(1)
 
     async def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         if self._shard is None:
@@ -77,7 +88,7 @@ class ShardActor:
             return error
 
     async def next_event(self) -> Event | Error:
-        """Waits for a line of the shard's log. A caller learns of the shard's death this way too."""
+        """Waits for a line of the shard's log. A caller also learns of its death this way."""
         if self._shard is None:
             return Unavailable("it has been restarted")
         return await self._events.get()
@@ -113,7 +124,7 @@ class RemoteShard:
         try:
             answer = await method.remote(*args, **kwargs)
         except RayTaskError as fault:
-            logging.getLogger(__name__).error("shard %d failed: %s", self._id, fault)
+            _log.error("shard %d failed: %s", self._id, fault)
             raise Internal(f"shard {self._id} failed: {fault.cause!r}") from None
         except RayError:
             raise Unavailable(f"the process of shard {self._id} has gone") from None

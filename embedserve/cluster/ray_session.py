@@ -33,6 +33,10 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds to loopback, on Linux too
+        "RAY_worker_niceness": "0",  # at Ray's 15, any busy process would starve the shards
+        # Keeps this machine's other users off Ray's ports, through which anyone could run code.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
 
 
@@ -41,7 +45,7 @@ def private_ray(shard_count: int, resources: Mapping[str, float]) -> Iterator[No
     """Its processes die with the thread that enters this, however that ends."""
     with (
         tempfile.TemporaryDirectory(prefix="embedserve-", dir=_short_temp_dir()) as home,
-        _environment(private_environment(Path(home)) | _fresh_token()),
+        _environment(private_environment(Path(home))),
         _connected(
             "local",  # or Ray would join whichever cluster was last started on this machine
             include_dashboard=False,
@@ -70,13 +74,17 @@ def joined_ray(address: str) -> Iterator[None]:
 @contextmanager
 def _connected(address: str, **options: Any) -> Iterator[None]:
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # or Ray warns at each start
+    # With its handler in place, a SIGTERM prints a stack and aborts the process 3 s later.
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
     import ray
 
     try:
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
-        except (OSError, RuntimeError, ValueError) as error:
+        except Exception as error:  # Ray raises the bare class when its node starts too slowly
             raise Unavailable(f"cannot start on Ray: {str(error).splitlines()[0]}") from None
+        except SystemExit:  # Ray's own answer to a SIGTERM
+            raise KeyboardInterrupt from None
         yield
     finally:
         ray.shutdown()
@@ -91,11 +99,6 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
     finally:
         os.environ.clear()
         os.environ.update(before)
-
-
-def _fresh_token() -> dict[str, str]:
-    """Keeps this machine's other users off Ray's ports, through which anyone could run code."""
-    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 def _short_temp_dir() -> str:

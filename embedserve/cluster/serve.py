@@ -13,7 +13,7 @@ import uvloop
 from embedserve.cluster.devices import DeviceChoice, choose_here, choose_in_cluster
 from embedserve.cluster.ray_session import joined_ray, private_ray
 from embedserve.core.allocator import tune_allocator
-from embedserve.core.errors import FailedPrecondition
+from embedserve.core.errors import FailedPrecondition, ResourceExhausted
 from embedserve.server.config import Config
 from embedserve.server.control import ShardControl, ShardSettings
 from embedserve.server.gateway import Gateway
@@ -92,16 +92,21 @@ async def _run(
         _log.info("stopping")
     finally:
         await gateway.stop()
-        await _stop_shards([seat.control for seat in coordinator.seats if seat.up])
+        unflushed = await _stop_shards([seat.control for seat in coordinator.seats if seat.up])
         for number in _STOP_SIGNALS:  # all is flushed, and a second signal would only leave litter
             asyncio.get_running_loop().remove_signal_handler(number)
             signal.signal(number, signal.SIG_IGN)
+    if unflushed:
+        raise unflushed[0]
 
 
-async def _stop_shards(shards: list[ShardControl]) -> None:
+async def _stop_shards(shards: list[ShardControl]) -> list[ResourceExhausted]:
+    """Returns the failures to flush. A shard that has died left its log with the system."""
     stops = (asyncio.wait_for(shard.stop(), _STOP_TIMEOUT_S) for shard in shards)
-    for failure in filter(None, await asyncio.gather(*stops, return_exceptions=True)):
+    failures = list(filter(None, await asyncio.gather(*stops, return_exceptions=True)))
+    for failure in failures:
         _log.warning("a shard did not stop cleanly: %r", failure)
+    return [failure for failure in failures if isinstance(failure, ResourceExhausted)]
 
 
 def _settings(
