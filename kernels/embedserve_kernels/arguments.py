@@ -1,8 +1,9 @@
 """Checking the public operators' arguments, and putting them in the form that backends take."""
 
+import functools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 
 import torch
@@ -15,14 +16,17 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 
 def check_tensors(**tensors: Tensor) -> None:
     """All must be dense, on the device of the first, and outside autograd."""
-    first_name, first = next(iter(tensors.items()))
+    device = None
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a torch tensor, got {type(tensor).__name__}")
         if tensor.layout != torch.strided:
             raise TypeError(f"{name} must be dense, got layout {tensor.layout}")
-        if tensor.device != first.device:
-            raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {first.device}")
+        if device is None:
+            device = tensor.device
+        elif tensor.device != device:
+            first = next(iter(tensors))
+            raise ValueError(f"{name} is on {tensor.device}, but {first} is on {device}")
         if tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 f"{name} requires grad, and this operator has no backward: "
@@ -56,18 +60,24 @@ def check_shape(name: str, tensor: Tensor, expected: Sequence[int]) -> None:
 
 
 def check_range(indices: Tensor, size: int, base: int = 0, name: str = "indices") -> None:
-    if not indices.numel():
-        return
-    least, greatest = torch.aminmax(indices)
-    if base <= int(least) and int(greatest) < base + size:
+    if indices.is_cpu and _cpu_range_test()(indices, base, base + size):
         return
     wide = indices.long()
-    place = ((wide < base) | (wide >= base + size)).nonzero()[0].tolist()
-    raise IndexError(f"{name}{place} is {int(wide[tuple(place)])}, outside [{base}, {base + size})")
+    for place in ((wide < base) | (wide >= base + size)).nonzero()[:1].tolist():
+        index = int(wide[tuple(place)])
+        raise IndexError(f"{name}{place} is {index}, outside [{base}, {base + size})")
+
+
+@functools.cache
+def _cpu_range_test() -> Callable[[Tensor, int, int], bool]:
+    """Several times as fast as torch's reductions, and imported late like the rest of Numba."""
+    from embedserve_kernels.cpu.indices import all_within
+
+    return all_within
 
 
 def check_alpha(alpha: object, dtype: torch.dtype) -> None:
-    if not isinstance(alpha, numbers.Real):
+    if not isinstance(alpha, (int, float, numbers.Real)):
         raise TypeError(f"alpha must be a real number, got {type(alpha).__name__}")
     if dtype == torch.int32 and not (-(2**31) <= float(alpha) < 2**31 and alpha % 1 == 0):
         raise ValueError(f"alpha must be a 32-bit integer for an int32 target, got {alpha}")

@@ -7,6 +7,7 @@ import torch
 from embedserve_kernels.backend import Backend
 
 
+@functools.cache  # even reading `device.type` is slow next to a small call
 def backend_for(device: torch.device) -> Backend:
     """The backend for tensors on `device`. Its compiler is imported only now."""
     return _backend_of_type(device.type)

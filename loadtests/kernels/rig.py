@@ -17,7 +17,8 @@ ZIPF_EXPONENT = 1.05
 # One way to do an operator's work, given a batch of indices.
 Route = Callable[[Tensor], object]
 
-_TURN_S = 0.015
+_TURN_S = 0.012
+_DRAWN_AHEAD = 16
 _HOPELESS = 4  # a route this many times slower than the best of its side is timed only once
 
 
@@ -79,9 +80,11 @@ class Rig:
 
     def _turn(self, route: Route, draw: Callable[[], Tensor]) -> list[float]:
         times: list[float] = []
-        deadline = time.perf_counter() + _TURN_S
-        while not times or time.perf_counter() < deadline:
-            times.append(self._time(route, draw()))
+        while sum(times) < _TURN_S:
+            # Drawn ahead, since drawing between two calls would empty the caches for the second.
+            for indices in [draw() for _ in range(_DRAWN_AHEAD)]:
+                if sum(times) < _TURN_S:
+                    times.append(self._time(route, indices))
         return times
 
     def _time(self, route: Route, argument: Tensor) -> float:

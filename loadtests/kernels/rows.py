@@ -24,7 +24,7 @@ def _index_add(table: Tensor, values: Tensor, sample: Tensor) -> Routes:
         "ours": lambda keys: kernels.index_add_(table, keys, values),
         "deterministic": lambda keys: kernels.index_add_(table, keys, values, deterministic=True),
     }
-    touched, slots = sample.cpu().unique(return_inverse=True)
+    touched, slots = torch.unique(sample.cpu(), return_inverse=True)
     for route in ours.values():
         expected = table[touched].cpu().float().index_add_(0, slots, values.cpu().float())
         route(sample)

@@ -132,7 +132,7 @@ def _reductions(dtype: torch.dtype) -> Iterator[Case]:
         layouts = [_ROW_LAYOUTS[4 if reduce == "mean" else 1], _ROW_LAYOUTS[2]]
         yield from _in_both_modes(*rows, layouts, reduce=reduce, include_self=False)
         if dtype.itemsize == 2:
-            wider = {"reduce": reduce, "include_self": True, "float32_values": True}
+            wider: dict[str, Any] = {"reduce": reduce, "include_self": True, "float32_values": True}
             yield from _in_both_modes(*rows, _ROW_LAYOUTS[:1], **wider)
         if dtype.is_floating_point and reduce in ("min", "max"):
             ties = ("index_reduce_", checks.ties_keep_the_earlier, dtype)

@@ -48,7 +48,7 @@ def index_add(trial: Trial, on: Setting, float32_values: bool = False, before: i
 def index_reduce(
     trial: Trial, on: Setting, reduce: Reduction, include_self: bool, float32_values: bool = False
 ) -> None:
-    options = {"reduce": reduce, "include_self": include_self, "unique": on.unique}
+    options: dict[str, Any] = {"reduce": reduce, "include_self": include_self, "unique": on.unique}
     _check_arithmetic(trial, on, "index_reduce_", *on.operands(trial, float32_values), **options)
 
 

@@ -11,8 +11,6 @@ from embedserve_kernels.cpu.gather_elements import gather_elements
 from embedserve_kernels.cpu.gather_matmul_scatter import gather_matmul_scatter
 from embedserve_kernels.cpu.gather_rows import gather_rows
 from embedserve_kernels.cpu.masked_scatter import masked_scatter_
-from embedserve_kernels.cpu.plan import share
-from embedserve_kernels.cpu.rows import indices_of
 from embedserve_kernels.cpu.scatter_elements import scatter_elements_
 from embedserve_kernels.cpu.scatter_rows import scatter_rows_
 
@@ -70,7 +68,6 @@ class CpuBackend:
 
     def warm_up(self) -> None:
         indices = torch.zeros(1, dtype=torch.int64, device="cpu")
-        share(indices_of(indices), 4, 0, 2)
         for dtype in FORMATS:
             table, values, out = indices.new_zeros((3, 1, 1), dtype=dtype)
             self.index_add_(table, indices, values)

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from embedserve_kernels.cpu.formats import FORMATS, Format
+from embedserve_kernels.cpu.indices import Indices, index_at, indices_of
 from embedserve_kernels.cpu.jit import kernel
-from embedserve_kernels.cpu.rows import Indices, index_at, indices_of
 from embedserve_kernels.cpu.simd import load, overflows, size_of
 
 

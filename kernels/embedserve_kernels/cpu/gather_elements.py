@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
+from embedserve_kernels.cpu.copying import copy_element
+from embedserve_kernels.cpu.indices import Indices, index_at, indices_of
 from embedserve_kernels.cpu.jit import kernel
-from embedserve_kernels.cpu.rows import Indices, copy_element, index_at, indices_of
 from embedserve_kernels.cpu.threads import run_ranges
 
 

@@ -1,35 +1,58 @@
-"""`out[indices] = a[indices] @ b` in one pass, from the rows of `a` straight to those of `out`.
+"""`out[indices] = a[indices] @ b`, from the rows of `a` straight to those of `out`.
 
-`b` is repacked as float32 panels, each a tile wide. A tile of the product stays in registers for
-the whole of K and each of its sums runs in order of k, so a row's result depends on nothing but
-that row and `b`, however the work is split.
+`b` is taken a cache-sized block at a time, and the rows sweep past it six at a time while the next
+ones are prefetched. Every sum runs in order of k, so a row's result depends on nothing but that
+row and `b`, however the work is split.
 """
 
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
-from embedserve_kernels.cpu.formats import FLOAT32, FORMATS, Format
-from embedserve_kernels.cpu.host import HAS_AVX512
-from embedserve_kernels.cpu.intrinsics import LINE_BYTES, copy_bytes, prefetch
-from embedserve_kernels.cpu.jit import inline, kernel
-from embedserve_kernels.cpu.plan import WHOLE_BATCH, Positions, group, position_at
-from embedserve_kernels.cpu.rows import Indices, index_at, indices_of, prefetch_row, rows_ahead
-from embedserve_kernels.cpu.simd import Vector, load, load_one, multiply_add, size_of, splat, store
-from embedserve_kernels.cpu.threads import run_ranges
+from embedserve_kernels.cpu.formats import FORMATS, Format
+from embedserve_kernels.cpu.indices import Indices, indices_of
+from embedserve_kernels.cpu.intrinsics import LINE_BYTES, prefetch
+from embedserve_kernels.cpu.jit import inline, kernel, shared
+from embedserve_kernels.cpu.plan import Integers, make_plan
+from embedserve_kernels.cpu.simd import size_of
+from embedserve_kernels.cpu.threads import count_parts, run_parts
+from embedserve_kernels.cpu.tile import (
+    TILE_BYTES,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    add_products,
+    load_tile,
+    pack,
+    save_tile,
+    scatter_tile,
+    widen,
+)
 
-# Six rows of two registers: twelve sums, with room for the operands in AVX2's sixteen registers.
-TILE_ROWS = 6
-TILE_COLUMNS = 32 if HAS_AVX512 else 16
-PANEL_ROW_BYTES = 4 * TILE_COLUMNS
-
-L2_SHARE_BYTES = 256 << 10  # half of a small second-level cache
-PACKED_BYTES = 4 << 20  # more of `b` than this is taken in several passes
+_BLOCK_SIDE = 256  # 256 KiB of float32: half of a small second-level cache
+_BATCH_ROWS = 192 * TILE_ROWS  # if K takes several blocks, this many rows' sums wait for the next
+_NEAR_ROWS, _FAR_ROWS = 2 * TILE_ROWS, 4 * TILE_ROWS
+_SLOWEST_PACE = 8  # the end of a longer loop is mispredicted
 _PRODUCTS_PER_BYTE = 4  # multiply-adds in the time it takes to move a byte
 
-Addresses: TypeAlias = NDArray[np.int64]
+
+class Columns(NamedTuple):
+    """A range of a table's columns."""
+
+    address: int
+    stride: int
+    width: int
+
+
+class Scratch(NamedTuple):
+    sources: Integers  # addresses of a tile's rows, as float32
+    targets: Integers
+    lines: Integers  # addresses to prefetch
+    zeros: int  # one tile
+    spare: int  # another
+    widened: int
+    packed: int
+    sums: int
 
 
 def gather_matmul_scatter(
@@ -38,132 +61,129 @@ def gather_matmul_scatter(
     form, (depth, width), count = FORMATS[a.dtype], b.shape, indices.numel()
     if not count or not width:
         return
-    positions = WHOLE_BATCH
-    if not unique:
-        positions, _ = group(indices_of(indices), WHOLE_BATCH)
-        count = len(positions)
-
-    def multiply_range(start: int, stop: int) -> None:
-        block_rows, pass_columns = _blocking(stop - start, depth, width)
-        scratch = np.empty((block_rows + pass_columns) * depth + 2 * TILE_COLUMNS, np.float32)
-        packed = -(-scratch.ctypes.data // LINE_BYTES) * LINE_BYTES
-        tables = (a.data_ptr(), out.data_ptr(), depth, width)
-        for first in range(0, width, pass_columns):
-            columns = (first, min(first + pass_columns, width))
-            _pack(form, b.data_ptr(), depth, width, columns, packed)
-            batch = indices_of(indices)
-            widened = packed + 4 * pass_columns * depth
-            _multiply(
-                form, tables, batch, positions, (start, stop, block_rows), columns, packed, widened
-            )
-
     row_work = (depth + width) * form.size_bytes + depth * width // _PRODUCTS_PER_BYTE
-    run_ranges(multiply_range, count, count * row_work)
+    parts = min(count_parts(count * row_work), -(-count // TILE_ROWS))
 
+    def multiply_part(part: int) -> None:
+        tensors = (a.data_ptr(), b.data_ptr(), out.data_ptr())
+        _multiply(form, tensors, depth, width, indices_of(indices), part, parts, not unique)
 
-def _blocking(count: int, depth: int, width: int) -> tuple[int, int]:
-    """How many rows of `a` meet each panel while it is in cache; how many columns are packed."""
-    line_bytes = 4 * max(depth, 1)
-    panels = -(-width // TILE_COLUMNS)
-    if width * line_bytes <= L2_SHARE_BYTES:
-        return TILE_ROWS, panels * TILE_COLUMNS
-    tiles = max(1, L2_SHARE_BYTES // (TILE_ROWS * line_bytes))
-    passes = -(-width * line_bytes // PACKED_BYTES)
-    return min(tiles, -(-count // TILE_ROWS)) * TILE_ROWS, -(-panels // passes) * TILE_COLUMNS
-
-
-@kernel
-def _pack(
-    form: Format, b: int, depth: int, width: int, columns: tuple[int, int], packed: int
-) -> None:
-    """Copy columns of `b` to (panel, k, TILE_COLUMNS) float32, the last panel padded with zeros."""
-    size = size_of(form)
-    for band in range(0, depth, 8):
-        panel = packed
-        for column in range(columns[0], columns[1], TILE_COLUMNS):
-            for k in range(band, min(band + 8, depth)):
-                source, target = b + (k * width + column) * size, panel + k * PANEL_ROW_BYTES
-                prefetch(source + 8 * width * size)
-                if column + TILE_COLUMNS <= width:
-                    store(FLOAT32, target, load(form, source, TILE_COLUMNS))
-                else:
-                    store(FLOAT32, target, splat(FLOAT32, 0.0, TILE_COLUMNS))
-                    _widen(form, target, source, width - column)
-            panel += depth * PANEL_ROW_BYTES
-
-
-@inline
-def _widen(form: Format, target: int, source: int, count: int) -> None:
-    done = 0
-    while done + 8 <= count:
-        store(FLOAT32, target + 4 * done, load(form, source + done * size_of(form), 8))
-        done += 8
-    while done < count:
-        store(FLOAT32, target + 4 * done, load(form, source + done * size_of(form), 1))
-        done += 1
+    run_parts(multiply_part, parts)
 
 
 @kernel
 def _multiply(
     form: Format,
-    tables: tuple[int, int, int, int],
+    tensors: tuple[int, int, int],
+    depth: int,
+    width: int,
     indices: Indices,
-    positions: Positions,
-    rows: tuple[int, int, int],
-    columns: tuple[int, int],
-    packed: int,
-    widened: int,
+    part: int,
+    parts: int,
+    repeats: bool,
 ) -> None:
-    (a, out, depth, width), (start, stop, block_rows) = tables, rows
-    size = size_of(form)
-    ahead = max(TILE_ROWS, rows_ahead((depth + width) * size))
-    sources, targets = np.empty(block_rows, np.int64), np.empty(block_rows, np.int64)
-    spare = widened + 4 * block_rows * depth
-    for block in range(start, stop, block_rows):
-        for row in range(block_rows):
-            coming = index_at(indices, position_at(positions, min(block + row + ahead, stop - 1)))
-            prefetch_row(a + coming * depth * size, depth * size)
-            prefetch_row(out + coming * width * size, width * size)
-            # A ragged tile repeats the last row.
-            index = index_at(indices, position_at(positions, min(block + row, stop - 1)))
-            sources[row], targets[row] = a + index * depth * size, out + index * width * size
+    (a, b, out), size = tensors, size_of(form)
+    # Planned for a table of bytes at address 0, the rows are the distinct indices themselves.
+    plan = make_plan(0, 1, indices, 0, 1, repeats)
+    start, stop = len(plan.positions) * part // parts, len(plan.positions) * (part + 1) // parts
+    block_depth, block_width = _block_shape(depth, width)
+    waiting_rows = min(stop - start + TILE_ROWS, _BATCH_ROWS) if block_depth < depth else 0
+    scratch = _allocate(block_depth, block_width, waiting_rows)
+    batch_rows = waiting_rows if waiting_rows else indices[2]
+    for batch in range(start, stop, batch_rows):
+        rows = plan.rows[batch : min(batch + batch_rows, stop)]
+        for column in range(0, width, block_width):
+            written = Columns(out + column * size, width * size, min(block_width, width - column))
+            for k in range(0, max(depth, 1), block_depth):
+                read = Columns(a + k * size, depth * size, min(block_depth, depth - k))
+                block = b + (k * width + column) * size
+                pack(form, scratch.packed, block, width * size, read.width, written.width)
+                _sweep(form, rows, read, written, k == 0, k + block_depth >= depth, scratch)
+
+
+@shared
+def _block_shape(depth: int, width: int) -> tuple[int, int]:
+    """Square, unless `b` is thin one way and leaves room the other way."""
+    width = -(-width // TILE_COLUMNS) * TILE_COLUMNS
+    area = _BLOCK_SIDE**2
+    block_depth = min(max(depth, 1), area // min(width, _BLOCK_SIDE))
+    return block_depth, min(width, area // block_depth // TILE_COLUMNS * TILE_COLUMNS)
+
+
+@shared
+def _allocate(depth: int, width: int, waiting_rows: int) -> Scratch:
+    """One allocation: the integers first, then float32 areas that start on cache lines."""
+    integers = TILE_ROWS * (6 + 4 * (depth + width) // LINE_BYTES)
+    packed_bytes, sums_bytes = 4 * depth * width, 4 * waiting_rows * width
+    area_bytes = 2 * TILE_BYTES + packed_bytes + sums_bytes + 4 * TILE_ROWS * depth
+    memory = np.empty(integers + (area_bytes + LINE_BYTES) // 8, np.int64)
+    for word in range(integers, integers + (TILE_BYTES + LINE_BYTES) // 8):
+        memory[word] = 0
+    zeros = (int(np.int64(memory.ctypes.data)) + 8 * integers + LINE_BYTES - 1) & -LINE_BYTES
+    spare, packed = zeros + TILE_BYTES, zeros + 2 * TILE_BYTES
+    sums = packed + packed_bytes
+    lines = memory[2 * TILE_ROWS :]
+    return Scratch(memory, memory[TILE_ROWS:], lines, zeros, spare, sums + sums_bytes, packed, sums)
+
+
+@shared
+def _sweep(
+    form: Format,
+    rows: Integers,
+    read: Columns,
+    written: Columns,
+    is_first: bool,
+    is_last: bool,
+    scratch: Scratch,
+) -> None:
+    """Multiply `rows` by the packed block. Between blocks of K, the sums wait in `scratch`."""
+    sources, targets, lines, zeros, spare, widened, packed, sums = scratch
+    size, depth, last = size_of(form), read.width, len(rows) - 1
+    panels = -(-written.width // TILE_COLUMNS)
+    for step in range(min(_FAR_ROWS, len(rows))):
+        _prefetch_starts(read, written, rows[step])
+    for top in range(0, len(rows), TILE_ROWS):
+        listed = 0
+        for row in range(TILE_ROWS):
+            step = top + row
+            _prefetch_starts(read, written, rows[min(step + _FAR_ROWS, last)])
+            if step + _NEAR_ROWS <= last:
+                listed = _list_lines(lines, listed, read, rows[step + _NEAR_ROWS], size)
+                if is_last:
+                    listed = _list_lines(lines, listed, written, rows[step + _NEAR_ROWS], size)
+            index = rows[min(step, last)]  # a ragged tile repeats the last row
+            sources[row] = read.address + index * read.stride
+            targets[row] = written.address + index * written.stride
             if size < 4:
-                _widen(form, widened + 4 * row * depth, sources[row], depth)
+                widen(form, widened + 4 * row * depth, sources[row], depth)
                 sources[row] = widened + 4 * row * depth
-        panel = packed
-        for column in range(columns[0], columns[1], TILE_COLUMNS):
-            for row in range(0, min(block_rows, stop - block), TILE_ROWS):
-                s0, s1, s2, s3, s4, s5 = _multiply_tile(sources, row, panel, depth)
-                offset, left = column * size, width - column
-                _store_sums(form, targets[row] + offset, s0, left, spare)
-                _store_sums(form, targets[row + 1] + offset, s1, left, spare)
-                _store_sums(form, targets[row + 2] + offset, s2, left, spare)
-                _store_sums(form, targets[row + 3] + offset, s3, left, spare)
-                _store_sums(form, targets[row + 4] + offset, s4, left, spare)
-                _store_sums(form, targets[row + 5] + offset, s5, left, spare)
-            panel += depth * PANEL_ROW_BYTES
+        share = -(-listed // panels)
+        pace = min(depth // max(share, 1), _SLOWEST_PACE)
+        for column in range(0, written.width, TILE_COLUMNS):
+            taken = column // TILE_COLUMNS * share
+            due = lines[taken : min(taken + share, listed)]
+            tile = load_tile(zeros if is_first else sums)
+            tile = add_products(tile, sources, packed + 4 * column * depth, depth, due, pace)
+            if is_last:
+                scatter_tile(form, targets, column, written.width - column, tile, spare)
+            else:
+                save_tile(sums, tile)
+            sums += TILE_BYTES
 
 
 @inline
-def _multiply_tile(sources: Addresses, row: int, panel: int, depth: int) -> tuple[Vector, ...]:
-    a0, a1, a2 = sources[row], sources[row + 1], sources[row + 2]
-    a3, a4, a5 = sources[row + 3], sources[row + 4], sources[row + 5]
-    s0 = s1 = s2 = s3 = s4 = s5 = splat(FLOAT32, 0.0, TILE_COLUMNS)
-    for k in range(depth):
-        weights = load(FLOAT32, panel + k * PANEL_ROW_BYTES, TILE_COLUMNS)
-        s0 = multiply_add(load_one(FLOAT32, a0 + 4 * k, TILE_COLUMNS), weights, s0)
-        s1 = multiply_add(load_one(FLOAT32, a1 + 4 * k, TILE_COLUMNS), weights, s1)
-        s2 = multiply_add(load_one(FLOAT32, a2 + 4 * k, TILE_COLUMNS), weights, s2)
-        s3 = multiply_add(load_one(FLOAT32, a3 + 4 * k, TILE_COLUMNS), weights, s3)
-        s4 = multiply_add(load_one(FLOAT32, a4 + 4 * k, TILE_COLUMNS), weights, s4)
-        s5 = multiply_add(load_one(FLOAT32, a5 + 4 * k, TILE_COLUMNS), weights, s5)
-    return s0, s1, s2, s3, s4, s5
+def _prefetch_starts(read: Columns, written: Columns, index: int) -> None:
+    """These are issued together, since addresses are translated in parallel."""
+    prefetch(read.address + index * read.stride)
+    prefetch(written.address + index * written.stride)
 
 
 @inline
-def _store_sums(form: Format, target: int, sums: Vector, columns_left: int, spare: int) -> None:
-    if columns_left >= TILE_COLUMNS:
-        store(form, target, sums)
-    else:
-        store(form, spare, sums)
-        copy_bytes(target, spare, columns_left * size_of(form))
+def _list_lines(lines: Integers, listed: int, columns: Columns, index: int, size: int) -> int:
+    """Append the cache lines of a row, but for its first."""
+    start = columns.address + index * columns.stride
+    line = (start & -LINE_BYTES) + LINE_BYTES
+    while line < start + columns.width * size:
+        lines[np.uint64(listed)] = line
+        listed, line = listed + 1, line + LINE_BYTES
+    return listed

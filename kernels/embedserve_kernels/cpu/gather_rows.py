@@ -2,16 +2,11 @@
 
 from torch import Tensor
 
+from embedserve_kernels.cpu.copying import copy_row
+from embedserve_kernels.cpu.indices import Indices, indices_of
+from embedserve_kernels.cpu.intrinsics import prefetch
 from embedserve_kernels.cpu.jit import kernel
-from embedserve_kernels.cpu.rows import (
-    Indices,
-    copy_row,
-    index_at,
-    indices_of,
-    prefetch_row,
-    rows_ahead,
-    work_bytes,
-)
+from embedserve_kernels.cpu.plan import make_plan, work_bytes
 from embedserve_kernels.cpu.threads import run_ranges
 
 
@@ -28,10 +23,7 @@ def gather_rows(source: Tensor, indices: Tensor, out: Tensor) -> None:
 
 @kernel
 def _gather(table: int, row_bytes: int, indices: Indices, out: int) -> None:
-    count, ahead = indices[2], rows_ahead(row_bytes)
-    for position in range(-ahead, count):
-        if position + ahead < count:
-            prefetch_row(table + index_at(indices, position + ahead) * row_bytes, row_bytes)
-        if position >= 0:
-            row = table + index_at(indices, position) * row_bytes
-            copy_row(out + position * row_bytes, row, row_bytes)
+    plan = make_plan(table, row_bytes, indices, 0, 1, False)
+    for step in range(len(plan.positions)):
+        prefetch(plan.later[step])
+        copy_row(out + step * row_bytes, plan.rows[step], row_bytes, plan.soon[step])

@@ -10,6 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.imputils import lower_builtin
+from numba.core.types.misc import VarArg
 from numba.core.typing.templates import AbstractTemplate, infer_global
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -40,13 +41,13 @@ def primitive(returns: Any, name: Any = None) -> Callable[[Emitter], Callable[..
             return context.get_dummy_value() if result is None else result
 
         infer_global(name or emit, types.Function(Template))
-        lower_builtin(name or emit, types.VarArg(CompileTimeType if name else types.Any))(lower)
+        lower_builtin(name or emit, VarArg(CompileTimeType if name else types.Any))(lower)
         return emit
 
     return register
 
 
-class CompileTimeType(types.Type):  # type: ignore[misc]
+class CompileTimeType(types.Type):
     """The base of this package's own Numba types, which alone get its operators."""
 
     def operand(self, value: Any) -> Any:
@@ -90,3 +91,9 @@ def read_integer(builder: Any, address: Any, size_bytes: Any) -> Any:
 def copy_bytes(builder: Any, target: Any, source: Any, size_bytes: Any) -> None:
     """memcpy. A small constant size becomes a load and a store."""
     cgutils.raw_memcpy(builder, pointer(builder, target), pointer(builder, source), size_bytes, 1)
+
+
+@primitive(types.int64)
+def opaque(builder: Any, number: Any) -> Any:
+    """`number`, with the optimizer told nothing about it. This emits no instruction."""
+    return builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [number], side_effect=False)

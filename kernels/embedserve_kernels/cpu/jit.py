@@ -1,4 +1,4 @@
-"""The two decorators that turn Python into machine code, at the first call and never at import."""
+"""The decorators that turn Python into machine code, at the first call and never at import."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -6,6 +6,8 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core import types
 from numba.core.registry import CPUDispatcher
+from numba.core.types.containers import BaseTuple
+from numba.core.types.misc import unliteral
 
 from embedserve_kernels.cpu.cache import KernelCache
 
@@ -27,8 +29,18 @@ def kernel(function: Function) -> Function:
 
 
 def inline(function: Function) -> Function:
-    """A helper, compiled into each kernel that calls it."""
+    """A helper, compiled into each kernel that calls it, and anew for each constant given."""
     return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
+
+
+def shared(function: Function) -> Function:
+    """A large helper, which stays a function of its own."""
+    return cast(Function, _Shared(function, targetoptions={"nopython": True, **_OPTIONS}))
+
+
+class _Shared(CPUDispatcher):  # type: ignore[misc]
+    def get_call_template(self, arguments: Any, keywords: Any) -> Any:
+        return super().get_call_template([unliteral(kind) for kind in arguments], keywords)
 
 
 class _Kernel(CPUDispatcher):  # type: ignore[misc]
@@ -45,7 +57,7 @@ class _Kernel(CPUDispatcher):  # type: ignore[misc]
 def _writable(kind: Any) -> Any:
     if isinstance(kind, types.Array):
         return kind.copy(readonly=False)
-    if isinstance(kind, types.BaseTuple):
+    if isinstance(kind, BaseTuple):
         members = [_writable(member) for member in kind]
-        return types.BaseTuple.from_types(members, getattr(kind, "instance_class", None))
+        return BaseTuple.from_types(members, getattr(kind, "instance_class", None))
     return kind

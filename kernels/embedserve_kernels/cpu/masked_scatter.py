@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from embedserve_kernels.cpu.copying import copy_element
 from embedserve_kernels.cpu.intrinsics import copy_bytes, read_integer
 from embedserve_kernels.cpu.jit import kernel
-from embedserve_kernels.cpu.rows import copy_element
 from embedserve_kernels.cpu.threads import run_ranges
 
 _EIGHT_TRUE = 0x0101_0101_0101_0101

@@ -119,7 +119,9 @@ class _Window:
 
 
 def _map_aligned(size_bytes: int, alignment: int) -> int:
-    padded = size_bytes + alignment - mmap.PAGESIZE
+    # The page left free keeps tables from lying a power of two apart, where row i of one evicts row
+    # i of the next: that halved the speed of a projection on an AMD EPYC.
+    padded = size_bytes + (2 * alignment if alignment > mmap.PAGESIZE else 0)
     if padded >= _MAP_FAILED:
         raise MemoryError(f"cannot map {size_bytes} bytes: larger than the address space")
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS

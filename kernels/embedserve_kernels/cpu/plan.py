@@ -1,86 +1,113 @@
-"""Passes over the indices that decide which thread applies which update, and in what order."""
+"""A pass over the indices that settles which rows a thread visits, in what order.
 
-from typing import TypeAlias
+It leaves the loop that waits for memory with nothing to decide.
+"""
+
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from embedserve_kernels.cpu.jit import inline, kernel
-from embedserve_kernels.cpu.rows import Indices, index_at
+from embedserve_kernels.cpu.indices import Indices, index_at
+from embedserve_kernels.cpu.intrinsics import LINE_BYTES, prefetch
+from embedserve_kernels.cpu.jit import inline, shared
 
-Positions: TypeAlias = NDArray[np.int64]
+Integers: TypeAlias = NDArray[np.int64]
 
-# As a list of positions this stands for the whole batch, which saves writing 0, 1, 2, ...
-WHOLE_BATCH: Positions = np.empty(0, np.int64)
-NO_LINKS: Positions = np.empty(0, np.int64)
 END = -1
 
 _GOLDEN_RATIO = np.uint64(0x9E37_79B9_7F4A_7C15)
 _OWNED_BLOCK_BITS = 10  # narrow neighbours share an owner, so that threads do not share lines
+_NEAR_LINES = 40
+_FAR_FACTOR = 2
+_PADDING = _FAR_FACTOR * _NEAR_LINES
+
+
+class Plan(NamedTuple):
+    """Step `i` visits the row at address `rows[i]`, for the update at `positions[i]`.
+
+    Prefetching has two stages. The first line of `later[i]` goes far ahead, to get its address
+    translated; the rest of `soon[i]` follows at the pace at which `rows[i]` is worked on.
+    """
+
+    positions: Integers
+    rows: Integers
+    soon: Integers
+    later: Integers
+    links: Integers  # if grouped: by position, the row's next update or END
+
+
+def work_bytes(count: int, row_bytes: int) -> int:
+    """Memory traffic of `count` random rows: even the narrowest moves a cache line."""
+    return count * max(row_bytes, LINE_BYTES)
+
+
+@shared
+def make_plan(
+    table: int, row_bytes: int, indices: Indices, part: int, parts: int, grouped: bool
+) -> Plan:
+    """The updates, in batch order, of the rows that thread `part` of `parts` owns.
+
+    If `grouped`, each row has one step, and its other updates hang on `links`.
+    """
+    total = indices[2]
+    memory = np.empty((3 if grouped else 2) * total + _PADDING, np.int64)
+    positions, rows = memory[:total], memory[total : 2 * total + _PADDING]
+    links = memory[2 * total + _PADDING :]
+    count = 0
+    if parts == 1:
+        for position in range(total):
+            rows[position] = table + index_at(indices, position) * row_bytes
+            positions[position] = position
+        count = total
+    else:
+        for position in range(total):
+            row = table + index_at(indices, position) * row_bytes
+            rows[np.uint64(count)], positions[np.uint64(count)] = row, position
+            count += int(np.int64(_hash(row >> _OWNED_BLOCK_BITS, 32)) * parts >> 32 == part)
+    if grouped:
+        count = _group(rows, positions[:count], links)
+    near = max(1, _NEAR_LINES * LINE_BYTES // max(row_bytes, LINE_BYTES))
+    far = _FAR_FACTOR * near
+    for step in range(far):
+        rows[count + step] = table
+        if table:  # at 0 these are not addresses, and each would cost a page walk
+            prefetch(rows[step])
+    return Plan(positions[:count], rows, rows[near:], rows[far:], links)
 
 
 @inline
-def count_positions(positions: Positions, indices: Indices) -> int:
-    return len(positions) if len(positions) else indices[2]
+def _group(rows: Integers, positions: Integers, links: Integers) -> int:
+    """Keep only each row's first step, chain the others to it, and count the rows."""
+    bits = 4
+    while 1 << bits < 4 * len(positions):
+        bits += 1
+    memory = np.empty((1 << bits) + len(positions), np.int64)
+    slots, lasts = memory[: 1 << bits], memory[1 << bits :]
+    for slot in range(len(slots)):
+        slots[slot] = END
+    count = np.uint64(0)
+    for step in range(len(positions)):
+        row, position = rows[step], positions[step]
+        # Whether a row is new cannot be predicted, so no branch asks. It is entered as new, and an
+        # empty slot, the greatest unsigned number, leads to that entry.
+        rows[count], positions[count], lasts[count] = row, position, position
+        probe = _hash(row, bits)
+        while True:
+            group = min(np.uint64(slots[probe]), count)
+            if rows[group] == row:
+                break
+            probe = (probe + np.uint64(1)) & np.uint64(len(slots) - 1)
+        count += np.uint64(slots[probe] == END)
+        slots[probe] = group
+        links[np.uint64(lasts[group])] = position
+        links[np.uint64(position)] = END
+        lasts[group] = position
+    return int(np.int64(count))
 
 
 @inline
-def position_at(positions: Positions, step: int) -> int:
-    position: int = positions[step] if len(positions) else step
-    return position
-
-
-@inline
-def _hash(number: int, bits: int) -> int:
+def _hash(number: int, bits: int) -> np.uint64:
     mixed = np.uint64(number) * _GOLDEN_RATIO
     mixed = (mixed ^ (mixed >> np.uint64(32))) * _GOLDEN_RATIO
-    return np.int64(mixed >> np.uint64(64 - bits))  # type: ignore[return-value]
-
-
-def share(indices: Indices, row_bytes: int, part: int, parts: int) -> Positions | None:
-    """The positions, in batch order, whose rows thread `part` owns; None if there are none."""
-    if parts == 1:
-        return WHOLE_BATCH
-    positions = _owned_positions(indices, row_bytes, part, parts)
-    return positions if len(positions) else None
-
-
-@kernel
-def _owned_positions(indices: Indices, row_bytes: int, part: int, parts: int) -> Positions:
-    positions = np.empty(indices[2], np.int64)
-    count = 0
-    for position in range(indices[2]):
-        block = index_at(indices, position) * row_bytes >> _OWNED_BLOCK_BITS
-        positions[count] = position
-        count += _hash(block, 32) * parts >> 32 == part
-    return positions[:count]
-
-
-@kernel
-def group(indices: Indices, positions: Positions) -> tuple[Positions, Positions]:
-    """Chain equal indices: each row's first position, and each position's next one or `END`."""
-    count = count_positions(positions, indices)
-    bits = 4
-    while 1 << bits < 4 * count:
-        bits += 1
-    latest = np.empty(1 << bits, np.int64)
-    for slot in range(len(latest)):
-        latest[slot] = END
-    firsts, links = np.empty(count, np.int64), np.empty(indices[2], np.int64)
-    groups = 0
-    for step in range(count):
-        position = position_at(positions, step)
-        index = index_at(indices, position)
-        slot = _hash(index, bits)
-        # Whether a row is new cannot be predicted, so no branch asks: a new row follows itself.
-        while True:
-            previous = min(np.uint64(latest[slot]), np.uint64(position))
-            if index_at(indices, np.int64(previous)) == index:  # type: ignore[arg-type]
-                break
-            slot = (slot + 1) & (len(latest) - 1)
-        firsts[groups] = position
-        groups += latest[slot] == END
-        latest[slot] = position
-        links[previous] = position
-        links[position] = END
-    return firsts[:groups], links
+    return mixed >> np.uint64(64 - bits)

@@ -1,59 +1,52 @@
-"""Overwriting single elements: a sparse vector written into a dense one."""
+"""Overwriting single elements: a sparse vector written into a dense one.
+
+Each thread owns a stretch of the target and goes through the batch in order, so the last wins.
+"""
 
 from torch import Tensor
 
+from embedserve_kernels.cpu.copying import copy_element
+from embedserve_kernels.cpu.indices import Indices, index_at, indices_of
 from embedserve_kernels.cpu.intrinsics import copy_bytes, prefetch
 from embedserve_kernels.cpu.jit import kernel
-from embedserve_kernels.cpu.plan import Positions, count_positions, position_at, share
-from embedserve_kernels.cpu.rows import (
-    LINES_IN_FLIGHT,
-    Indices,
-    copy_element,
-    index_at,
-    indices_of,
-)
-from embedserve_kernels.cpu.threads import count_parts, run_parts
+from embedserve_kernels.cpu.threads import run_ranges
 
 _SHORTEST_RUN = 16
+_AHEAD = 32
 
 
 def scatter_elements_(
     target: Tensor, indices: Tensor, values: Tensor, *, index_base: int = 0
 ) -> None:
-    batch, size = indices_of(indices), values.element_size()
-    parts = count_parts(batch[2] * size)
+    size = values.element_size()
 
-    def scatter_owned(part: int) -> None:
-        if (positions := share(batch, size, part, parts)) is not None:
-            start = target.data_ptr() - index_base * size
-            _scatter(start, size, indices_of(indices), positions, values.data_ptr())
+    def scatter_stretch(start: int, stop: int) -> None:
+        origin = target.data_ptr() - index_base * size
+        owned = (start + index_base, stop + index_base)
+        _scatter(origin, size, owned, indices_of(indices), values.data_ptr())
 
-    run_parts(scatter_owned, parts)
+    run_ranges(scatter_stretch, target.numel(), indices.nbytes + values.nbytes)
 
 
 @kernel
-def _scatter(target: int, size: int, indices: Indices, positions: Positions, values: int) -> None:
-    count, step = count_positions(positions, indices), 0
-    while step < count:
-        first = position_at(positions, step)
-        start = index_at(indices, first)
-        run = 1
-        while (
-            step + run < count
-            and position_at(positions, step + run) == first + run
-            and index_at(indices, first + run) == start + run
-        ):
+def _scatter(target: int, size: int, owned: tuple[int, int], indices: Indices, values: int) -> None:
+    (start, stop), count, position = owned, indices[2], 0
+    while position < count:
+        first, run = index_at(indices, position), 1
+        while position + run < count and index_at(indices, position + run) == first + run:
             run += 1
         if run >= _SHORTEST_RUN:
-            copy_bytes(target + start * size, values + first * size, run * size)
-            step += run
+            low, high = max(first, start), min(first + run, stop)
+            source = values + (position + low - first) * size
+            copy_bytes(target + low * size, source, max(0, high - low) * size)
+            position += run
             continue
         # Looking for a run only now and then keeps scattered indices free of its branches.
-        stop = min(step + _SHORTEST_RUN, count)
-        while step < stop:
-            coming = position_at(positions, min(step + LINES_IN_FLIGHT, count - 1))
-            prefetch(target + index_at(indices, coming) * size)
-            position = position_at(positions, step)
-            element = target + index_at(indices, position) * size
-            copy_element(element, values + position * size, size)
-            step += 1
+        end = min(position + _SHORTEST_RUN, count)
+        while position < end:
+            coming = index_at(indices, min(position + _AHEAD, count - 1))
+            prefetch(target + min(max(coming, start), stop - 1) * size)
+            index = index_at(indices, position)
+            if start <= index < stop:
+                copy_element(target + index * size, values + position * size, size)
+            position += 1

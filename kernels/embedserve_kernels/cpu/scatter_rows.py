@@ -2,17 +2,11 @@
 
 from torch import Tensor
 
+from embedserve_kernels.cpu.copying import copy_row
+from embedserve_kernels.cpu.indices import Indices, indices_of
+from embedserve_kernels.cpu.intrinsics import prefetch
 from embedserve_kernels.cpu.jit import kernel
-from embedserve_kernels.cpu.plan import WHOLE_BATCH, Positions, count_positions, position_at, share
-from embedserve_kernels.cpu.rows import (
-    Indices,
-    copy_row,
-    index_at,
-    indices_of,
-    prefetch_row,
-    rows_ahead,
-    work_bytes,
-)
+from embedserve_kernels.cpu.plan import make_plan, work_bytes
 from embedserve_kernels.cpu.threads import count_parts, run_parts, run_ranges
 
 
@@ -23,12 +17,10 @@ def scatter_rows_(target: Tensor, indices: Tensor, values: Tensor, *, unique: bo
 
     def scatter_range(start: int, stop: int) -> None:
         batch, rows = indices_of(indices, start, stop), values.data_ptr() + start * row_bytes
-        _scatter(target.data_ptr(), row_bytes, batch, WHOLE_BATCH, rows)
+        _scatter(target.data_ptr(), row_bytes, batch, 0, 1, rows)
 
     def scatter_owned(part: int) -> None:
-        batch = indices_of(indices)
-        if (positions := share(batch, row_bytes, part, parts)) is not None:
-            _scatter(target.data_ptr(), row_bytes, batch, positions, values.data_ptr())
+        _scatter(target.data_ptr(), row_bytes, indices_of(indices), part, parts, values.data_ptr())
 
     if unique:
         run_ranges(scatter_range, count, work)
@@ -39,14 +31,10 @@ def scatter_rows_(target: Tensor, indices: Tensor, values: Tensor, *, unique: bo
 
 @kernel
 def _scatter(
-    table: int, row_bytes: int, indices: Indices, positions: Positions, values: int
+    table: int, row_bytes: int, indices: Indices, part: int, parts: int, values: int
 ) -> None:
-    count, ahead = count_positions(positions, indices), rows_ahead(row_bytes)
-    for step in range(-ahead, count):
-        if step + ahead < count:
-            coming = position_at(positions, step + ahead)
-            prefetch_row(table + index_at(indices, coming) * row_bytes, row_bytes)
-        if step >= 0:
-            position = position_at(positions, step)
-            row = table + index_at(indices, position) * row_bytes
-            copy_row(row, values + position * row_bytes, row_bytes)
+    plan = make_plan(table, row_bytes, indices, part, parts, False)
+    for step in range(len(plan.positions)):
+        prefetch(plan.later[step])
+        value = values + plan.positions[step] * row_bytes
+        copy_row(plan.rows[step], value, row_bytes, plan.soon[step])

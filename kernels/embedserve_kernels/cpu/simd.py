@@ -23,6 +23,8 @@ from embedserve_kernels.cpu.intrinsics import (
 
 Vector: TypeAlias = Any
 
+_PEAK_LANES = 8
+
 
 class _VectorType(CompileTimeType):
     def __init__(self, lanes: int, is_float: bool) -> None:
@@ -97,6 +99,25 @@ def overflows(builder: Any, form: Format, vector: Vector) -> Any:
     name = f"llvm.vector.reduce.or.v{vector.type.count}i1"
     beyond = builder.icmp_signed(">=", sizes, sizes.type(form.overflow_bits))
     return call_llvm(builder, name, ir.IntType(1), beyond)
+
+
+@primitive(_VectorType(_PEAK_LANES, True))
+def no_peak(builder: Any) -> Vector:
+    return ir.VectorType(F32, _PEAK_LANES)(None)
+
+
+@primitive(lambda peak, _vector: peak)
+def raise_peak(builder: Any, peak: Vector, vector: Vector) -> Vector:
+    """The greatest magnitudes so far, NaN above all: one `overflows` at the end is then enough."""
+    if not _is_float(vector):
+        return peak
+    lanes = ir.VectorType(I32, _PEAK_LANES)
+    greatest, sizes = builder.bitcast(peak, lanes), magnitude_bits(builder, vector)
+    for start in range(0, vector.type.count, _PEAK_LANES):
+        picks = lanes([(start + lane) % vector.type.count for lane in range(_PEAK_LANES)])
+        piece = builder.shuffle_vector(sizes, sizes, picks)
+        greatest = builder.select(builder.icmp_signed(">", piece, greatest), piece, greatest)
+    return builder.bitcast(greatest, peak.type)
 
 
 @primitive(_same_vector, operator.add)
