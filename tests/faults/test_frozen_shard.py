@@ -1,0 +1,96 @@
+"""A shard that neither dies nor answers. A call that hung on it would never let it thaw."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+from embedserve import Client, DeadlineExceeded, Incomplete, OutcomeUnknown, Unavailable
+from embedserve.core.hashing import shard_of
+from loadtests.durability.victim import wait_until
+from tests.support.checks import Scrape
+from tests.support.system import frozen
+
+FLAGS = {"--shards": "2"}
+KEYS = np.arange(64)
+ONES = np.ones((64, 1), np.float32)
+ON_SHARD_0 = KEYS[shard_of(KEYS, 2) == 0]
+SHORT = {"timeout_s": 0.2}
+
+
+@pytest.fixture
+def tables(victim, name):
+    """One table, by each of the two routes."""
+    with Client(victim.address, direct=False, timeout_s=120) as through_gateway:
+        both = [victim.client.create_table(name, 1), through_gateway.table(name)]
+        for table in both:
+            table.get(KEYS)
+        yield both
+
+
+def unfinished_push(table):
+    with pytest.raises(Incomplete) as caught:
+        table.add(KEYS, ONES, **SHORT)
+    return caught.value
+
+
+def shards_up(victim):
+    in_status = [shard.up for shard in victim.client.status().shards]
+    return in_status, [bool(sample.value) for sample in Scrape(victim.server).samples("shard_up")]
+
+
+def test_nothing_hangs_on_it_and_retry_finishes_what_it_never_got(victim, tables):
+    pid = victim.shards()[1].pid
+    with frozen(pid):
+        assert shards_up(victim) == ([True, False], [True, False])
+        for table in tables:
+            for call in (table.count, table.digest, lambda t=table, **short: t.get(KEYS, **short)):
+                with pytest.raises(DeadlineExceeded):
+                    call(**SHORT)
+        failures = [unfinished_push(table) for table in tables]
+        wait_until(lambda: (tables[1].get(ON_SHARD_0) == 2).all(), "shard 0 has applied both")
+        os.kill(pid, signal.SIGKILL)
+    assert shards_up(victim) == ([True, False], [True, False])
+    with pytest.raises((Unavailable, DeadlineExceeded)):
+        tables[0].get(KEYS, **SHORT)
+    rows = tables[0].get(KEYS)[:, 0]
+    assert (rows == 2 * np.isin(KEYS, ON_SHARD_0)).all()
+    for failure in 2 * failures:
+        failure.retry()
+    assert (tables[0].get(KEYS) == 2).all()
+
+
+def test_a_retry_of_what_it_applied_on_waking_changes_nothing(victim, tables):
+    with frozen(victim.shards()[1].pid):
+        failures = [unfinished_push(table) for table in tables]
+    for failure in failures:
+        failure.retry()
+    assert (tables[0].get(KEYS) == 2).all()
+
+
+def test_writers_from_before_a_restore_are_shut_out(victim, tables, name):
+    tables[0].add(KEYS, ONES)
+    victim.client.snapshot(name)
+    writers = [table.writer() for table in tables]
+    tables[0].add(KEYS, ONES)
+    victim.client.restore(name, [name])
+    for writer in writers:
+        with pytest.raises(OutcomeUnknown):
+            writer.add(KEYS, ONES)
+            writer.flush()
+    assert (tables[1].get(KEYS) == 1).all()
+
+
+def test_a_retry_after_a_restore_is_outcome_unknown(victim, tables, name):
+    victim.client.snapshot(name)
+    pid = victim.shards()[1].pid
+    with frozen(pid):
+        failures = [unfinished_push(table) for table in tables]
+        os.kill(pid, signal.SIGKILL)  # or its late answers would settle them
+    victim.shards()
+    victim.client.restore(name, [name])
+    for failure in failures:
+        with pytest.raises(OutcomeUnknown):
+            failure.retry()
+    assert tables[0].count() == 0
