@@ -1,7 +1,9 @@
 """`embedserve serve`."""
 
 import logging
-from contextlib import suppress
+import sys
+from contextlib import redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -64,7 +66,9 @@ def serve(
         from embedserve.cluster.serve import serve as run  # slow, so the settings are checked first
 
         _log_to_stderr()
-        run(settings, lambda address: print(f"ready on {address}", flush=True))
+        announce = partial(print, "ready on", file=sys.stdout, flush=True)
+        with redirect_stdout(sys.stderr):  # Ray prints when a shard or a node dies
+            run(settings, announce)
 
 
 def _log_to_stderr() -> None:

@@ -7,6 +7,7 @@ import site
 import socket
 import tempfile
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,7 @@ def private_environment(home: Path) -> dict[str, str]:
 
 @contextmanager
 def private_ray(shard_count: int, resources: Mapping[str, float]) -> Iterator[None]:
-    """Its processes die with the thread that enters this, however that ends."""
+    """Its processes die with this one, however that ends."""
     with (
         tempfile.TemporaryDirectory(prefix="embedserve-", dir=_short_temp_dir()) as home,
         _environment(private_environment(Path(home))),
@@ -73,21 +74,34 @@ def joined_ray(address: str) -> Iterator[None]:
 
 @contextmanager
 def _connected(address: str, **options: Any) -> Iterator[None]:
+    """Ray starts on a thread, where no signal interrupts it and it takes over no signal handler.
+
+    The thread stays until the end, since the processes that it has started die with it.
+    """
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # or Ray warns at each start
-    # With its handler in place, a SIGTERM prints a stack and aborts the process 3 s later.
+    # With its native handler in place, a SIGTERM prints a stack and aborts the process 3 s later.
     os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
+    with ThreadPoolExecutor(1, "embedserve-ray") as thread:
+        try:
+            thread.submit(_connect, address, options).result()
+            yield
+        finally:
+            thread.submit(_disconnect).result()
+
+
+def _connect(address: str, options: Mapping[str, Any]) -> None:
     import ray
 
     try:
-        try:
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
-        except Exception as error:  # Ray raises the bare class when its node starts too slowly
-            raise Unavailable(f"cannot start on Ray: {str(error).splitlines()[0]}") from None
-        except SystemExit:  # Ray's own answer to a SIGTERM
-            raise KeyboardInterrupt from None
-        yield
-    finally:
-        ray.shutdown()
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise Unavailable(f"cannot start on Ray: {str(error).splitlines()[0]}") from None
+
+
+def _disconnect() -> None:
+    import ray
+
+    ray.shutdown()
 
 
 @contextmanager

@@ -52,7 +52,6 @@ def serve(
             raise FailedPrecondition(f"{shard_count} shards need an NPU each, but {device.why}")
         if not config.ray_address:
             stack.enter_context(private_ray(shard_count, {"NPU": device.npu_count}))
-        _interrupt_on_stop_signals()  # Ray has put its own handler in
         uvloop.run(_run(config, shard_count, device, directory, on_ready))
 
 
@@ -63,6 +62,8 @@ async def _run(
     directory: DataDirectory | None,
     on_ready: Callable[[Address], None],
 ) -> None:
+    for number in _STOP_SIGNALS:  # first, since Ray does not survive an interrupt in its calls
+        asyncio.get_running_loop().add_signal_handler(number, lambda: working.cancel())
     # Ray may be imported only once its environment is set.
     from embedserve.cluster.actor import RemoteShard
     from embedserve.cluster.supervisor import start_shards, supervise
@@ -84,8 +85,6 @@ async def _run(
         )
 
     working = asyncio.create_task(work())
-    for number in _STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, working.cancel)
     try:
         await working
     except asyncio.CancelledError:
