@@ -2,12 +2,14 @@
 
 import logging
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
+
+from embedserve.cluster.signals import exit_on_stop_signals
 
 
 def serve(
@@ -58,17 +60,17 @@ def serve(
 ) -> None:
     """Run the server. A flag beats EMBEDSERVE_* in the environment, which beats the file."""
     flags = dict(locals())
+    exit_on_stop_signals()  # a stop is no failure, however early it comes
     from embedserve.server.config import load_config
 
     del flags["config"]
     settings = load_config(flags, config)
-    with suppress(KeyboardInterrupt):  # a stop is no failure, however early it comes
-        from embedserve.cluster.serve import serve as run  # slow, so the settings are checked first
+    from embedserve.cluster.serve import serve as run  # slow, so the settings are checked first
 
-        _log_to_stderr()
-        announce = partial(print, "ready on", file=sys.stdout, flush=True)
-        with redirect_stdout(sys.stderr):  # Ray prints when a shard or a node dies
-            run(settings, announce)
+    _log_to_stderr()
+    announce = partial(print, "ready on", file=sys.stdout, flush=True)
+    with redirect_stdout(sys.stderr):  # Ray prints when a shard or a node dies
+        run(settings, announce)
 
 
 def _log_to_stderr() -> None:

@@ -12,6 +12,7 @@ import uvloop
 
 from embedserve.cluster.devices import DeviceChoice, choose_here, choose_in_cluster
 from embedserve.cluster.ray_session import joined_ray, private_ray
+from embedserve.cluster.signals import STOP_SIGNALS, exit_on_stop_signals
 from embedserve.core.allocator import tune_allocator
 from embedserve.core.errors import FailedPrecondition, ResourceExhausted
 from embedserve.server.config import Config
@@ -21,7 +22,6 @@ from embedserve.server.rpc import check_port
 from embedserve.storage import DataDirectory
 from embedserve.wire.transport import Address
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _STOP_TIMEOUT_S = 60.0
 _MOST_DEFAULT_SHARDS = 8
 _log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def serve(
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # this process never uses an NPU
     check_port(config.listen)
     check_port(config.metrics_listen)
-    _interrupt_on_stop_signals()
+    exit_on_stop_signals()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         if config.ray_address:
             stack.enter_context(joined_ray(config.ray_address))
@@ -62,7 +62,7 @@ async def _run(
     directory: DataDirectory | None,
     on_ready: Callable[[Address], None],
 ) -> None:
-    for number in _STOP_SIGNALS:  # first, since Ray does not survive an interrupt in its calls
+    for number in STOP_SIGNALS:  # first, since Ray does not survive an interrupt in its calls
         asyncio.get_running_loop().add_signal_handler(number, lambda: working.cancel())
     # Ray may be imported only once its environment is set.
     from embedserve.cluster.actor import RemoteShard
@@ -84,7 +84,7 @@ async def _run(
             *(supervise(shards[seat.id], seat, coordinator) for seat in coordinator.seats)
         )
 
-    working = asyncio.create_task(work())
+    working: asyncio.Task[None] = asyncio.create_task(work())
     try:
         await working
     except asyncio.CancelledError:
@@ -92,7 +92,7 @@ async def _run(
     finally:
         await gateway.stop()
         unflushed = await _stop_shards([seat.control for seat in coordinator.seats if seat.up])
-        for number in _STOP_SIGNALS:  # all is flushed, and a second signal would only leave litter
+        for number in STOP_SIGNALS:  # all is flushed, and a second signal would only leave litter
             asyncio.get_running_loop().remove_signal_handler(number)
             signal.signal(number, signal.SIG_IGN)
     if unflushed:
@@ -127,8 +127,3 @@ def _cluster_npu_count() -> int:
 def _default_shard_count() -> int:
     """Half of the cores: gRPC's threads and the gateway need the rest."""
     return max(1, min(_MOST_DEFAULT_SHARDS, (os.cpu_count() or 1) // 2))
-
-
-def _interrupt_on_stop_signals() -> None:
-    for number in _STOP_SIGNALS:
-        signal.signal(number, signal.default_int_handler)

@@ -1,6 +1,7 @@
 """Measure what crashes, growth and storage cost. Exits 1 if a target is missed."""
 
 import argparse
+import signal
 import sys
 import tempfile
 from collections.abc import Callable
@@ -24,6 +25,7 @@ def main() -> int:
     options = parser.parse_args()
     if options.folder and not options.folder.is_dir():
         parser.error(f"--folder: {options.folder} is not a folder")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers end too
     tune_allocator()
     report = Report(f"durability-{options.scenario}")
     with tempfile.TemporaryDirectory(prefix="durability-", dir=options.folder) as folder:

@@ -3,10 +3,12 @@
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+from embedserve import Table
 from embedserve.core.limits import MIB
 from embedserve.storage.schedule import MIN_SURPLUS_BYTES
 from loadtests.durability.batches import DIM, ROWS, VALUES, fill
@@ -15,7 +17,7 @@ from loadtests.report import Report
 
 _TABLE_ROWS = 64 * ROWS
 _TABLE_BYTES = _TABLE_ROWS * (8 + VALUES[0].nbytes)
-_MEASURE_S = 4.0
+_MEASURE_S = 3.0
 
 
 def rates(report: Report, folder: Path) -> None:
@@ -26,9 +28,15 @@ def rates(report: Report, folder: Path) -> None:
         "--fsync always": ("--fsync", "always", "--data-dir", folder / "always"),
     }
     passes_a_second = {}
-    for name, flags in servers.items():
-        with Victim("--shards", "1", *flags) as victim:
-            table = victim.client.create_table("rates", DIM)
+    with ExitStack() as stack:
+
+        def start(flags: tuple[str | Path, ...]) -> Table:
+            victim = stack.enter_context(Victim("--shards", "1", *flags))
+            return victim.client.create_table("rates", DIM)
+
+        with ThreadPoolExecutor() as threads:
+            tables = dict(zip(servers, threads.map(start, servers.values()), strict=True))
+        for name, table in tables.items():
             passes_a_second[name] = _rate(partial(fill, table, _TABLE_ROWS))
     for name, batches_a_sync in (("disk, a sync in 16 batches", 16), ("disk, a sync a batch", 1)):
         with (folder / "plain").open("wb", buffering=0) as file:
@@ -71,6 +79,7 @@ def space(report: Report, folder: Path, passes: int = 120) -> None:
 
 def _rate(work: Callable[[], None]) -> float:
     work()
+    os.sync()  # or what was written before would slow this down
     count, started_s = 0, time.perf_counter()
     while (elapsed_s := time.perf_counter() - started_s) < _MEASURE_S:
         work()
