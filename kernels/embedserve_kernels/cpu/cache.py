@@ -6,6 +6,7 @@ place, whose name is a hash of everything that went into it.
 """
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import os
@@ -14,6 +15,7 @@ import pwd
 import stat
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 
 FOLDER_VARIABLE = "EMBEDSERVE_KERNELS_CACHE"
+_LOCK_TRIES, _LOCK_PAUSE_S = 3_000, 0.02
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -60,6 +63,18 @@ class KernelCache(NullCache):  # type: ignore[misc]
             draft.write_bytes(hashlib.sha256(payload).digest() + payload)
             draft.replace(path)
 
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Lets one process compile, while those that started with it wait and then load."""
+        with contextlib.ExitStack() as stack:
+            if folder := cache_folder():
+                lock = folder / f"{self._function.__module__}.{self._function.__name__}.lock"
+                with contextlib.suppress(OSError):
+                    _lock_patiently(stack.enter_context(lock.open("w")).fileno())
+                    # Removing it is a race, whose loser only compiles as well.
+                    stack.callback(lock.unlink, missing_ok=True)
+            yield
+
     def _path(self, signature: Any, codegen: Any) -> Path | None:
         folder = cache_folder()
         if folder is None:
@@ -82,6 +97,15 @@ def cache_folder() -> Path | None:
             owned = status.st_uid == folder.lstat().st_uid == os.geteuid()
             if owned and not shared and os.access(folder, os.W_OK):
                 return folder
+    return None
+
+
+def _lock_patiently(descriptor: int) -> None:
+    """Gives up in the end, since a holder that is stopped must not stop everyone."""
+    for _ in range(_LOCK_TRIES):
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(_LOCK_PAUSE_S)
     return None
 
 
