@@ -1,12 +1,16 @@
 """`embedserve serve`."""
 
-from contextlib import suppress
+import os
+import sys
+from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from embedserve.cli.logs import log_to_stderr
+from embedserve.cluster.signals import exit_on_stop_signals
 
 
 def _access(text: str) -> Any:
@@ -85,12 +89,15 @@ def serve(
 ) -> None:
     """Run the server. A flag beats EMBEDSERVE_* in the environment, which beats the file."""
     flags = dict(locals())
+    exit_on_stop_signals()  # a stop is no failure, however early it comes
     from embedserve.server.config import load_config
 
     del flags["config"]
     settings = load_config(flags, config)
-    with suppress(KeyboardInterrupt):  # a stop is no failure, however early it comes
-        from embedserve.cluster.serve import serve as run  # slow, so the settings are checked first
+    from embedserve.cluster.serve import serve as run  # slow, so the settings are checked first
 
-        log_to_stderr(as_json=settings.log_format == "json")
-        run(settings, lambda address: print(f"ready on {address}", flush=True))
+    log_to_stderr(as_json=settings.log_format == "json")
+    announce = partial(print, "ready on", file=sys.stdout, flush=True)
+    # Ray prints pages when a shard or a node dies. The log has that in a line.
+    with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
+        run(settings, announce)

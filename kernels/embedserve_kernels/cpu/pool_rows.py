@@ -1,86 +1,110 @@
 """Summing bags of rows."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from numba.core import types
 from torch import Tensor
 
 from embedserve_kernels.cpu.formats import FLOAT32, FORMATS, Format
-from embedserve_kernels.cpu.intrinsics import read_integer
-from embedserve_kernels.cpu.jit import inline, kernel
-from embedserve_kernels.cpu.rows import (
-    ABSENT,
-    Indices,
-    address_of,
-    index_at,
-    indices_of,
-    prefetch_row,
-    rows_ahead,
-    work_bytes,
+from embedserve_kernels.cpu.intrinsics import (
+    I64,
+    LINE_BYTES,
+    opaque,
+    prefetch,
+    primitive,
+    read_integer,
 )
+from embedserve_kernels.cpu.jit import inline, kernel
+from embedserve_kernels.cpu.plan import work_bytes
 from embedserve_kernels.cpu.simd import load, load_one, size_of, splat, store
 from embedserve_kernels.cpu.threads import run_ranges
 
-# The table's address, bytes a row, indices, the weights' address, rows to prefetch ahead.
-Lookup: TypeAlias = tuple[int, int, Indices, int, int]
+ABSENT = 0  # the address of a tensor that was not given
+_LINES_AHEAD = 64
+
+# The addresses of int64 offsets, int64 indices and float32 weights; the number of indices.
+Bags: TypeAlias = tuple[int, int, int, int]
+
+
+def address_of(tensor: Tensor | None) -> int:
+    return ABSENT if tensor is None else tensor.data_ptr()
 
 
 def pool_rows(
     source: Tensor, indices: Tensor, offsets: Tensor, out: Tensor, *, weights: Tensor | None = None
 ) -> None:
-    form, (bags, width), batch = FORMATS[source.dtype], out.shape, indices_of(indices)
+    form, (count, width), indices = FORMATS[source.dtype], out.shape, indices.long()
 
     def pool_range(start: int, stop: int) -> None:
-        bounds, sums = offsets.data_ptr() + 8 * start, out.data_ptr() + 4 * width * start
-        _pool(
-            form, source.data_ptr(), width, batch, address_of(weights), bounds, stop - start, sums
-        )
+        bags = (offsets.data_ptr(), indices.data_ptr(), address_of(weights), indices.numel())
+        sums = out.data_ptr() + 4 * width * start
+        sum_bags(form, source.data_ptr(), width, bags, start, stop, sums)
 
-    run_ranges(pool_range, bags, work_bytes(batch[2] + bags, width * form.size_bytes))
+    run_ranges(pool_range, count, work_bytes(indices.numel() + count, width * form.size_bytes))
 
 
 @kernel
-def _pool(
-    form: Format,
-    table: int,
-    width: int,
-    indices: Indices,
-    weights: int,
-    offsets: int,
-    bags: int,
-    out: int,
+def sum_bags(
+    form: Format, table: int, width: int, bags: Bags, start: int, stop: int, out: int
 ) -> None:
-    row_bytes = width * size_of(form)
-    lookup = (table, row_bytes, indices, weights, rows_ahead(min(row_bytes, 256)))
-    for number in range(bags):
-        bag = (read_integer(offsets + 8 * number, 8), read_integer(offsets + 8 * number + 8, 8))
-        column = 0
-        while column + 64 <= width:
-            column = _pool_columns(form, lookup, bag, out, column, 64)
-        if column + 32 <= width:
-            column = _pool_columns(form, lookup, bag, out, column, 32)
-        if column + 16 <= width:
-            column = _pool_columns(form, lookup, bag, out, column, 16)
-        while column + 4 <= width:
-            column = _pool_columns(form, lookup, bag, out, column, 4)
-        while column < width:
-            column = _pool_columns(form, lookup, bag, out, column, 1)
-        out += 4 * width
+    """Write the float32 sums of the bags from `start` to `stop` one after another at `out`."""
+    if width >= 64:
+        _sum_bags(form, table, width, bags, start, stop, out, 64)
+    elif width >= 32:
+        _sum_bags(form, table, width, bags, start, stop, out, 32)
+    elif width >= 16:
+        _sum_bags(form, table, width, bags, start, stop, out, 16)
+    elif width >= 4:
+        _sum_bags(form, table, width, bags, start, stop, out, 4)
+    else:
+        _sum_bags(form, table, width, bags, start, stop, out, 1)
 
 
 @inline
-def _pool_columns(
-    form: Format, lookup: Lookup, bag: tuple[int, int], out: int, column: int, lanes: int
-) -> int:
-    """Sum `lanes` columns of a bag in registers, and give the next column."""
-    table, row_bytes, indices, weights, ahead = lookup
-    table += column * size_of(form)
-    total = splat(FLOAT32, 0.0, lanes)
-    for position in range(bag[0], bag[1]):
-        coming = index_at(indices, min(position + ahead, indices[2] - 1))
-        prefetch_row(table + coming * row_bytes, lanes * size_of(form))
-        row = load(form, table + index_at(indices, position) * row_bytes, lanes)
-        if weights != ABSENT:
-            row = load_one(FLOAT32, weights + 4 * position, lanes) * row
-        total = total + row
-    store(FLOAT32, out + 4 * column, total)
-    return column + lanes
+def _sum_bags(
+    form: Format, table: int, width: int, bags: Bags, start: int, stop: int, out: int, lanes: int
+) -> None:
+    """Sum `lanes` columns at a time, in registers. A ragged end overlaps the piece before it."""
+    offsets, indices, weights, count = bags
+    row_bytes, piece_bytes = width * size_of(form), lanes * size_of(form)
+    ahead = _LINES_AHEAD * LINE_BYTES // max(piece_bytes, LINE_BYTES)
+    lookup, straddles = (indices, count - 1, ahead, row_bytes), (table | row_bytes) % LINE_BYTES > 0
+    while start < stop:
+        done, end = 0, read_integer(offsets + 8 * start + 8, 8)
+        while done < width:
+            column, position = min(done, width - lanes), read_integer(offsets + 8 * start, 8)
+            piece, total = table + column * size_of(form), splat(FLOAT32, 0.0, lanes)
+            while position < end and weights == ABSENT:
+                row, coming = _locate(piece, lookup, position)
+                _prefetch_piece(form, coming, lanes, straddles)
+                total = total + load(form, row, lanes)
+                position += 1
+            while position < end:
+                row, coming = _locate(piece, lookup, position)
+                _prefetch_piece(form, coming, lanes, straddles)
+                weight = load_one(FLOAT32, weights + 4 * position, lanes)
+                total = total + weight * load(form, row, lanes)
+                position += 1
+            store(FLOAT32, out + 4 * column, total)
+            done += lanes
+        start, out = start + 1, out + 4 * width
+
+
+@inline
+def _locate(piece: int, lookup: tuple[int, int, int, int], position: int) -> tuple[int, int]:
+    """The addresses of a piece of the row at `position`, and of the same piece of a later row."""
+    indices, last, ahead, row_bytes = lookup
+    # `opaque` keeps the loop from being unrolled, which spills the sums and slows compilation.
+    later = opaque(min(position + ahead, last))
+    row = piece + read_integer(indices + 8 * position, 8) * row_bytes
+    return row, piece + read_integer(indices + 8 * later, 8) * row_bytes
+
+
+@primitive(types.void)
+def _prefetch_piece(builder: Any, form: Format, address: Any, lanes: Any, straddles: Any) -> None:
+    """An instruction a cache line, with no loop, and one more if pieces may start inside lines."""
+    size_bytes = lanes.constant * form.size_bytes
+    for offset in range(0, size_bytes, LINE_BYTES):
+        prefetch(builder, builder.add(address, I64(offset)))
+    with builder.if_then(straddles):
+        prefetch(builder, builder.add(address, I64(size_bytes - 1)))

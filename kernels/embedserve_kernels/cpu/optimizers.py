@@ -1,0 +1,188 @@
+"""One optimizer step for each of a list of distinct rows, given their summed gradients.
+
+Nothing is fused and every sum has a fixed order, so the bytes do not depend on the host's vectors.
+"""
+
+from typing import TypeAlias, get_args
+
+import numpy as np
+
+from embedserve_kernels.backend import Optimizer, Rule
+from embedserve_kernels.cpu.formats import FLOAT32, Format
+from embedserve_kernels.cpu.intrinsics import LINE_BYTES, prefetch, read_integer
+from embedserve_kernels.cpu.jit import inline, kernel
+from embedserve_kernels.cpu.simd import (
+    load,
+    overflows,
+    size_of,
+    splat,
+    square_root,
+    store,
+    sum_lanes,
+)
+
+SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
+LANES = 16
+_LINES_AHEAD = 48
+
+# A `Rule` with a number for its kind.
+Settings: TypeAlias = tuple[int, float, float, float, float, float]
+# The addresses of the rows and of their states; elements in a row; bytes in a state.
+Tables: TypeAlias = tuple[int, int, int, int]
+
+
+def settings_of(rule: Rule) -> Settings:
+    kind, lr, decay, eps, beta1, beta2 = rule
+    code = get_args(Optimizer).index(kind)
+    return code, float(lr), float(decay), float(eps), float(beta1), float(beta2)
+
+
+@kernel
+def step_rows(
+    form: Format,
+    tables: Tables,
+    indices: tuple[int, int],
+    start: int,
+    stop: int,
+    gradient: int,
+    settings: Settings,
+) -> bool:
+    """Step the rows from `start` to `stop` of int64 `indices`, given as address and count.
+
+    Their float32 gradients lie one after another at `gradient`, and are overwritten. True if a
+    result overflowed.
+    """
+    (table, states, width, state_bytes), (address, count) = tables, indices
+    row_bytes, whole, decay = width * size_of(form), width & -LANES, settings[2]
+    ahead = 1 + _LINES_AHEAD // (2 + (row_bytes + state_bytes) // LINE_BYTES)
+    overflowed = False
+    for step in range(start, stop):
+        index = read_integer(address + 8 * step, 8)
+        coming = read_integer(address + 8 * min(step + ahead, count - 1), 8)
+        row, soon = table + index * row_bytes, table + coming * row_bytes
+        # The first line of a still later row gets its address translated early.
+        later = read_integer(address + 8 * min(step + 2 * ahead, count - 1), 8)
+        prefetch(table + later * row_bytes)
+        if decay != 0:
+            for column in range(0, whole, LANES):
+                _decay(form, row, gradient, decay, column, LANES)
+            for column in range(whole, width):
+                _decay(form, row, gradient, decay, column, 1)
+        rate = settings[1]
+        if settings[0] != SGD:
+            state, state_soon = states + index * state_bytes, states + coming * state_bytes
+            prefetch(state_soon)
+            rate, state_overflowed = _adapt(state, state_soon, gradient, width, settings)
+            overflowed |= state_overflowed
+        for column in range(0, whole, LANES):
+            prefetch(soon + (column + LANES) * size_of(form) - 1)
+            overflowed |= _move(form, row, gradient, rate, column, LANES)
+        for column in range(whole, width):
+            overflowed |= _move(form, row, gradient, rate, column, 1)
+        if whole < width:
+            prefetch(soon + row_bytes - 1)
+        gradient += 4 * width
+    return overflowed
+
+
+@inline
+def _decay(form: Format, row: int, gradient: int, decay: float, column: int, lanes: int) -> None:
+    pull = splat(FLOAT32, decay, lanes) * load(form, row + column * size_of(form), lanes)
+    store(FLOAT32, gradient + 4 * column, load(FLOAT32, gradient + 4 * column, lanes) + pull)
+
+
+@inline
+def _move(form: Format, row: int, direction: int, rate: float, column: int, lanes: int) -> bool:
+    row += column * size_of(form)
+    change = splat(FLOAT32, rate, lanes) * load(FLOAT32, direction + 4 * column, lanes)
+    moved = load(form, row, lanes) - change
+    store(form, row, moved)
+    overflowed: bool = overflows(form, moved)
+    return overflowed
+
+
+@inline
+def _adapt(
+    state: int, soon: int, gradient: int, width: int, settings: Settings
+) -> tuple[float, bool]:
+    """Advance a row's state, and turn its gradient into the direction to move against.
+
+    Gives the rate to move at, and whether the state overflowed. Prefetches the state at `soon`.
+    """
+    kind, rate, _, eps, beta1, beta2 = settings
+    if kind == ROWWISE_ADAGRAD:
+        squares = _accumulate(state, _sum_of_squares(gradient, width) / np.float32(width))
+        return float(np.float32(rate) / (np.sqrt(squares) + np.float32(eps))), not squares < np.inf
+    whole, correction, overflowed = width & -LANES, 1.0, False
+    if kind == ADAM:
+        prefetch(soon + 8 * width)
+        steps = int(_accumulate(state + 8 * width, np.float32(1)))
+        rate, correction = rate / (1 - _power(beta1, steps)), 1 / np.sqrt(1 - _power(beta2, steps))
+    for at in range(0, 4 * whole, 4 * LANES):
+        prefetch(soon + at + LINE_BYTES - 1)
+        if kind == ADAM:
+            prefetch(soon + at + 4 * width + LINE_BYTES - 1)
+        overflowed |= _adapt_columns(state + at, gradient + at, width, settings, correction, LANES)
+    for at in range(4 * whole, 4 * width, 4):
+        prefetch(soon + at)
+        overflowed |= _adapt_columns(state + at, gradient + at, width, settings, correction, 1)
+    return rate, overflowed
+
+
+@inline
+def _adapt_columns(
+    state: int, place: int, width: int, settings: Settings, correction: float, lanes: int
+) -> bool:
+    kind, _, _, eps, beta1, beta2 = settings
+    direction = gradient = load(FLOAT32, place, lanes)
+    if kind == ADAM:
+        direction = load(FLOAT32, state, lanes)
+        direction = direction + splat(FLOAT32, 1 - beta1, lanes) * (gradient - direction)
+        store(FLOAT32, state, direction)
+        state += 4 * width
+        kept = splat(FLOAT32, beta2, lanes) * load(FLOAT32, state, lanes)
+        squares = kept + splat(FLOAT32, 1 - beta2, lanes) * gradient * gradient
+    else:
+        squares = load(FLOAT32, state, lanes) + gradient * gradient
+    store(FLOAT32, state, squares)
+    size = square_root(squares) * splat(FLOAT32, correction, lanes) + splat(FLOAT32, eps, lanes)
+    store(FLOAT32, place, direction / size)
+    overflowed: bool = overflows(FLOAT32, squares)
+    return overflowed
+
+
+@inline
+def _sum_of_squares(address: int, count: int) -> np.float32:
+    whole, squares = count & -LANES, splat(FLOAT32, 0.0, LANES)
+    for column in range(0, whole, LANES):
+        piece = load(FLOAT32, address + 4 * column, LANES)
+        squares = squares + piece * piece
+    total: np.float32 = sum_lanes(squares)
+    for column in range(whole, count):
+        element = read_float(address + 4 * column)
+        total += element * element
+    return total
+
+
+@inline
+def read_float(address: int) -> np.float32:
+    value: np.float32 = sum_lanes(load(FLOAT32, address, 1))
+    return value
+
+
+@inline
+def _accumulate(address: int, amount: np.float32) -> np.float32:
+    """Add to the float32 at `address`, and give its new value."""
+    total = read_float(address) + amount
+    store(FLOAT32, address, splat(FLOAT32, total, 1))
+    return total
+
+
+@inline
+def _power(base: float, exponent: int) -> float:
+    """By squaring: the last bit of `pow` differs between C libraries."""
+    power = 1.0
+    while exponent > 0:
+        power *= base if exponent & 1 else 1.0
+        base, exponent = base * base, exponent >> 1
+    return power
