@@ -4,7 +4,7 @@ import io
 import secrets
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
@@ -195,6 +195,15 @@ class RecordReader:
                     f"it is cut short, to {self.size_bytes} of {ref.size_bytes} bytes"
                 )
             self.size_bytes = ref.size_bytes
+
+
+@contextmanager
+def making_sense_of(path: Path) -> Iterator[None]:
+    """Names the file whose records pass their checksums, and yet contradict each other."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise DataLoss(f"{path} is damaged: its contents make no sense: {error!r}") from None
 
 
 def unknown_content(path: Path, cause: Exception) -> FailedPrecondition:

@@ -8,11 +8,12 @@ from embedserve.core.errors import FailedPrecondition
 from embedserve.storage.entries import Entry, RestorePrepared, change_of
 from embedserve.storage.image import ImageReader, Summary
 from embedserve.storage.log_reader import LogReader
-from embedserve.storage.records import FileRef, unknown_content
+from embedserve.storage.records import FileRef, making_sense_of, unknown_content
 from embedserve.storage.shard_folder import ShardFolder
 from embedserve.table.changes import Change, Commit, Install
 from embedserve.table.cut import Chunk
 from embedserve.table.device import Device
+from embedserve.table.shapes import rechecked
 from embedserve.table.store import Store
 from embedserve.table.table import Table
 
@@ -35,15 +36,16 @@ class Recovery:
         if folder.manifest.checkpoint:
             self._load_checkpoint(folder.manifest.checkpoint)
         for path, entry in self.log.entries():
-            if isinstance(entry, RestorePrepared):
-                self._prepare(entry)
-            else:
-                self._replay(path, entry)
+            with making_sense_of(path):
+                if isinstance(entry, RestorePrepared):
+                    self._prepare(entry)
+                else:
+                    self._replay(path, entry)
         self._load_restore()  # shard 0 may have installed it, and then this shard must follow
 
     def _load_checkpoint(self, ref: FileRef) -> None:
         path = self._folder.file("checkpoint", ref.number)
-        with closing(ImageReader(self._folder.disk, path, ref)) as image:
+        with making_sense_of(path), closing(ImageReader(self._folder.disk, path, ref)) as image:
             self._adopt(image.summary)
             self._load_rows(image, self.store.tables)
 
@@ -73,7 +75,10 @@ class Recovery:
     def _load_restore(self) -> None:
         if self.restore:
             path = self._folder.file("restore", self.restore.file.number)
-            with closing(ImageReader(self._folder.disk, path, self.restore.file)) as image:
+            with (
+                making_sense_of(path),
+                closing(ImageReader(self._folder.disk, path, self.restore.file)) as image,
+            ):
                 definitions = image.summary.head.catalog.tables
                 self.store.restored = {t.id: Table(t, self.store.device) for t in definitions}
                 self._load_rows(image, self.store.restored)
@@ -88,8 +93,9 @@ class Recovery:
             if self.store.restores(change.catalog):
                 self._load_restore()
             self.restore = None
-        elif isinstance(change, Commit) and not self._with_rows:
-            change = replace(change, updates=())
+        elif isinstance(change, Commit):
+            updates = change.updates if self._with_rows else ()
+            change = replace(change, updates=[rechecked(update) for update in updates])
         self.store.apply(change)
 
 

@@ -18,10 +18,11 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 8.0
 
 def row_bytes(store: Store) -> int:
     """About what a checkpoint would hold. Safe without the shard's lock."""
-    return sum(
-        len(table) * (8 + table.definition.dim * table.definition.numpy_dtype.itemsize)
-        for table in list(store.tables.values())
-    )
+    return sum(table.saved_bytes for table in list(store.tables.values()))
+
+
+def allowed_surplus_bytes(row_bytes: int) -> int:
+    return max(MIN_SURPLUS_BYTES, _SURPLUS_RATIO * row_bytes)
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Usage:
 
     @property
     def calls_for_checkpoint(self) -> bool:
-        allowed = max(MIN_SURPLUS_BYTES, _SURPLUS_RATIO * self.row_bytes)
+        allowed = allowed_surplus_bytes(self.row_bytes)
         # On a tight disk, go early, while there is still room for the checkpoint itself.
         spare = (self.free_bytes - self.row_bytes) // 2
         allowed = min(allowed, max(spare, self.row_bytes // 4, MIB))

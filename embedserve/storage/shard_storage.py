@@ -1,5 +1,6 @@
 """One shard's store, with everything that keeps it on disk."""
 
+import math
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
@@ -9,7 +10,7 @@ from typing import Literal
 
 from embedserve.core.catalog import Catalog
 from embedserve.core.definition import TableDefinition
-from embedserve.core.errors import Error, FailedPrecondition, NotFound, Unavailable
+from embedserve.core.errors import Error, FailedPrecondition, NotFound, Overloaded, Unavailable
 from embedserve.storage.capture import Capture, now_ms, overlapping, owned
 from embedserve.storage.disk import REAL_DISK, Disk, writing
 from embedserve.storage.entries import RestorePrepared, entry_of
@@ -18,9 +19,9 @@ from embedserve.storage.jobs import Exclusively, Jobs, directly
 from embedserve.storage.journal import Journal
 from embedserve.storage.layout import ROOT_MANIFEST, SERVER_LOCK, Layout, shard_name
 from embedserve.storage.locks import token_in
-from embedserve.storage.records import UNFINISHED_SUFFIX, read_manifest
+from embedserve.storage.records import UNFINISHED_SUFFIX, making_sense_of, read_manifest
 from embedserve.storage.recovery import Recovery, check_prepared, replay_cost
-from embedserve.storage.schedule import Backoff, row_bytes
+from embedserve.storage.schedule import Backoff, allowed_surplus_bytes, row_bytes
 from embedserve.storage.shard_folder import ShardFolder
 from embedserve.storage.snapshots import SnapshotFolder
 from embedserve.table.changes import Change, Commit, Install
@@ -28,6 +29,8 @@ from embedserve.table.cut import Chunk
 from embedserve.table.device import Device
 from embedserve.table.store import Store
 from embedserve.table.table import Table
+
+_CATCH_UP_S = 0.02
 
 
 class ShardStorage:
@@ -45,6 +48,8 @@ class ShardStorage:
         self._journal = Journal(folder, recovery, sync_always)
         self._halted: str | None = None
         self._checkpoint_failure: str | None = None
+        # Where pushes wait, so that they cannot outrun checkpoints. Known once someone takes those.
+        self._log_bound_bytes = math.inf
         self._backoff = Backoff()
         self._jobs = Jobs(self._check_running)
         self._closing = False
@@ -114,7 +119,9 @@ class ShardStorage:
         spent_restores = len(journal.restore_files) > (self._restore is not None)
         if journal.log.broken or spent_restores or self._checkpoint_failure:
             return True
-        return journal.usage(row_bytes(self.store)).calls_for_checkpoint
+        usage = journal.usage(row_bytes(self.store))
+        self._log_bound_bytes = usage.row_bytes + 2 * allowed_surplus_bytes(usage.row_bytes)
+        return usage.calls_for_checkpoint
 
     def commit(self, change: Change) -> None:
         """Log the change and apply it, or raise and do neither. `durable` comes before the answer.
@@ -127,6 +134,8 @@ class ShardStorage:
             if change.catalog.version <= store.catalog.version:
                 return
             check_prepared(store, change)
+        elif self.log_bytes > self._log_bound_bytes and not self._checkpoint_failure:
+            raise Overloaded("the log is waiting for a checkpoint", retry_after_s=_CATCH_UP_S)
         store.prepare(change)
         entry = entry_of(change, store.catalog)
         self._journal.append(entry, replay_cost(change), must_sync=not isinstance(change, Commit))
@@ -183,7 +192,7 @@ class ShardStorage:
         """Fill `store.restored` for the next catalog, keeping a copy that a recovery will find."""
         store, disk = self.store, self._folder.disk
         snapshot = SnapshotFolder(disk, self._root, folder)
-        with self._job(exclusively) as guarded:
+        with self._job(exclusively) as guarded, making_sense_of(snapshot.path):
             definitions = guarded(partial(self._to_restore, catalog))
             if not definitions:
                 return

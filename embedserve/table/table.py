@@ -21,6 +21,7 @@ from embedserve.table.initial import initial_rows
 from embedserve.table.key_index import ABSENT, Placement
 from embedserve.table.meter import Meter
 from embedserve.table.projection import ProjectedRows
+from embedserve.table.shapes import check_array, check_chunk
 from embedserve.table.sightings import Sightings
 from embedserve.table.slots import CHUNK_BYTES, Slots
 
@@ -34,7 +35,7 @@ _ADMITTED_AT_ONCE = (Operation.SET, Operation.SET_STATE)
 class Table:
     """Each row has a slot. Rows, optimizer state and projections are columns over those slots.
 
-    Free slots hold zeros. Input has been checked, by `checked_update` or by a file's checksum.
+    Free slots hold zeros. Input has been checked, by `checked_update`.
     """
 
     def __init__(
@@ -65,6 +66,14 @@ class Table:
     def size_bytes(self) -> int:
         sightings = self.sightings.size_bytes if self.sightings else 0
         return self._index.slot_count * self.slot_bytes + self.slots.size_bytes + sightings
+
+    @property
+    def saved_bytes(self) -> int:
+        """What its cuts come to."""
+        table, sighted = self.definition, len(self.sightings.slots.index) if self.sightings else 0
+        key_bytes = 16 if table.evicts else 8
+        row_bytes = table.dim * table.numpy_dtype.itemsize + 4 * table.state_dim
+        return len(self) * (key_bytes + row_bytes) + sighted * (key_bytes + 8)
 
     def reserve(self, key_count: int) -> None:
         """Make room for so many new keys, so that `apply` cannot fail halfway."""
@@ -131,6 +140,7 @@ class Table:
         return [self.cut(), self.sightings.cut()] if self.sightings else [self.cut()]
 
     def load(self, chunk: Chunk) -> None:
+        check_chunk(self.definition, chunk)
         if self.sightings and "sightings" in chunk.arrays:
             self.sightings.load(chunk)
             return
@@ -146,6 +156,8 @@ class Table:
 
     def prepare(self, projection: Projection, matrix: Array) -> None:
         """Begin a projection. No reader sees it until `redefine` names it."""
+        table = self.definition
+        check_array(table, "a matrix", matrix, (table.dim, projection.dim), table.numpy_dtype)
         begun = self._projections.get(projection)
         if begun and begun.matrix.tobytes() == matrix.tobytes():
             return
@@ -165,6 +177,8 @@ class Table:
 
     def redefine(self, definition: TableDefinition) -> None:
         """Switch to a later version, whose new projections have been prepared."""
+        if _layout(definition) != _layout(self.definition):
+            raise ValueError(f"{definition} does not fit the rows that it has")
         self._projections = {p: self._projections[p] for p in definition.projections}
         while not self.build():
             pass
@@ -259,3 +273,7 @@ class Table:
 
     def _full(self, error: MemoryError) -> ResourceExhausted:
         return ResourceExhausted(f"{self.definition}: {self._device.name} memory is full: {error}")
+
+
+def _layout(table: TableDefinition) -> tuple[object, ...]:
+    return table.dim, table.dtype, table.state_dim, table.evicts, bool(table.min_count)

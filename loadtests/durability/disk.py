@@ -10,7 +10,7 @@ from pathlib import Path
 
 from embedserve import Table
 from embedserve.core.limits import MIB
-from embedserve.storage.schedule import MIN_SURPLUS_BYTES
+from embedserve.storage.schedule import allowed_surplus_bytes
 from loadtests.durability.batches import DIM, ROWS, VALUES, fill
 from loadtests.durability.victim import Victim
 from loadtests.report import Report
@@ -72,8 +72,8 @@ def space(report: Report, folder: Path, passes: int = 120) -> None:
             for part in [sizes[end - quarter : end]]
         ],
     )
-    # Two checkpoints, the log that calls for the second, and as much again while it is written.
-    bound_bytes = 2 * (_TABLE_BYTES + 2 * max(MIN_SURPLUS_BYTES, 2 * _TABLE_BYTES))
+    # Two checkpoints, and the log at which pushes wait for the second, with its last batch.
+    bound_bytes = 3 * _TABLE_BYTES + 2 * allowed_surplus_bytes(_TABLE_BYTES) + 2 * MIB
     report.at_most("peak size of the directory, MiB", max(sizes) // MIB, bound_bytes // MIB)
 
 

@@ -69,10 +69,13 @@ class Cluster:
 
     def push(self, name, operation, keys, values=None, *, tickets=(), members=(), **options):
         whole = update(self.catalog.by_name[name], operation, keys, values, **options)
+        self.spread(whole, tickets, members)
+
+    def spread(self, whole, tickets=(), members=(), time_ms=1):
         owners = shard_of(whole.keys, len(self.shards))
         for number, shard in enumerate(self.shards):
             share = whole.take((owners == number).nonzero()[0])
-            self.commit(shard, Commit(1, [share], tickets, members))
+            self.commit(shard, Commit(time_ms, [share], tickets, members))
 
     def checkpoint(self):
         for shard in self.shards:

@@ -13,6 +13,7 @@ import numpy as np
 from embedserve.storage.records import FORMAT_VERSION
 from tests.storage.cluster import Cluster
 from tests.storage.everything import write_everything
+from tests.storage.training import digests_with_state, train
 from tests.support.model import row_hash
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -42,6 +43,9 @@ def main():
         expected["latest"] = digests(cluster)
         cluster.shards[0].close()  # and shard 1 is left as a kill leaves it
         shutil.copytree(root, target / "data")
+    with Cluster(root=target / "trained", shard_count=1) as cluster:
+        train(cluster, cluster.checkpoint)
+        expected["trained"] = digests_with_state(cluster)
     (target / "digests.json").write_text(json.dumps(expected, indent=2) + "\n")
 
 

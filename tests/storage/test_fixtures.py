@@ -10,6 +10,7 @@ from embedserve.storage.records import FORMAT_VERSION
 from embedserve.table.groups import Group, GroupKey
 from tests.storage.cluster import Cluster
 from tests.storage.make_fixture import FIXTURES, digests
+from tests.storage.training import digests_with_state
 from tests.table.helpers import ticket
 
 
@@ -25,6 +26,14 @@ def test_its_rows_and_its_snapshot_have_their_digests(copy, shard_count):
         assert digests(cluster) == expected["latest"]
         cluster.restore("midway")
         assert digests(cluster) == expected["midway"] != expected["latest"]
+
+
+def test_its_trained_tables_have_their_state(copy):
+    with Cluster(root=copy / "trained") as cluster:
+        assert (
+            digests_with_state(cluster)
+            == json.loads((copy / "digests.json").read_text())["trained"]
+        )
 
 
 def test_its_definitions_matrices_writers_and_groups_are_there(copy):

@@ -1,0 +1,1 @@
+"""Fuzz targets. `python -m loadtests.fuzz` runs them under atheris, and the tests from a seed."""

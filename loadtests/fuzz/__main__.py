@@ -1,0 +1,31 @@
+"""python -m loadtests.fuzz requests|files [SECONDS]"""
+
+import argparse
+import importlib
+import os
+import tempfile
+from pathlib import Path
+
+import atheris
+
+_WITH_KERNELS = ("probing", "recency", "initial", "digest", "mixing")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=["requests", "files"])
+    parser.add_argument("seconds", type=int, nargs="?", default=60)
+    arguments = parser.parse_args()
+    os.environ["NUMBA_BOUNDSCHECK"] = "1"  # for the key index, which works on arrays
+    # Numba compiles from bytecode, so the modules with kernels cannot be instrumented.
+    kernels = [f"embedserve.table.{name}" for name in _WITH_KERNELS]
+    with atheris.instrument_imports(include=["embedserve"], exclude=kernels):
+        target = importlib.import_module(f"loadtests.fuzz.{arguments.target}")
+    with tempfile.TemporaryDirectory() as corpus:
+        for number, seed in enumerate(target.seeds()):
+            Path(corpus, str(number)).write_bytes(seed)
+        atheris.Setup(["fuzz", corpus, f"-max_total_time={arguments.seconds}"], target.run)
+        atheris.Fuzz()
+
+
+main()
