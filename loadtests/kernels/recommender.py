@@ -29,6 +29,11 @@ def _pool_rows(rig: Rig, table: Tensor, sample: Tensor, form: str) -> Routes:
     def ours(keys: Tensor) -> Tensor:
         return kernels.pool_rows(table, keys, offsets, weights=weights, include_last_offset=True)
 
+    def unchecked(keys: Tensor) -> Tensor:
+        out = torch.empty(len(keys) // BAG, table.shape[1])
+        kernels.backend_for(table.device).pool_rows(table, keys, offsets, out, weights=weights)
+        return out
+
     theirs: dict[str, Route] = {
         "fbgemm": lambda keys: peer.pool(keys, offsets, weights),
         "torch": lambda keys: embedding_bag(
@@ -41,7 +46,8 @@ def _pool_rows(rig: Rig, table: Tensor, sample: Tensor, form: str) -> Routes:
         torch.testing.assert_close(
             ours(sample), route(sample), rtol=0, atol=error, check_dtype=False
         )
-    return {"ours": ours}, theirs
+    torch.testing.assert_close(unchecked(sample), ours(sample), rtol=0, atol=0)
+    return {"ours": ours, "unchecked": unchecked}, theirs
 
 
 def _rowwise_adagrad(rig: Rig, table: Tensor, sample: Tensor, form: str) -> Routes:

@@ -15,7 +15,7 @@ from embedserve_kernels.cpu.pool_rows import ABSENT, address_of, sum_bags
 from embedserve_kernels.cpu.threads import count_parts, run_parts
 
 # Summed gradients wait for their step in the second-level cache.
-BLOCK_BYTES = 128 << 10
+BLOCK_BYTES = 256 << 10
 
 
 def apply_gradients_(

@@ -60,7 +60,7 @@ def step_rows(
         index = read_integer(address + 8 * step, 8)
         coming = read_integer(address + 8 * min(step + ahead, count - 1), 8)
         row, soon = table + index * row_bytes, table + coming * row_bytes
-        # The first line of a still later row gets its address translated early.
+        # The first lines of a still later row and state get their addresses translated early.
         later = read_integer(address + 8 * min(step + 2 * ahead, count - 1), 8)
         prefetch(table + later * row_bytes)
         if decay != 0:
@@ -71,7 +71,7 @@ def step_rows(
         rate = settings[1]
         if settings[0] != SGD:
             state, state_soon = states + index * state_bytes, states + coming * state_bytes
-            prefetch(state_soon)
+            prefetch(states + later * state_bytes)
             rate, state_overflowed = _adapt(state, state_soon, gradient, width, settings)
             overflowed |= state_overflowed
         for column in range(0, whole, LANES):
