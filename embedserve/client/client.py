@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from embedserve.client.asyncio_runtime import AsyncioRuntime
+from embedserve.client.forks import forked_after_connecting
 from embedserve.client.lookup import Lookup, Pooling
 from embedserve.client.pushing import operation_named
 from embedserve.client.rows import Rows
@@ -236,7 +237,7 @@ class AsyncClient:
     async def close(self) -> None:
         """Wait for any pushes that writers still have on their way, then disconnect."""
         try:
-            if not self._session.closed:
+            if not (self._session.closed or forked_after_connecting()):
                 await self._rows.flush()
         finally:
             await self._session.close()

@@ -1,6 +1,5 @@
 """A client's connections, and what it knows of the server: its tables and its shards."""
 
-import os
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -8,6 +7,7 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
+from embedserve.client.forks import check_not_forked, forked_after_connecting, note_connection
 from embedserve.client.patience import Patience
 from embedserve.client.route import RETRYABLE, Endpoint, Route, reroute
 from embedserve.client.runtime import Runtime
@@ -54,7 +54,6 @@ class Session:
         self._probed: Sequence[ShardAddress] = ()
         self._gateway: Endpoint | None = None
         self._lock = threading.Lock()
-        self._pid = os.getpid()
 
     def patience(self, timeout_s: float | None) -> Patience:
         """Begin a user's call."""
@@ -64,13 +63,7 @@ class Session:
     def check_usable(self) -> None:
         if self.closed:
             raise FailedPrecondition("the client is closed")
-        if self._pid != os.getpid():
-            if self._gateway:
-                raise FailedPrecondition(
-                    "this client connected before a fork, and gRPC connections do not survive "
-                    "one: make a new client in the child, or start it with the spawn method"
-                )
-            self._pid = os.getpid()
+        check_not_forked()
 
     async def call(
         self,
@@ -157,14 +150,16 @@ class Session:
             self.route = self.route or [self._connect()]
 
     async def close(self) -> None:
+        if forked_after_connecting():
+            return  # the connections are the parent's, and the lock may have been held
         with self._lock:
             endpoints = {*self.route, self._gateway}
             self.closed = True
-        if self._pid == os.getpid():
-            await _close([endpoint for endpoint in endpoints if endpoint])
+        await _close([endpoint for endpoint in endpoints if endpoint])
 
     def _connect(self) -> Endpoint:
         self.check_usable()
+        note_connection()
         self._gateway = self._gateway or Endpoint(self.runtime, self.address)
         return self._gateway
 

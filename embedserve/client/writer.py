@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Self
 
 from embedserve.client.delivery import shut_out
+from embedserve.client.forks import forked_after_connecting
 from embedserve.client.patience import Patience
 from embedserve.client.pushing import AsyncPushing, Build
 from embedserve.client.rows import Rows
@@ -52,7 +53,7 @@ class AsyncWriter(AsyncPushing):
 
     async def close(self, *, timeout_s: float | None = None) -> None:
         """Flush, and leave the group. If this raises `Incomplete`, it can be called again."""
-        if self._closed:
+        if self._closed or forked_after_connecting():  # a child's copy is not the member
             return
         patience = self._session.patience(timeout_s)
         await self._wait(patience, for_all=True)
@@ -73,7 +74,7 @@ class AsyncWriter(AsyncPushing):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is None:
+        if error is None or forked_after_connecting():
             await self.close()
             return
         # Not a clean close, so a member stays in its group. Pushes made before the error count.

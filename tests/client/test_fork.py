@@ -1,0 +1,108 @@
+"""Each scene runs in an interpreter of its own: whether gRPC has started is the whole question."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from embedserve import Client
+
+PRELUDE = """
+import os, signal, sys
+from embedserve import Client, FailedPrecondition
+
+address, name = sys.argv[1:]
+
+def fork(work):
+    sys.stdout.flush()
+    if pid := os.fork():
+        assert os.waitpid(pid, 0)[1] == 0
+    else:
+        signal.alarm(60)
+        work()
+        sys.exit()
+
+def attempt(*calls):
+    for call in calls:
+        try:
+            call()
+            print("worked")
+        except FailedPrecondition as error:
+            print("refused" if "spawn method" in str(error) else error)
+"""
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.address, timeout_s=60) as client:
+        yield client
+
+
+@pytest.fixture
+def table(new_table):
+    return new_table(1)
+
+
+@pytest.fixture
+def play(server, table):
+    def run(scene):
+        script = PRELUDE + textwrap.dedent(scene)
+        command = [sys.executable, "-c", script, server.address, table.name]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.split()
+
+    return run
+
+
+def test_a_client_that_has_not_called_yet_works_in_every_child(play, table):
+    """Had they shared a writer's identity, the later pushes would have passed for retries."""
+    play("""
+        client = Client(address)
+        def push():
+            client.table(name).add([1], [[1]])
+        fork(push)
+        fork(push)
+        push()
+    """)
+    assert table.get(1) == 3
+
+
+def test_a_connected_client_says_why_not_and_stays_the_parents(play, table):
+    said = play("""
+        with Client(address) as client:
+            table = client.table(name)
+            table.add([1], [[1]])
+            with table.writer(group="job", rank=0, world_size=1) as writer:
+                writer.add([1], [[1]])
+                def child():
+                    attempt(lambda: table.get(1), lambda: table.add([1], [[100]]), table.writer)
+                    attempt(lambda: writer.add([1], [[100]]), writer.flush, Client(address).status)
+                    attempt(writer.close, client.close)
+                fork(child)
+                writer.add([1], [[1]])
+            table.add([1], [[1]])
+    """)
+    assert said == ["refused"] * 6 + ["worked"] * 2
+    assert table.get(1) == 4
+
+
+def test_locks_held_at_the_fork_do_not_hang_the_childs_exit(play):
+    play("""
+        with Client(address) as client, client.table(name).writer() as writer:
+            locks = [client._inner._session._lock, writer._inner._delivery._lock]
+            for lock in locks:
+                lock.acquire()
+            fork(lambda: None)
+            for lock in locks:
+                lock.release()
+    """)
+
+
+def test_closing_first_is_not_enough(play):
+    assert play("""
+        with Client(address) as client:
+            client.status()
+        fork(lambda: attempt(Client(address).status))
+    """) == ["refused"]
