@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+import torch
+
+from embedserve import SGD, Client, Normal
+from tests.torch.twins import DIM, ROWS
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.address, timeout_s=60) as client:
+        yield client
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def trainable(new_table):
+    """Makes tables of random rows, of which half exist."""
+
+    def create(optimizer=None, **options):
+        options |= {"initializer": Normal(), "optimizer": optimizer or SGD(0.1)}
+        table = new_table(DIM, **options)
+        table.add(np.arange(0, ROWS, 2), np.ones((ROWS // 2, DIM)))
+        return table
+
+    return create
+
+
+@pytest.fixture
+def counter(new_table):
+    """Makes tables whose rows are minus the sum of their gradients."""
+    return lambda **options: new_table(1, optimizer=SGD(1), **options)

@@ -1,0 +1,156 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import tensor
+
+from embedserve import SGD, Adagrad
+from embedserve.torch import Embedding, EmbeddingBag
+from embedserve.torch.gradients import Gradients, merged
+from tests.support.checks import assert_same_bits, refused
+from tests.torch.twins import DIM, ROWS, assert_close, keys, rows_of, twin_of
+
+OFFSETS = [0, 0, 1, 2, 9, 9, 20]
+
+
+@pytest.mark.parametrize("padding_idx", [None, 0, -1])
+def test_embedding_trains_as_torchs_does(trainable, padding_idx):
+    table = trainable(Adagrad(0.1), key_limit=ROWS)
+    ours, twin = Embedding(table, padding_idx=padding_idx), twin_of(table, padding_idx=padding_idx)
+    optimizer, first_rows = torch.optim.Adagrad(twin.parameters(), 0.1), rows_of(table)
+    padding = [] if padding_idx is None else [padding_idx]
+    twin.weight.data[padding] = 0
+    for given in (keys(30), keys(4, 6).T, keys(2, 3, 4).int(), keys(), keys(0, 3), tensor([0])):
+        outputs = [module(given).mul_(2) for module in (ours, twin)]
+        assert_close(*outputs)
+        optimizer.zero_grad()
+        for output in outputs:
+            output.sin().sum().backward()
+        optimizer.step()
+    ours.job.close()
+    twin.weight.data[padding] = first_rows[padding]
+    assert_close(rows_of(table), twin.weight.data)
+
+
+@pytest.mark.parametrize("padding_idx", [None, 3])
+@pytest.mark.parametrize(
+    ("mode", "weights", "deterministic"),
+    [
+        ("sum", None, False),
+        ("sum", "fixed", False),
+        ("sum", "fixed", True),
+        ("sum", "learnt", False),
+        ("mean", None, False),
+        ("max", None, False),
+    ],
+)
+def test_bags_train_as_torchs_do(trainable, mode, weights, deterministic, padding_idx):
+    table = trainable(deterministic=deterministic)
+    options = {"mode": mode, "padding_idx": padding_idx}
+    ours, twin = EmbeddingBag(table, **options), twin_of(table, torch.nn.EmbeddingBag, **options)
+    optimizer = torch.optim.SGD(twin.parameters(), 0.1)
+    for given, offsets, has_last in [
+        (keys(20), tensor(OFFSETS), False),
+        (keys(20).int(), tensor(OFFSETS).int(), True),
+        (keys(4, 6), None, False),
+        (tensor([3, 3, 1, 3]), tensor([0, 2]), False),
+        (keys(0), tensor([0, 0]), False),
+    ]:
+        ours.include_last_offset = twin.include_last_offset = has_last
+        each = weights and torch.randn(given.shape)
+        both = [weights and each.clone().requires_grad_(weights == "learnt") for _ in range(2)]
+        outputs = [ours(given, offsets, both[0]), twin(given, offsets, both[1])]
+        assert_close(*outputs)
+        optimizer.zero_grad()
+        for output in outputs:
+            output.mul_(2).sin().sum().backward()
+        optimizer.step()
+        if weights == "learnt":
+            assert_close(both[0].grad, both[1].grad)
+    ours.job.close()
+    assert_close(rows_of(table), twin.weight.data)
+
+
+def test_keys_are_exact_and_kept_until_backward_and_padding_gets_no_row(counter):
+    module = Embedding(counter(), padding_idx=-1)
+    with module.job:
+        given = tensor([5, -1, 2**62 + 1, 5, 5])
+        output = module(given)
+        given.zero_()  # as a loader that refills its buffer does
+        output.backward(tensor([[1.0], [2], [4], [8], [16]]))
+    assert module.table.get([5, 2**62 + 1]).tolist() == [[-25], [-4]]
+    assert module.table.count() == 2
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_merging_adds_in_batch_order(threads):
+    given, values = keys(5000).numpy(), torch.randn(5000, 32) * 10 ** torch.randn(5000, 1)
+    expected = np.zeros((ROWS, 32), np.float32)
+    np.add.at(expected, given, values.numpy())
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        result = merged([Gradients.of(given[at], values[at]) for at in np.s_[:99, 99:]])
+    finally:
+        torch.set_num_threads(before)
+    assert result.keys.tolist() == list(range(ROWS))
+    assert_same_bits(result.values.numpy(), expected)
+
+
+@pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
+def test_only_training_pushes(counter, kind):
+    table, given = counter(), tensor([[1]])
+    module = kind(table)
+    with torch.no_grad():
+        assert not module(given).requires_grad
+    with torch.inference_mode():
+        assert not module(given).requires_grad
+    assert not kind(table, freeze=True)(given).requires_grad
+    dense = torch.ones(1, requires_grad=True)
+    torch.autograd.grad((module(given) * dense).sum(), dense)
+    (module.eval()(given) * dense).sum().backward()
+    module.job.close()
+    assert (module.job.next_step, table.count()) == (0, 0)
+    assert module(given).sum() == 0
+    with refused("FAILED_PRECONDITION", "job is closed"):
+        module.train()(given)
+
+
+@pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
+def test_the_output_has_the_modules_type_and_the_inputs_device(new_table, kind):
+    class Elsewhere(torch.Tensor):
+        device = torch.device("meta")
+
+    table = new_table(2, "bfloat16", optimizer=SGD(1))
+    module = kind(table, dtype=torch.float16)
+    output = module(tensor([[1]]))
+    assert output.dtype == torch.float16
+    output.sum().backward()
+    module.job.close()
+    assert kind(table, freeze=True)(tensor([[1]])).flatten().tolist() == [-1, -1]
+    assert module.eval()(tensor([[1]]).as_subclass(Elsewhere)).device.type == "meta"
+
+
+def test_bad_arguments(trainable, new_table):
+    table = trainable(key_limit=ROWS)
+    plain, bag = Embedding(table), EmbeddingBag(table)
+    for call, message in [
+        (lambda: Embedding(100, 64), "expected a table"),
+        (lambda: Embedding(table, 64), "must be a Job"),
+        (lambda: Embedding(new_table(DIM)), "without an optimizer.*freeze=True"),
+        (lambda: Embedding(new_table(DIM, "int32"), freeze=True), "int32"),
+        (lambda: Embedding(table, dtype=torch.int64), "dtype must be"),
+        (lambda: Embedding(table, padding_idx=ROWS), "padding_idx"),
+        (lambda: EmbeddingBag(table, mode="median"), "mode must be"),
+        (lambda: plain([1]), "must be a tensor"),
+        (lambda: plain(tensor([1.0])), "must be integers"),
+        (lambda: plain(tensor([[1, ROWS]])), r"keys\[0, 1\] is 12"),
+        (lambda: bag(keys(3)), "1-D with offsets"),
+        (lambda: bag(keys(3), tensor([0, 4])), r"offsets\[1\] is 4"),
+        (lambda: bag(keys(1, 3), None, torch.ones(1, 3)), "mode 'sum' only"),
+    ]:
+        with refused("INVALID_ARGUMENT", message):
+            call()
+    with refused("FAILED_PRECONDITION", "cannot be copied"):
+        copy.deepcopy(torch.nn.Sequential(plain))
