@@ -54,6 +54,9 @@ def loadtest(
     projection_dim: Annotated[
         int, Option(metavar="N", help="Elements in a projected row.")
     ] = Settings.projection_dim,
+    bag_size: Annotated[
+        int, Option(metavar="N", help="Keys in a bag, where a workload pools.")
+    ] = Settings.bag_size,
     direct: Annotated[bool, Option("--direct/--gateway", help="The way that rows take.")] = True,
     as_json: AsJson = False,
 ) -> None:
@@ -94,8 +97,10 @@ def _show(report: Report) -> None:
     settings, out = report.settings, console()
     loop = f"open loop at {settings.rate:g} requests/s" if settings.rate else "closed loop"
     window = f" with {settings.window} pushes on their way" if settings.window > 1 else ""
+    bags = f" in bags of {settings.bag_size}" if WORKLOADS[settings.workload].in_bags else ""
     out.print(
-        f"{settings.workload}: batches of {settings.batch:,} x {settings.dim} {settings.dtype}, "
+        f"{settings.workload}: "
+        f"batches of {settings.batch:,} x {settings.dim} {settings.dtype}{bags}, "
         f"{settings.keys:,} {settings.distribution} keys, {report.mode} mode\n"
         f"{loop}, {count_of(settings.concurrency, 'worker')}{window}, {report.route}, "
         f"{count_of(report.shards, 'shard')}, {report.elapsed_s:.1f} s\n"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from functools import partial
 
-from embedserve import Client, tune_allocator
+from embedserve import Client, InvalidArgument, tune_allocator
 from embedserve.loadtest.pacing import Clock, Schedule, drive
 from embedserve.loadtest.report import Latencies, Report
 from embedserve.loadtest.scratch import Advance, Scratch, scratch_table
@@ -19,10 +19,12 @@ def run(
 ) -> Report:
     """`on_progress` is told the phase, and the share of it that is done."""
     workload = workload_named(settings.workload)
+    if settings.dtype == "int32" and (workload.trained or workload.in_bags):
+        raise InvalidArgument(f"the {settings.workload} workload needs a float dtype; got int32")
     tune_allocator()
     shards = len(client.status().shards)
-    with scratch_table(client, settings) as table:
-        scratch = Scratch(table, settings)
+    with scratch_table(client, settings, trained=workload.trained) as table:
+        scratch = Scratch(table, settings, in_bags=workload.in_bags)
         if workload.prepare:
             workload.prepare(scratch)
         scratch.fill(partial(on_progress, "filling"))

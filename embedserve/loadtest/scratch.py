@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from embedserve import Client, Error, Table
+from embedserve import SGD, Client, Error, Table
 from embedserve.core.dtypes import Array, Keys, Mask
 from embedserve.loadtest.settings import Settings
 from embedserve.loadtest.traffic import Traffic
@@ -19,11 +19,15 @@ _ELEMENTS_A_STEP = 2**20
 
 
 @contextmanager
-def scratch_table(client: Client, settings: Settings) -> Iterator[Table]:
+def scratch_table(client: Client, settings: Settings, *, trained: bool) -> Iterator[Table]:
     name = f"loadtest-{secrets.token_hex(6)}"
     try:
         yield client.create_table(
-            name, settings.dim, settings.dtype, deterministic=settings.deterministic
+            name,
+            settings.dim,
+            settings.dtype,
+            optimizer=SGD(lr=1) if trained else None,  # the one whose steps are exact in any order
+            deterministic=settings.deterministic,
         )
     finally:
         try:
@@ -33,8 +37,9 @@ def scratch_table(client: Client, settings: Settings) -> Iterator[Table]:
 
 
 class Scratch:
-    def __init__(self, table: Table, settings: Settings) -> None:
-        self.table, self.settings, self.traffic = table, settings, Traffic(settings)
+    def __init__(self, table: Table, settings: Settings, *, in_bags: bool) -> None:
+        self.table, self.settings, self._in_bags = table, settings, in_bags
+        self.traffic = Traffic(settings, in_bags=in_bags)
         self._matrix: Array | None = None
         self._step = _ELEMENTS_A_STEP // max(settings.dim, settings.projection_dim)
 
@@ -56,23 +61,29 @@ class Scratch:
         """Read everything back. Returns a sentence for each way in which it differs."""
         key_count = self.settings.keys
         rows, projections = _Comparison("rows"), _Comparison("projected rows")
+        sums = _Comparison("pooled rows", "the bag from key")
         for keys, expected in self.traffic.expected_rows(key_count, self._step):
             rows.add(keys, expected, *self.table.get(keys, return_found=True))
             if self._matrix is not None:
                 projected = self.table.get(keys, projection=PROJECTION, return_found=True)
                 projections.add(keys, expected.astype(np.float32) @ self._matrix, *projected)
+            if self._in_bags:
+                offsets = np.arange(0, len(keys), self.settings.bag_size)
+                pooled = self.table.pool(keys, offsets)
+                sums.add(keys[offsets], np.add.reduceat(expected, offsets), pooled)
             advance((keys[-1] + 1) / key_count)
-        differences = [str(each) for each in (rows, projections) if each.wrong]
+        differences = [str(each) for each in (rows, projections, sums) if each.wrong]
         if (count := self.table.count()) != key_count:
             differences.append(f"the table has {count:,} rows; expected {key_count:,}")
         return differences
 
 
 class _Comparison:
-    def __init__(self, what: str) -> None:
-        self.wrong, self._what, self._example = 0, what, ""
+    def __init__(self, what: str, owner: str = "key") -> None:
+        self.wrong, self._what, self._owner, self._example = 0, what, owner, ""
 
-    def add(self, keys: Keys, expected: Array, rows: Array, found: Mask) -> None:
+    def add(self, keys: Keys, expected: Array, rows: Array, found: Mask | None = None) -> None:
+        found = np.ones(len(keys), np.bool_) if found is None else found
         with np.errstate(over="ignore"):  # a projection is rounded once, as the server does it
             expected = expected.astype(rows.dtype)
         differs = rows != expected
@@ -81,7 +92,7 @@ class _Comparison:
             row = wrong.argmax()
             column = differs[row].argmax()
             what = f"{rows[row, column]} in column {column}, not {expected[row, column]}"
-            self._example = f"key {keys[row]} has {what if found[row] else 'no row'}"
+            self._example = f"{self._owner} {keys[row]} has {what if found[row] else 'no row'}"
         self.wrong += int(wrong.sum())
 
     def __str__(self) -> str:

@@ -19,6 +19,7 @@ _INTEGER_RANGES = {
     "concurrency": (1, 127),
     "window": (1, MAX_STEPS_AHEAD),
     "projection_dim": (1, MAX_DIM),
+    "bag_size": (1, MAX_DIM),  # as for dim, a sum of that many must stay exact
     "seed": (0, 2**64 - 1),
 }
 _NUMBER_RANGES = {
@@ -50,6 +51,7 @@ class Settings:
     dtype: str = "float32"
     deterministic: bool | None = None
     projection_dim: int = 32
+    bag_size: int = 16
 
     def __post_init__(self) -> None:
         for name, bounds in _INTEGER_RANGES.items():
@@ -66,8 +68,10 @@ class Settings:
             )
         if self.batch * self.dim > _MAX_BATCH_ELEMENTS:
             raise InvalidArgument(f"batch times dim must be at most {_MAX_BATCH_ELEMENTS}")
-        if self.window > 1 and (self.rate or self.workload != "push"):
-            raise InvalidArgument("a window above 1 needs the push workload, without a rate")
+        if self.window > 1 and (self.rate or self.workload not in ("push", "gradients")):
+            raise InvalidArgument(
+                "a window above 1 needs the push or gradients workload, without a rate"
+            )
 
 
 def _spoken(name: str) -> str:

@@ -8,6 +8,8 @@ Three things keep every row a small integer, however long the test runs:
 - A batch is added until it is in the table `peak` times, then subtracted until it is in once, and
   so on. It is never taken out altogether, so its loss would show.
 - `peak` times the number of batches that hold any one key is within the type's exact integers.
+
+Gradients are those values with the other sign, since the table's optimizer is SGD at rate 1.
 """
 
 from collections.abc import Iterator
@@ -15,7 +17,7 @@ from itertools import chain, cycle, repeat
 
 import numpy as np
 
-from embedserve.core.dtypes import DTYPES, Array, Keys
+from embedserve.core.dtypes import DTYPES, FLOAT32, Array, Keys, Positions
 from embedserve.loadtest.settings import Settings
 
 _DRAWS_A_KEY = 2  # uniform draws then reach 86% of the keys
@@ -30,11 +32,12 @@ _EXACT_IN_A_SUM = 2**23
 class Traffic:
     """`keys` is (batches, batch) and `values` is (batch, dim). `times_added` is by batch."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, in_bags: bool = False) -> None:
         random = np.random.default_rng(settings.seed)
         self.dtype = DTYPES[settings.dtype]
-        # A projection adds up `dim` elements, and the first rows take 1 of the room.
-        room = min(_EXACT_UP_TO.get(settings.dtype, np.inf), _EXACT_IN_A_SUM // settings.dim) - 1
+        # Projections and bags add elements up, and the first rows take 1 of the room.
+        terms = max(settings.dim, settings.bag_size)
+        room = min(_EXACT_UP_TO.get(settings.dtype, np.inf), _EXACT_IN_A_SUM // terms) - 1
         keys = np.sort(_draw_keys(settings, random))
         while (holders := _most_holders(keys)) > room // 2:
             keys = keys[: max(settings.concurrency, int(len(keys) * (room // 2) // holders))]
@@ -44,6 +47,12 @@ class Traffic:
         shuffled = random.permutation(settings.batch)
         self.keys: Keys = np.ascontiguousarray(keys[:, shuffled])
         self.values: Array = np.diff(bits, axis=0)[shuffled].astype(self.dtype)
+        self.offsets: Positions = np.arange(0, settings.batch, settings.bag_size)
+        self.weights: Array | None = None
+        pushed = self.values
+        if in_bags:
+            self.values, pushed, self.weights = _bag_values(settings, shuffled, random)
+        self.gradients: dict[int, Array] = {1: -pushed, -1: pushed}  # by the alpha that they act as
         self.times_added = np.zeros(len(keys), np.int32)
 
         kinds = random.integers(-1, 2, (_FIRST_ROW_KINDS, settings.dim), np.int8)
@@ -98,6 +107,25 @@ def _draw_keys(settings: Settings, random: np.random.Generator) -> Keys:
     ranks = np.searchsorted(cumulative, random.random(shape) * cumulative[-1])
     keys: Keys = ranks * _SCATTERING_PRIME % settings.keys  # hot rows lie apart in memory
     return keys
+
+
+def _bag_values(
+    settings: Settings, sorted_places: Positions, random: np.random.Generator
+) -> tuple[Array, Array, Array]:
+    """Values by key, and the values by bag and weights by key whose products they are.
+
+    The keys of a bag share one row, so to telescope, all rows are one pattern with either sign.
+    Signs alternate over the sorted keys, and are random over the bags.
+    """
+    bag_of_key = np.arange(settings.batch) // settings.bag_size
+    pattern = random.choice(np.array([-1, 1], np.int8), settings.dim)
+    bag_signs = random.choice([-1, 1], bag_of_key[-1] + 1)
+    key_signs = 1 - 2 * (sorted_places % 2)
+    by_key, by_bag = (
+        np.outer(signs.astype(np.int8), pattern).astype(DTYPES[settings.dtype])
+        for signs in (key_signs, bag_signs)
+    )
+    return by_key, by_bag, (key_signs * bag_signs[bag_of_key]).astype(FLOAT32)
 
 
 def _most_holders(sorted_batches: Keys) -> int:

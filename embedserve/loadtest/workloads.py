@@ -15,18 +15,31 @@ class Worker:
 
     def __init__(self, scratch: Scratch, number: int) -> None:
         self.pusher: Table | Writer = scratch.table
-        self._table, self._values = scratch.table, scratch.traffic.values
+        self._table, self._traffic = scratch.table, scratch.traffic
         self._pushes, self._reads = scratch.traffic.pushes(number), scratch.traffic.reads(number)
 
     def push(self) -> None:
         keys, alpha = next(self._pushes)
-        self.pusher.add(keys, self._values, alpha)
+        self.pusher.add(keys, self._traffic.values, alpha)
+
+    def gradients(self) -> None:
+        keys, alpha = next(self._pushes)
+        self.pusher.apply_gradients(keys, self._traffic.gradients[alpha])
+
+    def bag_gradients(self) -> None:
+        (keys, alpha), traffic = next(self._pushes), self._traffic
+        self.pusher.apply_gradients(
+            keys, traffic.gradients[alpha], traffic.offsets, weights=traffic.weights
+        )
 
     def lookup(self) -> None:
         self._table.get(next(self._reads))
 
     def lookup_projected(self) -> None:
         self._table.get(next(self._reads), projection=PROJECTION)
+
+    def pool(self) -> None:
+        self._table.pool(next(self._reads), self._traffic.offsets)
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,8 @@ class Workload:
     write: Callable[[Worker], None] | None = None
     read: Callable[[Worker], None] | None = None
     prepare: Callable[[Scratch], None] | None = None
+    trained: bool = False
+    in_bags: bool = False
 
     def requests(self, worker: Worker, read_share: float) -> Iterator[Request]:
         """Requests without end, the reads spread evenly among the writes."""
@@ -51,6 +66,9 @@ WORKLOADS = {
     "lookup": Workload(read=Worker.lookup),
     "mixed": Workload(Worker.push, Worker.lookup),
     "projection": Workload(Worker.push, Worker.lookup_projected, Scratch.project),
+    "gradients": Workload(write=Worker.gradients, trained=True),
+    "pooled": Workload(read=Worker.pool, in_bags=True),
+    "training": Workload(Worker.bag_gradients, Worker.pool, trained=True, in_bags=True),
 }
 
 

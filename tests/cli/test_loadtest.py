@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from embedserve import Unavailable
+from embedserve import Table, Unavailable
 from embedserve.loadtest.scratch import PROJECTION, Scratch
 from embedserve.loadtest.traffic import Traffic
 
@@ -32,6 +32,10 @@ def loadtest(cli, client):
         ("--workload mixed --dtype float16 --distribution zipf --deterministic", "push"),
         ("--workload projection --dtype bfloat16 --distribution zipf --dim 300", "push"),
         ("--workload projection --read-share 1", "lookup_projected"),
+        ("--workload gradients --dtype bfloat16 --distribution zipf --window 4", "gradients"),
+        ("--workload pooled --bag-size 7 --gateway --dtype float16", "pool"),
+        ("--workload training --bag-size 5 --dtype bfloat16 --distribution zipf", "bag_gradients"),
+        ("--workload training --deterministic --read-share 1 --bag-size 1000", "pool"),
     ],
 )
 def test_workloads_verify(loadtest, flags, operation):
@@ -84,6 +88,16 @@ def test_a_table_that_another_client_corrupts_fails_the_run(
     outcome = loadtest("--workload projection --json")
     assert difference in outcome.complaint
     assert json.loads(outcome.out)["verified"] is False
+
+
+def test_wrong_sums_of_right_rows_fail_the_run(loadtest, monkeypatch):
+    pool = Table.pool
+    monkeypatch.setattr(Table, "pool", lambda *arguments: pool(*arguments, mode="mean"))
+    assert "sent: wrong pooled rows" in loadtest("--workload pooled").complaint
+
+
+def test_training_needs_floats(loadtest):
+    assert "needs a float dtype" in loadtest("--workload pooled --dtype int32").complaint
 
 
 def test_one_failing_worker_ends_the_run(loadtest, monkeypatch):

@@ -24,10 +24,10 @@ def test_a_long_run_stays_exact_in_bfloat16(keys, distribution):
     assert np.array_equal(table, expected)
 
 
-def test_no_order_of_batches_can_leave_the_exact_range():
-    traffic = Traffic(
-        Settings(keys=50_000, distribution="zipf", dtype="bfloat16", dim=8, batch=256)
-    )
+@pytest.mark.parametrize("in_bags", [False, True])
+def test_no_order_of_batches_can_leave_the_exact_range(in_bags):
+    settings = Settings(keys=50_000, distribution="zipf", dtype="bfloat16", dim=8, batch=256)
+    traffic = Traffic(settings, in_bags=in_bags)
     reach = np.zeros((50_000, 8), np.int32)
     for batch in traffic.keys:
         keys, places = np.unique(batch, return_inverse=True)
