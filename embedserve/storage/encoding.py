@@ -71,6 +71,8 @@ def encode(value: object) -> tuple[list[Bytes], int]:
 
 def decode(payload: bytes) -> Any:
     """The value, whose arrays are read-only views of `payload`."""
+    if len(payload) < _TEXT_LENGTH.size:
+        raise UnknownContent("an empty record")
     offset = text_end = _TEXT_LENGTH.size + _TEXT_LENGTH.unpack_from(payload)[0]
 
     def build(described: dict[str, Any]) -> Any:
@@ -89,5 +91,5 @@ def decode(payload: bytes) -> Any:
 
     try:
         return json.loads(payload[_TEXT_LENGTH.size : text_end].decode(), object_hook=build)
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
         raise UnknownContent(repr(error)) from None
