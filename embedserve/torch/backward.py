@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 import torch
@@ -53,7 +54,9 @@ class Collector(Generic[T]):
         if current is None or current.has_ended:
             current = _Pass(self._on_end)
             self._current = weakref.ref(current)
-            Variable._execution_engine.queue_callback(current.end)
+            # Queued twice to run last: an error here must not cut DistributedDataParallel short.
+            queue = Variable._execution_engine.queue_callback
+            queue(partial(queue, current.end))
         return current
 
 

@@ -80,6 +80,15 @@ def test_a_gradient_that_is_not_finite_steps_no_table(counter, pushes):
     assert (job.next_step, [push for push in pushes if push]) == (1, [{3: 1}])
 
 
+def test_a_refused_step_lets_other_callbacks_of_the_pass_finish(counter):
+    finished, early = [], torch.ones(1, requires_grad=True) * 2
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    early.register_hook(lambda _: queue(lambda: finished.append("as DDP's does")))
+    with refused("INVALID_ARGUMENT", "not finite"):
+        (early + Embedding(counter())(ONE) * torch.inf).sum().backward()
+    assert finished
+
+
 def test_a_step_cut_short_is_finished_by_the_next_call(counter, monkeypatch):
     apply_gradients, faults = Writer.apply_gradients, [None, Unavailable("shard 1 is down")]
 
@@ -139,7 +148,9 @@ def test_a_ranks_place_comes_from_torchrun_or_is_asked_for(monkeypatch):
 def test_a_script_that_ends_without_closing_loses_no_step(counter, server):
     table = counter()
     script = (
-        "import sys, torch, embedserve, embedserve.torch\n"
+        "import atexit, os, sys\n"
+        "atexit.register(os._exit, 0)\n"  # runs last: no push gets out during a slow teardown
+        "import torch, embedserve, embedserve.torch\n"
         "module = embedserve.torch.Embedding(embedserve.Client(sys.argv[1]).table(sys.argv[2]))\n"
         "module(torch.arange(100_000)).sum().backward()"
     )
