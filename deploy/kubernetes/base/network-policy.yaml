@@ -1,0 +1,28 @@
+# Ray's ports can run code, so only the cluster's own pods reach them.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: embedserve
+spec:
+  podSelector: &own
+    matchLabels: { ray.io/cluster: embedserve }
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - from: [podSelector: *own]
+    - from:
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: { embedserve-client: "true" }
+      ports:
+        - { port: 50051 }
+        - { port: 9500, endPort: 9563 } # up to 64 shards
+    - from:
+        - namespaceSelector:
+            matchLabels: { kubernetes.io/metadata.name: monitoring }
+      ports:
+        - { port: 9464 }
+  egress:
+    - to: [podSelector: *own]
+    - ports:
+        - { port: 53, protocol: UDP }
+        - { port: 53, protocol: TCP }

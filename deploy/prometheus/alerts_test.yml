@@ -1,0 +1,134 @@
+# promtool test rules alerts_test.yml
+# Each case has a series that must fire beside one that nearly does.
+rule_files: [alerts.yml]
+
+tests:
+  - name: a gateway that stays away, and one that only restarts
+    input_series:
+      - { series: 'up{job="embedserve", instance="gone"}', values: 1 0 0 0 }
+      - { series: 'up{job="embedserve", instance="back"}', values: 1 1 1 0 }
+    alert_rule_test:
+      - alertname: EmbedserveDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: embedserve, instance: gone }
+            exp_annotations: &down { summary: The gateway cannot be scraped. Read its log. }
+
+  - name: no target at all
+    alert_rule_test:
+      - alertname: EmbedserveDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: embedserve }
+            exp_annotations: *down
+
+  - name: a shard that stays down, and one that comes and goes
+    input_series:
+      - { series: 'embedserve_shard_up{shard="0"}', values: 1 0 1 0 0 0 }
+      - { series: 'embedserve_shard_up{shard="1"}', values: 1 0 1 0 1 0 }
+    alert_rule_test:
+      - alertname: EmbedserveShardDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: critical, shard: "0" }
+            exp_annotations: { summary: "Shard 0 does not answer. `embedserve status` says why." }
+      - alertname: EmbedserveShardFlapping
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: warning, shard: "1" }
+            exp_annotations: { summary: Shard 1 keeps going down. Check its node's memory. }
+
+  - name: a disk that stays full, and one that was cleared
+    input_series:
+      - { series: 'embedserve_storage_failed{shard="0"}', values: 0 1 1 }
+      - { series: 'embedserve_storage_failed{shard="1"}', values: 1 1 0 }
+    alert_rule_test:
+      - alertname: EmbedserveStorageFailing
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: critical, shard: "0" }
+            exp_annotations:
+              summary: Shard 0 cannot write its log or a snapshot. Check the disk.
+
+  - name: the server's failures, and callers' mistakes
+    input_series:
+      - { series: 'embedserve_requests_total{shard="0", status="OK"}', values: 0+95x15 }
+      - { series: 'embedserve_requests_total{shard="0", status="UNAVAILABLE"}', values: 0+5x15 }
+      - { series: 'embedserve_requests_total{shard="1", status="NOT_FOUND"}', values: 0+500x15 }
+      - { series: 'embedserve_requests_total{shard="1", status="INTERNAL"}', values: 0+1x15 }
+    alert_rule_test:
+      - alertname: EmbedserveRequestsFailing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: critical, shard: "0" }
+            exp_annotations: { summary: 5% of requests fail at shard 0. }
+
+  - name: slow lookups, and slow pushes
+    input_series:
+      - series: embedserve_request_duration_seconds_bucket{shard="0", method="Lookup", le="0.25"}
+        values: 0+95x15
+      - series: embedserve_request_duration_seconds_bucket{shard="0", method="Lookup", le="0.5"}
+        values: 0+100x15
+      - series: embedserve_request_duration_seconds_bucket{shard="0", method="Lookup", le="+Inf"}
+        values: 0+100x15
+      - series: embedserve_request_duration_seconds_bucket{shard="1", method="Push", le="0.5"}
+        values: 0x15
+      - series: embedserve_request_duration_seconds_bucket{shard="1", method="Push", le="+Inf"}
+        values: 0+100x15
+    alert_rule_test:
+      - alertname: EmbedserveLookupsSlow
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, shard: "0" }
+            exp_annotations: { summary: Over 1% of lookups take more than 250 ms at shard 0. }
+
+  - name: steady refusals, and one burst
+    input_series:
+      - { series: 'embedserve_limit_refusals_total{limit="max_streams"}', values: 0+1x15 }
+      - { series: 'embedserve_limit_refusals_total{limit="max_tables"}', values: 0x12 900x2 }
+    alert_rule_test:
+      - alertname: EmbedserveLimitReached
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, limit: max_streams }
+            exp_annotations:
+              summary: Requests keep being refused at max_streams. Raise it, or add shards.
+
+  - name: tables that fill a shard together
+    input_series:
+      - { series: 'embedserve_table_size_bytes{shard="0", table="items"}', values: 45x5 }
+      - { series: 'embedserve_table_size_bytes{shard="0", table="users"}', values: 45x5 }
+      - { series: 'embedserve_table_size_bytes{shard="1", table="items"}', values: 80x5 }
+      - { series: 'embedserve_memory_limit_bytes{shard="0"}', values: 100x5 }
+      - { series: 'embedserve_memory_limit_bytes{shard="1"}', values: 100x5 }
+    alert_rule_test:
+      - alertname: EmbedserveMemoryNearlyFull
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: warning, shard: "0" }
+            exp_annotations:
+              summary: Shard 0 will soon refuse new rows. Delete rows, or add shards.
+
+  - name: a group that stands still, one that moves, and none
+    input_series:
+      - { series: 'embedserve_waiting_bytes{shard="0"}', values: 4096x15 }
+      - { series: 'embedserve_waiting_bytes{shard="1"}', values: 4096+64x15 }
+      - { series: 'embedserve_waiting_bytes{shard="2"}', values: 0x15 }
+    alert_rule_test:
+      - alertname: EmbedserveGroupStalled
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, shard: "0" }
+            exp_annotations: { summary: A writer group is waiting for a member at shard 0. }
+
+  - name: a new overflow, and an old one
+    input_series:
+      - { series: 'embedserve_rows_overflowed_total{table="items"}', values: 0 0 1 }
+      - { series: 'embedserve_rows_overflowed_total{table="users"}', values: 7 7 7 }
+    alert_rule_test:
+      - alertname: EmbedserveRowsOverflowing
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: warning, table: items }
+            exp_annotations:
+              summary: Rows of items have become infinite or NaN. Check the training job.

@@ -1,0 +1,124 @@
+"""A real Prometheus scrapes a loaded server, and answers every dashboard and alert query."""
+
+import json
+import re
+import subprocess
+import urllib.parse
+import urllib.request
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import yaml
+
+from embedserve import Client, Error
+from loadtests.durability.victim import wait_until
+from tests.deploy.tools import DEPLOY, find, run
+from tests.support.checks import Scrape
+
+CONFIG = DEPLOY / "prometheus" / "prometheus.yml"
+RULES = yaml.safe_load(CONFIG.with_name("alerts.yml").read_text())["groups"][0]["rules"]
+PANELS = json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())["panels"]
+# No shard need have taken a snapshot yet.
+MAY_BE_EMPTY = {"Age of the last snapshot"}
+
+
+class Prometheus:
+    def __init__(self, address, target):
+        self._address, self._target = address, target
+        self._direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def get(self, path, **parameters):
+        url = f"http://{self._address}/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
+        with self._direct.open(url, timeout=30) as response:
+            return json.load(response)["data"]
+
+    def query(self, text):
+        text = text.replace("$instance", self._target).replace("$__rate_interval", "1m")
+        return self.get("query", query=text)["result"]
+
+    def unknown_names(self, query):
+        """The metrics that the query names and no series has, and the labels that those lack."""
+        query = re.sub(r'"[^"]*"|\[[^]]*\]', "", query)
+        lists = r"\{[^}]*\}|\bby \([^)]*\)"
+        labels = set(re.findall(r"\w+", " ".join(re.findall(lists, query)))) - {"by"}
+        words = re.findall(r"\b[a-z_]\w*\b(?!\()", re.sub(lists, "", query).replace("sum ", ""))
+        metrics = set(words) - {"and", "or", "unless"}
+        assert metrics
+        unknown = set()
+        for metric in metrics:
+            known = self.get("labels", **{"match[]": metric})
+            unknown |= labels - set(known) if known else {metric}
+        return unknown
+
+
+@pytest.fixture(scope="module")
+def load(server):
+    """Each call moves every kind of series that a healthy server has."""
+    with Client(server.address) as client:
+        table = client.create_table("monitored", 8)
+
+        def load():
+            table.add(np.arange(300) % 100, np.ones((300, 8)))
+            table.get(np.arange(100))
+            with suppress(Error):
+                client.table("absent")
+
+        load()
+        yield load
+        client.drop_table(table.name)
+
+
+@pytest.fixture(scope="module")
+def prometheus(server, load, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prometheus")
+    config = yaml.safe_load(CONFIG.read_text())
+    config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
+    config["rule_files"] = [str(CONFIG.with_name(name)) for name in config["rule_files"]]
+    config["scrape_configs"][0]["static_configs"][0]["targets"] = [server.metrics_address]
+    (folder / CONFIG.name).write_text(yaml.safe_dump(config))
+    flags = [f"--config.file={folder / CONFIG.name}", f"--storage.tsdb.path={folder}"]
+    command, log = [find("prometheus"), *flags, "--web.listen-address=127.0.0.1:0"], folder / "log"
+    with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
+        try:
+            wait_until(lambda: "Server is ready" in log.read_text(), "Prometheus is ready")
+            address = re.findall(r'"Listening on" address=(\S+)', log.read_text())[0]
+            prometheus = Prometheus(address, server.metrics_address)
+            rising = 'sum by (shard) (rate(embedserve_rows_read_total{table="monitored"}[1m])) > 0'
+            wait_until(lambda: load() or len(prometheus.query(rising)) == 3, "rates are known")
+            yield prometheus
+        finally:
+            process.kill()
+
+
+def test_the_metrics_pass_promtools_lint(server, load):
+    run("promtool", "check", "metrics", input=Scrape(server).text)
+
+
+def test_the_configuration_and_the_alerts_pass_their_own_tests():
+    cases = CONFIG.with_name("alerts_test.yml")
+    run("promtool", "check", "config", CONFIG)
+    run("promtool", "test", "rules", cases)
+    assert set(re.findall(r"alertname: (\w+)", cases.read_text())) == {r["alert"] for r in RULES}
+
+
+@pytest.mark.parametrize("panel", PANELS, ids=lambda panel: panel["title"])
+def test_a_panel_has_data(prometheus, panel):
+    for target in panel["targets"]:
+        assert not prometheus.unknown_names(target["expr"])
+        results = prometheus.query(target["expr"])
+        assert results or panel["title"] in MAY_BE_EMPTY
+        legend = set(re.findall(r"{{(\w+)}}", target.get("legendFormat", "")))
+        assert all(legend <= result["metric"].keys() for result in results)
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule["alert"])
+def test_an_alert_runs_on_series_that_exist(prometheus, rule):
+    assert not prometheus.unknown_names(rule["expr"])
+    prometheus.query(rule["expr"])
+    assert rule["alert"] in {each["name"] for each in prometheus.get("rules")["groups"][0]["rules"]}
+
+
+def test_a_misspelt_name_would_be_noticed(prometheus):
+    query = 'sum by (shrad) (rate(embedserve_requests_total{code="OK"}[1m])) / embedserv_table_rows'
+    assert prometheus.unknown_names(query) == {"shrad", "code", "embedserv_table_rows"}
