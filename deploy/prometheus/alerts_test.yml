@@ -4,6 +4,7 @@ rule_files: [alerts.yml]
 
 tests:
   - name: a gateway that stays away, and one that only restarts
+    interval: 1m
     input_series:
       - { series: 'up{job="embedserve", instance="gone"}', values: 1 0 0 0 }
       - { series: 'up{job="embedserve", instance="back"}', values: 1 1 1 0 }
@@ -15,6 +16,7 @@ tests:
             exp_annotations: &down { summary: The gateway cannot be scraped. Read its log. }
 
   - name: no target at all
+    interval: 1m
     alert_rule_test:
       - alertname: EmbedserveDown
         eval_time: 3m
@@ -23,6 +25,7 @@ tests:
             exp_annotations: *down
 
   - name: a shard that stays down, and one that comes and goes
+    interval: 1m
     input_series:
       - { series: 'embedserve_shard_up{shard="0"}', values: 1 0 1 0 0 0 }
       - { series: 'embedserve_shard_up{shard="1"}', values: 1 0 1 0 1 0 }
@@ -39,6 +42,7 @@ tests:
             exp_annotations: { summary: Shard 1 keeps going down. Check its node's memory. }
 
   - name: a disk that stays full, and one that was cleared
+    interval: 1m
     input_series:
       - { series: 'embedserve_storage_failed{shard="0"}', values: 0 1 1 }
       - { series: 'embedserve_storage_failed{shard="1"}', values: 1 1 0 }
@@ -51,6 +55,7 @@ tests:
               summary: Shard 0 cannot write its log or a snapshot. Check the disk.
 
   - name: the server's failures, and callers' mistakes
+    interval: 1m
     input_series:
       - { series: 'embedserve_requests_total{shard="0", status="OK"}', values: 0+95x15 }
       - { series: 'embedserve_requests_total{shard="0", status="UNAVAILABLE"}', values: 0+5x15 }
@@ -64,6 +69,7 @@ tests:
             exp_annotations: { summary: 5% of requests fail at shard 0. }
 
   - name: slow lookups, and slow pushes
+    interval: 1m
     input_series:
       - series: embedserve_request_duration_seconds_bucket{shard="0", method="Lookup", le="0.25"}
         values: 0+95x15
@@ -83,6 +89,7 @@ tests:
             exp_annotations: { summary: Over 1% of lookups take more than 250 ms at shard 0. }
 
   - name: steady refusals, and one burst
+    interval: 1m
     input_series:
       - { series: 'embedserve_limit_refusals_total{limit="max_streams"}', values: 0+1x15 }
       - { series: 'embedserve_limit_refusals_total{limit="max_tables"}', values: 0x12 900x2 }
@@ -95,6 +102,7 @@ tests:
               summary: Requests keep being refused at max_streams. Raise it, or add shards.
 
   - name: tables that fill a shard together
+    interval: 1m
     input_series:
       - { series: 'embedserve_table_size_bytes{shard="0", table="items"}', values: 45x5 }
       - { series: 'embedserve_table_size_bytes{shard="0", table="users"}', values: 45x5 }
@@ -110,6 +118,7 @@ tests:
               summary: Shard 0 will soon refuse new rows. Delete rows, or add shards.
 
   - name: a group that stands still, one that moves, and none
+    interval: 1m
     input_series:
       - { series: 'embedserve_waiting_bytes{shard="0"}', values: 4096x15 }
       - { series: 'embedserve_waiting_bytes{shard="1"}', values: 4096+64x15 }
@@ -122,6 +131,7 @@ tests:
             exp_annotations: { summary: A writer group is waiting for a member at shard 0. }
 
   - name: a new overflow, and an old one
+    interval: 1m
     input_series:
       - { series: 'embedserve_rows_overflowed_total{table="items"}', values: 0 0 1 }
       - { series: 'embedserve_rows_overflowed_total{table="users"}', values: 7 7 7 }
