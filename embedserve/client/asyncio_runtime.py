@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from embedserve.client.runtime import Metadata, Request
-from embedserve.core.errors import Error
+from embedserve.core.errors import Error, FailedPrecondition
 from embedserve.wire.credentials import Credentials
 from embedserve.wire.errors import broken, from_rpc_error
 
@@ -16,10 +16,16 @@ from embedserve.wire.errors import broken, from_rpc_error
 class AsyncioRuntime:
     def __init__(self, credentials: Credentials | None = None) -> None:
         self._credentials = credentials or Credentials()
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._tasks: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
 
     def channel(self, target: str, metadata: Metadata) -> "_Channel":
         return _Channel(self._credentials, target, metadata)
+
+    def check_caller(self) -> None:
+        self._loop = self._loop or asyncio.get_running_loop()
+        if self._loop is not asyncio.get_running_loop():
+            raise FailedPrecondition("an AsyncClient belongs to the event loop of its first call")
 
     def signal(self) -> "_Signal":
         return _Signal()

@@ -54,7 +54,9 @@ class Delivery:
     Out of patience, it stalls until `resume`. A refusal that no retry can mend ends it.
     """
 
-    def __init__(self, session: Session, *, pipelined: bool) -> None:
+    def __init__(
+        self, session: Session, *, pipelined: bool, unreported: set["Delivery"] | None = None
+    ) -> None:
         self._session = session
         self._pipelined = pipelined
         self._writer = os.urandom(WRITER_BYTES)
@@ -68,6 +70,8 @@ class Delivery:
         self._last_error: Error | None = None
         self._resending = self._stalled = False
         self._ended: Error | None = None
+        # It is in this set from a failure in the background until a caller has been told.
+        self._unreported = set() if unreported is None else unreported
 
     def fits(self, batch_count: int, size_bytes: int) -> bool:
         """Whether no more than this is unacknowledged."""
@@ -79,7 +83,7 @@ class Delivery:
 
     @property
     def is_underway(self) -> bool:
-        """Whether it has pushes of whose fate no caller has been told."""
+        """Whether it has pushes on their way."""
         return bool(self._window) and not self._stalled
 
     def send(
@@ -93,16 +97,12 @@ class Delivery:
         pipelined, now_ms = self._pipelined or len(parts) > 1, time.time_ns() // 1_000_000
         with self._lock:
             if self._ended:
-                raise copy(self._ended)
+                raise self._reported(copy(self._ended))
             self._session.check_usable()
             self._sequence += 1
             for number, part_updates in enumerate(parts):
-                ticket = Ticket(self._writer, self._sequence, number, number == len(parts) - 1)
-                ticket.pipelined, ticket.first_sent_ms, ticket.membership = (
-                    pipelined,
-                    now_ms,
-                    member,
-                )
+                place = (self._writer, self._sequence, number, number == len(parts) - 1)
+                ticket = Ticket(*place, pipelined, first_sent_ms=now_ms, membership=member)
                 self._window.append(_Part(ticket))
                 self._transmit(self._window[-1], part_updates, deadline)
 
@@ -112,11 +112,11 @@ class Delivery:
         while True:
             with self._lock:
                 if self._ended:
-                    raise copy(self._ended)
+                    raise self._reported(copy(self._ended))
                 if not self._window or (until and not self._stalled and until()):
                     return
                 if self._stalled or not patience.left_s:
-                    raise self._give_up(patience)
+                    raise self._reported(self._give_up(patience))
                 signal = self._session.runtime.signal()
                 self._waiters.append(signal)
             await signal.wait(patience.left_s)
@@ -125,12 +125,14 @@ class Delivery:
         with self._lock:
             if self._stalled:
                 self._stalled, self._patience, self._last_error = False, None, None
+                self._unreported.discard(self)
                 self._schedule_resend(0)
 
     def abandon(self) -> None:
         """Stop resending. What has been sent may still be applied."""
         with self._lock:
             self._stalled = True
+            self._unreported.discard(self)
 
     async def finish(self) -> None:
         patience = self._session.patience(None)
@@ -139,8 +141,13 @@ class Delivery:
 
     @property
     def _maybe_applied(self) -> bool:
-        head = self._window[0].ticket if self._window else None
-        return bool(head and head.part) or any(part.unrefused_attempts for part in self._window)
+        """The oldest part decides, since no shard applies another before it."""
+        oldest = self._window[0] if self._window else None
+        return oldest is not None and bool(oldest.ticket.part or oldest.unrefused_attempts)
+
+    def _reported(self, error: Error) -> Error:
+        self._unreported.discard(self)
+        return error
 
     def _give_up(self, patience: Patience) -> Error:
         self._stalled = True
@@ -190,6 +197,7 @@ class Delivery:
             pause_s = self._patience.next_pause_s(error.retry_after_s)
             if pause_s is None or not isinstance(error, RETRYABLE):
                 self._stalled = True
+                self._unreported.add(self)
                 self._wake()
             else:
                 self._schedule_resend(pause_s)
@@ -238,6 +246,7 @@ class Delivery:
 
     def _end(self, error: Error) -> None:
         self._ended = self._ended or error
+        self._unreported.add(self)
         self._window.clear()
         self._wake()
 

@@ -8,8 +8,13 @@ from embedserve.core.errors import Error, ResourceExhausted
 from embedserve.core.hashing import part_of, positions_by_owner, shard_of
 from embedserve.core.limits import MAX_BATCHES_A_MESSAGE, MAX_MESSAGE_BYTES, PART_BYTES
 from embedserve.core.tickets import Push
-from embedserve.core.updates import Update
+from embedserve.core.updates import Operation, Update
 from embedserve.wire.pushes import encode_push
+
+# The rest is room for `_mentions`.
+_BATCHES_A_PART = MAX_BATCHES_A_MESSAGE // 2
+# A transform's every part carries the matrix, so it takes at least this many times as much in rows.
+_ROWS_A_MATRIX = 8
 
 
 def split_into_parts(updates: Sequence[Update]) -> list[list[Update]]:
@@ -18,11 +23,13 @@ def split_into_parts(updates: Sequence[Update]) -> list[list[Update]]:
     room = PART_BYTES
     for update in updates:
         for piece, size_bytes in _pieces(update):
-            if parts[-1] and (size_bytes > room or len(parts[-1]) == MAX_BATCHES_A_MESSAGE):
+            if parts[-1] and (size_bytes > room or len(parts[-1]) == _BATCHES_A_PART):
                 parts.append([])
                 room = PART_BYTES
             parts[-1].append(piece)
             room -= size_bytes
+    if len(parts) > 1:
+        parts[0] += _mentions(updates, parts[0])
     return parts
 
 
@@ -46,6 +53,8 @@ def send_push(
     tally = Tally(len(targets), done, impatient=bool(ticket and ticket.membership))
     request_id, messages = next_request_id(), []
     for index in targets:
+        if len(push.updates) > 1:
+            shares[index] += _mentions(push.updates, shares[index])
         messages.append(
             encode_push(request_id, Push(shares[index], ticket), as_timeout_ms(deadline))
         )
@@ -53,14 +62,25 @@ def send_push(
     return messages
 
 
+def _mentions(whole: Sequence[Update], some: Sequence[Update]) -> list[Update]:
+    """Empty updates of the tables that `some` lacks, so that one bad table stops all of a call."""
+    lacking = {update.table.id: update for update in whole}
+    for update in some:
+        lacking.pop(update.table.id, None)
+    return [Update(each.table, Operation.DELETE, each.keys[:0]) for each in lacking.values()]
+
+
 def _pieces(update: Update) -> Iterator[tuple[Update, int]]:
-    size_bytes = update.size_bytes
-    keyed_bytes = size_bytes if update.matrix is None else update.keys.nbytes
-    if keyed_bytes <= PART_BYTES:
+    """Each piece, with what it costs in a part."""
+    cost_bytes, room_bytes = update.size_bytes, PART_BYTES
+    if update.matrix is not None:  # it is small to send, but its rows are all read and written
+        cost_bytes = len(update.keys) * (update.keys.itemsize + update.matrix[0].nbytes)
+        room_bytes = max(PART_BYTES, _ROWS_A_MATRIX * update.matrix.nbytes)
+    if cost_bytes <= room_bytes:
         if len(update.keys):
-            yield update, size_bytes
+            yield update, cost_bytes
         return
-    count = -(-keyed_bytes // PART_BYTES)
+    count = -(-cost_bytes // room_bytes)
     for positions in positions_by_owner(part_of(update.keys, count), count):
         piece = update.take(positions)
         if piece.size_bytes > MAX_MESSAGE_BYTES:
@@ -69,4 +89,4 @@ def _pieces(update: Update) -> Iterator[tuple[Update, int]]:
                 f"over the limit of {MAX_MESSAGE_BYTES} bytes"
             )
         if len(positions):
-            yield piece, piece.size_bytes
+            yield piece, max(piece.size_bytes, cost_bytes // count)

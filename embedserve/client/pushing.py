@@ -105,7 +105,7 @@ class AsyncPushing(ABC):
 
 
 def operation_named(name: str, choices: tuple[Operation, ...], what: str) -> Operation:
-    if name not in choices:
+    if not isinstance(name, str) or name not in choices:
         raise InvalidArgument(f"{what} must be one of {', '.join(choices)}; got {name!r}")
     return Operation(name)
 

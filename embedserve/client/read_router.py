@@ -25,6 +25,8 @@ from embedserve.wire.lookups import decode_result, encode_lookup
 # Enough to keep the wire busy, and few enough that a large read cannot overload a server alone.
 _ROUNDS_UNDERWAY = 2
 _POOLED_BYTES_A_REPLY_BYTE = 8
+# Even a request of nothing but its largest bags is under the default max_reply_bytes.
+_LARGEST_BAGS_A_REPLY_BYTE = 64
 # Each shard's partial sums arrive on a thread of its own.
 _ADDING = threading.Lock()
 
@@ -107,7 +109,8 @@ def _cost_a_row(read: Read) -> int:
     if read.bags is None:
         return read.bytes_a_row
     share_of_work = read.touched_bytes // max(1, read.row_count) // _POOLED_BYTES_A_REPLY_BYTE
-    return min(STREAMED_REPLY_BYTES, read.bytes_a_row + share_of_work)
+    largest = int(read.bags.sizes.max(initial=0)) * read.bytes_a_row // _LARGEST_BAGS_A_REPLY_BYTE
+    return min(STREAMED_REPLY_BYTES, read.bytes_a_row + max(share_of_work, largest))
 
 
 def _empty_result(read: Read) -> Result:

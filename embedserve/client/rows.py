@@ -6,6 +6,7 @@ from weakref import WeakSet
 from embedserve.client.delivery import Delivery
 from embedserve.client.read_router import read_rows
 from embedserve.client.session import Session
+from embedserve.core.errors import Error
 from embedserve.core.reads import Read, Result
 from embedserve.core.updates import Update
 
@@ -18,6 +19,7 @@ class Rows:
         # A call has a writer identity to itself. One that fails keeps it, for its retry.
         self._idle: list[Delivery] = []
         self._pipelines: WeakSet[Delivery] = WeakSet()
+        self._unreported: set[Delivery] = set()
 
     async def push(self, build: Callable[[], list[Update]], timeout_s: float | None) -> None:
         patience = self.session.patience(timeout_s)
@@ -39,15 +41,21 @@ class Rows:
         )
 
     def pipeline(self) -> Delivery:
-        delivery = Delivery(self.session, pipelined=True)
+        delivery = Delivery(self.session, pipelined=True, unreported=self._unreported)
         self._pipelines.add(delivery)
         return delivery
 
     async def flush(self) -> None:
-        """Wait for the writers that were left with pushes on their way."""
-        for delivery in list(self._pipelines):
-            if delivery.is_underway:
+        """Wait for the writers that were left with pushes on their way, or with a failure."""
+        underway = [delivery for delivery in list(self._pipelines) if delivery.is_underway]
+        failures: list[Error] = []
+        for delivery in {*underway, *self._unreported}:
+            try:
                 await delivery.finish()
+            except Error as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
 
     def _take_idle(self) -> Delivery:
         try:

@@ -39,6 +39,9 @@ class Channel(Protocol):
 class Runtime(Protocol):
     def channel(self, target: str, metadata: Metadata) -> Channel: ...
 
+    def check_caller(self) -> None:
+        """Refuse a caller that its connections cannot serve."""
+
     def signal(self) -> Signal: ...
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:

@@ -1,5 +1,6 @@
 """A client's connections, and what it knows of the server: its tables and its shards."""
 
+import itertools
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -47,6 +48,9 @@ class Session:
         self.address = Address.parse(address)
         self.timeout_s = _as_timeout(timeout_s)
         self.catalog = Catalog()
+        # Orders news of the catalog by when it was asked for, so that none replaces later news.
+        self._clock = itertools.count(1).__next__
+        self._catalog_as_of = self._listed_as_of = 0
         self.route: Route = ()
         self.is_direct = False
         self.closed = False
@@ -65,6 +69,7 @@ class Session:
         if self.closed:
             raise FailedPrecondition("the client is closed")
         check_not_forked()
+        self.runtime.check_caller()
 
     async def call(
         self,
@@ -114,10 +119,10 @@ class Session:
         """Run `work`, and once more on a fresh catalog if the cached one may be why it failed."""
         if not self.route:
             return await self.persist(work, patience, refresh=True)
+        known = self.catalog
         try:
             return await self.persist(work, patience, refresh=True)
         except (NotFound, InvalidArgument) as error:
-            known = self.catalog
             with suppress(Unavailable, DeadlineExceeded):
                 await self._fetch_catalog(Patience(min(patience.left_s, _PROBE_TIMEOUT_S)))
             if error.maybe_applied or self.catalog.by_id == known.by_id:
@@ -130,13 +135,15 @@ class Session:
     def learn(self, message: tables_pb2.Table) -> TableDefinition:
         table = decode_table(message)
         with self._lock:
-            self.catalog = Catalog(
-                tables=tuple((self.catalog.by_name | {table.name: table}).values())
-            )
+            known = self.catalog.by_id.get(table.id)
+            if known is None or known.version < table.version:
+                others = (t for t in self.catalog.tables if t.name != table.name and t is not known)
+                self.catalog, self._catalog_as_of = Catalog(tables=(*others, table)), self._clock()
         return table
 
     def forget(self, name: str) -> None:
         with self._lock:
+            self._catalog_as_of = self._clock()
             self.catalog = Catalog(tables=tuple(t for t in self.catalog.tables if t.name != name))
 
     async def refresh(self, patience: Patience) -> None:
@@ -178,13 +185,23 @@ class Session:
         return reply
 
     async def _fetch_catalog(self, patience: Patience) -> None:
-        known = self.catalog.by_id
-        listed = await self._call_once("ListTables", b"", tables_pb2.ListTablesResponse, patience)
-        tables = [
-            known[m.id] if m.id in known and known[m.id].version == m.version else decode_table(m)
-            for m in listed.tables
-        ]
-        self.catalog = Catalog(tables=tuple(tables))
+        """Afterwards the catalog is no older than this call."""
+        begun = self._clock()
+        while self._listed_as_of < begun:
+            asked, known = self._clock(), self.catalog.by_id
+            listed = await self._call_once(
+                "ListTables", b"", tables_pb2.ListTablesResponse, patience
+            )
+            tables = [
+                known[m.id]
+                if m.id in known and known[m.id].version == m.version
+                else decode_table(m)
+                for m in listed.tables
+            ]
+            with self._lock:
+                if asked > self._catalog_as_of:
+                    self.catalog = Catalog(tables=tuple(tables))
+                    self._catalog_as_of = self._listed_as_of = asked
 
     async def _fetch_shards(self, patience: Patience) -> list[ShardAddress]:
         reply = await self._call_once("GetShardMap", b"", cluster_pb2.GetShardMapResponse, patience)

@@ -32,6 +32,9 @@ class ThreadRuntime:
     def channel(self, target: str, metadata: Metadata) -> "_Channel":
         return _Channel(self._credentials, target, metadata)
 
+    def check_caller(self) -> None:
+        """Any thread will do."""
+
     def signal(self) -> "_Signal":
         return _Signal()
 

@@ -83,7 +83,7 @@ def as_bags(
     """Check flat keys' `offsets`. Without them, keys are (bags, keys a bag)."""
     if table.dtype == "int32":
         raise InvalidArgument(f"{table}: an int32 table cannot be pooled")
-    if mode not in ("sum", "mean"):
+    if not isinstance(mode, str) or mode not in ("sum", "mean"):
         raise InvalidArgument(f"{table}: mode must be one of sum, mean; got {mode!r}")
     if mode == "mean" and weights is not None:
         raise InvalidArgument(f"{table}: weights go with mode 'sum' only")

@@ -79,13 +79,14 @@ class Catalog:
             raise AlreadyExists(f"{present} already exists")
         if differences(present, table):
             return self._with([replace(table, name=name)], dropped=[present.id])
+        projections = {p.name: p for p in (*table.projections, *present.projections)}
         successor = replace(
             table,
             name=name,
             id=present.id,
             adopted_id=table.id,
             restored_version=version,
-            projections=tuple(replace(p, version=version) for p in present.projections),
+            projections=tuple(replace(p, version=version) for p in projections.values()),
         )
         return self._with([successor], dropped=[table.id])
 

@@ -85,8 +85,9 @@ def as_values(
     if array.dtype in FLOATS:
         values = np.asarray(array, order="C")
     elif array.dtype.kind in "iuf":
+        # By way of float32, a stored value would be rounded twice.
         with np.errstate(over="ignore"):
-            values = np.asarray(array, FLOAT32, order="C")
+            values = np.asarray(array, table.numpy_dtype if stored else FLOAT32, order="C")
     else:
         raise InvalidArgument(f"{table}: {what} must be numbers; got {array.dtype}")
     _check_finite(table, what, values, array, table.numpy_dtype if stored else FLOAT32)

@@ -30,7 +30,7 @@ class Read:
     mean: bool = False
 
     def __post_init__(self) -> None:
-        if self.missing not in _MISSING_CHOICES:
+        if not isinstance(self.missing, str) or self.missing not in _MISSING_CHOICES:
             choices = ", ".join(_MISSING_CHOICES)
             raise InvalidArgument(
                 f"{self.table}: missing must be one of {choices}; got {self.missing!r}"

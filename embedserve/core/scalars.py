@@ -1,5 +1,6 @@
 """Checks of single arguments: names, counts and numbers."""
 
+from contextlib import suppress
 from numbers import Integral, Real
 
 import numpy as np
@@ -27,9 +28,10 @@ def as_integer(value: object, what: str, low: int, high: int) -> int:
 
 
 def as_number(value: object, what: str) -> float:
-    if not isinstance(value, float | Real) or not -FLOAT32_MAX <= value <= FLOAT32_MAX:  # type: ignore[operator]
-        raise InvalidArgument(f"{what} must be a number, finite in float32; got {value!r:.80}")
-    return float(value)
+    with suppress(OverflowError):
+        if isinstance(value, float | Real) and abs(number := float(value)) <= FLOAT32_MAX:
+            return number
+    raise InvalidArgument(f"{what} must be a number, finite in float32; got {value!r:.80}")
 
 
 def as_flag(value: object, what: str) -> bool:

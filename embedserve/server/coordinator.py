@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from embedserve.client.patience import Patience
 from embedserve.core.catalog import Catalog, Matrices, TableRef
 from embedserve.core.definition import TableDefinition
+from embedserve.core.dtypes import Array
 from embedserve.core.errors import DataLoss, Error, ResourceExhausted, Unavailable
 from embedserve.core.limits import MAX_TABLES
 from embedserve.server.seats import Seat, Seats
@@ -57,8 +58,8 @@ class Coordinator:
         """For reports, which are also wanted while the server starts."""
         return self._catalog.tables if self._catalog else ()
 
-    def matrices_of(self, table: TableDefinition) -> Matrices:
-        return {key: matrix for key, matrix in self._matrices.items() if key[0] == table.id}
+    def matrices_of(self, table: TableDefinition) -> dict[str, Array]:
+        return {name: matrix for (id_, name), matrix in self._matrices.items() if id_ == table.id}
 
     def resolve(self, ref: TableRef) -> TableDefinition:
         return self.catalog.resolve(ref)

@@ -91,8 +91,11 @@ class TableService:
         name = as_name(request.name, "a table's name")
 
         async def propose(catalog: Catalog) -> Proposal:
-            later = catalog.rename(self._table(request.table), name, replacing=request.replace)
-            return Proposal(later, self._coordinator.matrices_of(later.by_name[name]))
+            table, matrices_of = self._table(request.table), self._coordinator.matrices_of
+            later = catalog.rename(table, name, replacing=request.replace)
+            renamed = later.by_name[name]
+            matrices = matrices_of(table) | matrices_of(renamed)
+            return Proposal(later, {(renamed.id, p): matrix for p, matrix in matrices.items()})
 
         catalog = await self._coordinator.change(propose)
         return pb.RenameTableResponse(table=encode_table(catalog.by_name[name]))

@@ -9,7 +9,6 @@ import numpy as np
 from embedserve.core.catalog import Matrices
 from embedserve.core.errors import ResourceExhausted
 from embedserve.core.updates import REMOVALS, Update
-from embedserve.table.key_index import ABSENT
 from embedserve.table.store import Store
 
 # What a key may come to cost beside its columns: index entries while they grow, and bookkeeping.
@@ -61,7 +60,7 @@ class MemoryLimit:
             table = self._store.tables[table_id]
             index = table.slots.index
             keys = np.concatenate([u.keys for u in updates if u.table.id == table_id])
-            new_count = len(np.unique(keys[index.find(keys) == ABSENT]))
+            new_count = table.count_new(keys)
             free_count = index.slot_count - 1 - len(index)
             needed_bytes += max(0, new_count - free_count) * (table.slot_bytes + _KEY_BYTES)
         return needed_bytes

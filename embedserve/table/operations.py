@@ -9,12 +9,15 @@ from torch import Tensor
 
 from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import Array
+from embedserve.core.limits import MIB
 from embedserve.core.optimizers import Optimizer
 from embedserve.core.updates import REDUCTIONS, Operation, Update
 from embedserve.table.device import Device
 from embedserve.table.key_index import Placement
 from embedserve.table.projection import multiplied
 from embedserve_kernels.backend import Reduction, Rule
+
+_TRANSFORMED_BYTES = 8 * MIB
 
 
 class Plan(NamedTuple):
@@ -127,14 +130,16 @@ def _set_elements(batch: _Batch) -> Plan:
 def _transform(batch: _Batch) -> Plan:
     # The fused kernel may not write over its input, so the old rows are set aside first.
     def launch(rows: Tensor, slots: Tensor, positions: Tensor, matrix: Tensor) -> bool:
-        old = rows.new_empty((len(slots), rows.shape[1]))
-        batch.device.kernels.gather_rows(rows, slots, old)
-        new = multiplied(batch.device, old, matrix, positions)
-        batch.device.kernels.scatter_rows_(rows, slots, new, unique=True)
+        for block in torch.split(slots, len(positions)):
+            old = rows.new_empty((len(block), rows.shape[1]))
+            batch.device.kernels.gather_rows(rows, block, old)
+            new = multiplied(batch.device, old, matrix, positions[: len(block)])
+            batch.device.kernels.scatter_rows_(rows, block, new, unique=True)
         return True
 
     distinct, matrix = batch.placement.distinct, cast(Array, batch.update.matrix)
-    return Plan("transform", (distinct, np.arange(len(distinct)), matrix), launch)
+    block_rows = min(len(distinct), _TRANSFORMED_BYTES // matrix[0].nbytes)
+    return Plan("transform", (distinct, np.arange(block_rows), matrix), launch)
 
 
 def _gradients(batch: _Batch) -> Plan:

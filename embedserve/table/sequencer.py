@@ -1,6 +1,7 @@
 """Decides when a push is applied: now, never (it has been), or with its group's step."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -22,6 +23,8 @@ from embedserve.table.groups import Group, GroupKey
 from embedserve.table.store import Store
 from embedserve.table.waiting import Held, WaitingRoom
 
+_HOLDERS = 8
+
 
 class Sequencer:
     """`commit` must log a change and apply it to the store, or raise and do neither."""
@@ -30,6 +33,8 @@ class Sequencer:
         self._store = store
         self._commit = commit
         self.waiting = WaitingRoom()
+        # By group and rank, the writers seen here, the present one last.
+        self._holders: dict[GroupKey, dict[int, deque[bytes]]] = {}
 
     def submit(self, push: Push) -> "Future[None] | None":
         """Returns nothing once the push is applied, or a future if it has to wait for others."""
@@ -81,6 +86,7 @@ class Sequencer:
             self._open(ticket, member)
         group = self._store.groups[key]
         self._check_member(key, group, member)
+        self._take_rank(key, ticket, member)
         if member.action == "join":
             self.waiting.forget(key, member.rank, member.start_step, but_for=ticket.writer)
             return None
@@ -100,6 +106,16 @@ class Sequencer:
         if len(self._store.groups) >= MAX_GROUPS:
             raise ResourceExhausted(f"{MAX_GROUPS} writer groups are open, the limit")
         self._commit(Commit(_now_ms(), members=[replace(member, action="join")]))
+        others = self._holders.keys() & self._store.groups.keys() - {GroupKey.of(member)}
+        self._holders = {key: self._holders[key] for key in others}
+
+    def _take_rank(self, key: GroupKey, ticket: Ticket, member: Membership) -> None:
+        """Two live writers of one rank would each have steps dropped as the other's repeats."""
+        writers = self._holders.setdefault(key, {}).setdefault(member.rank, deque(maxlen=_HOLDERS))
+        if ticket.writer not in writers:
+            writers.append(ticket.writer)
+        elif ticket.writer != writers[-1]:
+            raise FailedPrecondition(f"{member}: another writer has taken this rank")
 
     def _check_member(self, key: GroupKey, group: Group, member: Membership) -> None:
         if group.torn:

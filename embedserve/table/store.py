@@ -58,8 +58,8 @@ class Store:
             for update in change.updates:
                 table = self.table(update.table)
                 if update.operation not in REMOVALS:
-                    new_keys[update.table.id] += len(update.keys)
-                    table.reserve(new_keys[update.table.id])
+                    pending = new_keys[update.table.id]
+                    new_keys[update.table.id] = table.reserve_for(update.keys, pending)
         elif isinstance(change, Install):
             self.prepare_tables(change)
 

@@ -1,6 +1,7 @@
 """One shard's rows of one table."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from time import perf_counter
 from typing import ParamSpec, TypeVar
 
@@ -12,6 +13,7 @@ from embedserve.core.bags import Bags
 from embedserve.core.definition import Projection, TableDefinition
 from embedserve.core.dtypes import FLOAT32, Array, Keys, Positions
 from embedserve.core.errors import ResourceExhausted
+from embedserve.core.limits import MIB
 from embedserve.core.reads import Read, Result
 from embedserve.core.updates import REDUCTIONS, REMOVALS, Operation, Update
 from embedserve.table import operations
@@ -28,6 +30,7 @@ from embedserve.table.slots import CHUNK_BYTES, Slots
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_PRESUMED_BYTES = 32 * MIB
 _IGNORING_INITIAL = (Operation.SET, *REDUCTIONS)
 _ADMITTED_AT_ONCE = (Operation.SET, Operation.SET_STATE)
 
@@ -88,6 +91,22 @@ class Table:
         except MemoryError as error:
             raise self._full(error) from None
 
+    def reserve_for(self, keys: Keys, pending: int = 0) -> int:
+        """Make room for a batch after `pending` new keys. Returns how many there may then be.
+
+        Taking every key for new is quick, and will do unless that is costly, or too much.
+        """
+        if len(keys) * self.slot_bytes <= _PRESUMED_BYTES:
+            with suppress(ResourceExhausted):
+                self.reserve(pending + len(keys))
+                return pending + len(keys)
+        pending += self.count_new(keys)
+        self.reserve(pending)
+        return pending
+
+    def count_new(self, keys: Keys) -> int:
+        return len(np.unique(keys[self._index.find(keys) == ABSENT]))
+
     def apply(self, update: Update, time_ms: int = 0) -> None:
         """The one way to change rows. Afterwards every projection of them is current."""
         if not len(update.keys):
@@ -95,7 +114,7 @@ class Table:
         if update.operation in REMOVALS:
             self.meter.removed(update, self._remove(update.keys))
             return
-        self.reserve(len(update.keys))
+        self.reserve_for(update.keys)
         if self.sightings:
             update = self._admitted(update, self.sightings, time_ms)
             if not len(update.keys):

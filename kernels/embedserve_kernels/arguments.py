@@ -95,6 +95,8 @@ def check_alpha(alpha: object, dtype: torch.dtype) -> None:
 def split_at(name: str, tensor: Tensor, dim: int) -> tuple[int, int, int]:
     """The sizes of `tensor` seen as (before, `dim`, after)."""
     shape = tensor.shape
+    if not isinstance(dim, (int, numbers.Integral)):
+        raise TypeError(f"dim must be an integer, got {type(dim).__name__}")
     if not -len(shape) <= dim < len(shape):
         raise ValueError(f"{name} has no dimension {dim}: its shape is {tuple(shape)}")
     dim %= len(shape)

@@ -1,10 +1,11 @@
+import asyncio
 import pickle
 import socket
 
 import numpy as np
 import pytest
 
-from embedserve import Client, InvalidArgument
+from embedserve import AsyncClient, Client, InvalidArgument
 from tests.support.checks import refused
 
 KEYS = list(range(1, 9))  # they span all three shards
@@ -104,3 +105,35 @@ def test_a_closed_client_says_so(server, new_table):
     with refused("FAILED_PRECONDITION", "the client is closed") as caught:
         table.get([1])
     assert pickle.loads(pickle.dumps(caught.value)).status == caught.value.status
+
+
+@pytest.mark.parametrize("row_count", [30, 3000], ids=["one part", "several"])
+def test_a_table_that_another_client_dropped_stops_the_whole_call(
+    server, client, new_table, row_count
+):
+    good, gone = new_table(1024), new_table(1)
+    good.get([1])
+    batches = {
+        good.name: (np.arange(row_count), np.ones((row_count, 1024))),
+        gone.name: ([1], [[1]]),
+    }
+    with Client(server.address) as other:
+        other.drop_table(gone.name)
+        with refused("NOT_FOUND", gone.name) as caught:
+            client.push_many(batches)
+        assert (good.count(), caught.value.maybe_applied) == (0, False)
+        other.create_table(gone.name, 1)
+    client.push_many(batches)
+    assert (good.get(np.arange(row_count)) == 1).all()
+
+
+def test_an_async_client_says_that_it_cannot_change_loops(server):
+    client = AsyncClient(server.address)
+
+    async def first():
+        await client.list_tables()
+        with refused("FAILED_PRECONDITION", "event loop"):
+            await asyncio.to_thread(asyncio.run, client.list_tables())
+        await client.close()
+
+    asyncio.run(first())

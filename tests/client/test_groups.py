@@ -100,3 +100,14 @@ def test_a_name_can_be_used_again_once_its_group_has_closed(new_table):
         for member in both:
             member.close()
     assert (table.get(KEYS) == 4).all()
+
+
+def test_a_second_writer_of_a_rank_shuts_the_first_out(new_table):
+    table = new_table(1)
+    first, second = (table.writer(group="job", rank=0, world_size=1) for _ in range(2))
+    with refused("FAILED_PRECONDITION", "another writer has taken this rank"):
+        first.add(KEYS, rows(1))
+        first.flush()
+    with second:
+        second.add(KEYS, rows(2))
+    assert (table.get(KEYS) == 2).all()

@@ -97,3 +97,10 @@ def test_a_transform_multiplies_each_distinct_key_once(new_table, dtype):
     assert_is_product(after[5:15], before[5:15], matrix, dtype)
     assert_same_bits(np.delete(after, KEYS[5:15], 0), np.delete(before, KEYS[5:15], 0))
     assert table.count() == 15
+
+
+def test_a_transform_of_more_rows_than_one_part_or_block_takes(new_table):
+    table, keys = new_table(512), np.arange(9000)
+    table.set_elements(keys, np.zeros_like(keys), keys)
+    table.transform_in_place(np.tile(keys, 2), np.roll(np.eye(512), 1, axis=1))
+    assert (table.get(keys)[:, 1] == keys).all()

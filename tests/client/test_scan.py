@@ -65,6 +65,7 @@ def test_a_replacement_appears_at_once_to_the_old_tables_readers(server, client,
     name, staging_name = live.name, fresh.name
     live.set([1, 2], [[1, 1], [2, 2]])
     live.set_projection("sum", [[1], [1]])
+    fresh.set_projection("first", [[1], [0]])
     fresh.set([2, 3], [[20, 20], [30, 30]])
     with refused("ALREADY_EXISTS", name):
         fresh.rename(name)
@@ -73,6 +74,7 @@ def test_a_replacement_appears_at_once_to_the_old_tables_readers(server, client,
         writer = reader.writer()
         fresh.rename(name, replace=True)
         assert reader.get([1, 2, 3], projection="sum").ravel().tolist() == [0, 40, 60]
+        assert reader.get([3], projection="first").tolist() == [[30]]
         with refused("FAILED_PRECONDITION", "replaced"):
             writer.add([1], [[1, 1]])
     assert (fresh.name, fresh.count()) == (name, 2)

@@ -107,3 +107,25 @@ def test_both_clients_have_one_surface(name):
         return {key: callable(m) and inspect.signature(m).parameters for key, m in members.items()}
 
     assert surface(getattr(embedserve, name)) == surface(getattr(embedserve, f"Async{name}"))
+
+
+def test_closing_a_client_reports_a_failure_that_no_call_has(server, new_table):
+    table = new_table(1)
+    other = Client(server.address)
+    forgotten = other.table(table.name).writer()
+    table.drop()
+    with refused("NOT_FOUND", table.name):
+        forgotten.add(KEYS, ONES)
+        while forgotten._inner._delivery.is_underway:
+            pass
+        del forgotten
+        other.close()
+
+
+def test_threads_follow_a_recreated_table_together(server, client, new_table):
+    name = new_table(1).name
+    with Client(server.address) as other, ThreadPoolExecutor(8) as pool:
+        for _ in range(4):
+            other.drop_table(name)
+            other.create_table(name, 1)
+            list(pool.map(client.get_many, [{name: KEYS}] * 8))

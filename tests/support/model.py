@@ -49,7 +49,7 @@ class ModelTable:
                 self.rows[key] = row.astype(self.dtype)
 
     def set(self, keys, values):
-        for key, updates in self._by_key(keys, values).items():
+        for key, updates in self._by_key(keys, np.asarray(values).astype(self.dtype)).items():
             self.rows[key] = updates[-1].astype(self.dtype)
 
     def delete(self, keys):
@@ -72,7 +72,7 @@ class ModelTable:
         self._on_elements(keys, columns, values, lambda old, new: old + self._wide(alpha) * new)
 
     def set_elements(self, keys, columns, values):
-        self._on_elements(keys, columns, values, lambda old, new: new)
+        self._on_elements(keys, columns, np.asarray(values).astype(self.dtype), lambda _, new: new)
 
     def get(self, keys, missing="initial"):
         absent = self._row if missing == "initial" else lambda key: np.zeros(self.dim, self.dtype)
@@ -81,7 +81,7 @@ class ModelTable:
 
     def project(self, keys, matrix, missing="initial"):
         """In float64: each backend sums in an order of its own, so compare with a tolerance."""
-        rounded = np.asarray(matrix).astype(np.float32).astype(self.dtype)
+        rounded = np.asarray(matrix).astype(self.dtype)
         return self.get(keys, missing).astype(np.float64) @ rounded.astype(np.float64)
 
     def contains(self, keys):

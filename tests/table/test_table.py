@@ -127,3 +127,10 @@ def test_a_lost_table_says_so_until_it_is_dropped():
     store.apply(Install(store.catalog.drop(definition).create(defined()), {}))
     assert not store.lost
     assert len(store.table(store.catalog.by_name["items"])) == 0
+
+
+def test_many_updates_of_one_wide_row_reserve_one_row():
+    (table,) = store_with(defined(dim=16_384)).tables.values()
+    ones = np.ones(100_000, int)
+    table.apply(update(table.definition, "add_elements", ones, ones, columns=ones))
+    assert (read(table, [1])[0, 1], len(table._rows.tensor)) == (100_000, 2)
