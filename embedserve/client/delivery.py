@@ -107,13 +107,16 @@ class Delivery:
                 self._transmit(self._window[-1], part_updates, deadline)
 
     async def wait(self, patience: Patience, until: Callable[[], bool] | None = None) -> None:
-        """Wait `until`, by default until all is acknowledged."""
+        """Wait `until`, by default until all that has been sent so far is acknowledged."""
+        last = self._sequence
         self._timeout_s = max(patience.timeout_s, self._session.timeout_s)
         while True:
             with self._lock:
                 if self._ended:
                     raise self._reported(copy(self._ended))
-                if not self._window or (until and not self._stalled and until()):
+                if not self._window or self._window[0].ticket.sequence > last:
+                    return
+                if until and not self._stalled and until():
                     return
                 if self._stalled or not patience.left_s:
                     raise self._reported(self._give_up(patience))

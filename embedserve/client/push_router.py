@@ -76,6 +76,10 @@ def _pieces(update: Update) -> Iterator[tuple[Update, int]]:
     if update.matrix is not None:  # it is small to send, but its rows are all read and written
         cost_bytes = len(update.keys) * (update.keys.itemsize + update.matrix[0].nbytes)
         room_bytes = max(PART_BYTES, _ROWS_A_MATRIX * update.matrix.nbytes)
+    elif (
+        update.bags is not None and update.values is not None and update.values.nbytes > PART_BYTES
+    ):
+        cost_bytes += len(update.keys) * update.values[0].nbytes  # a piece may have a bag a key
     if cost_bytes <= room_bytes:
         if len(update.keys):
             yield update, cost_bytes

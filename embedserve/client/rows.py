@@ -1,7 +1,7 @@
 """Single calls that push and read rows, for any number of tables."""
 
 from collections.abc import Callable
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from embedserve.client.delivery import Delivery
 from embedserve.client.read_router import read_rows
@@ -18,7 +18,7 @@ class Rows:
         self.session = session
         # A call has a writer identity to itself. One that fails keeps it, for its retry.
         self._idle: list[Delivery] = []
-        self._pipelines: WeakSet[Delivery] = WeakSet()
+        self._pipelines: WeakKeyDictionary[Delivery, int] = WeakKeyDictionary()
         self._unreported: set[Delivery] = set()
 
     async def push(self, build: Callable[[], list[Update]], timeout_s: float | None) -> None:
@@ -40,10 +40,16 @@ class Rows:
             lambda: read_rows(session.runtime, session.route, build(), patience.deadline), patience
         )
 
-    def pipeline(self) -> Delivery:
+    def pipeline(self, table_id: int) -> Delivery:
         delivery = Delivery(self.session, pipelined=True, unreported=self._unreported)
-        self._pipelines.add(delivery)
+        self._pipelines[delivery] = table_id
         return delivery
+
+    async def settle(self, table_id: int) -> None:
+        """Wait for what this client's writers have on its way to one table."""
+        for delivery, its_table_id in list(self._pipelines.items()):
+            if its_table_id == table_id and delivery.is_underway:
+                await delivery.finish()
 
     async def flush(self) -> None:
         """Wait for the writers that were left with pushes on their way, or with a failure."""

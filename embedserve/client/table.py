@@ -212,6 +212,8 @@ class AsyncTable(AsyncPushing):
         }
         changes = {key: value for key, value in given.items() if value is not None}
         altered(self.definition, **changes)
+        if changes.keys() - {"deterministic"}:  # or timing would decide which batches it applies to
+            await self._rows.settle(self._ref.id)
         reply = await self._call("AlterTable", tables_pb2.AlterTableResponse, timeout_s, **changes)
         return self._session.learn(reply.table)
 

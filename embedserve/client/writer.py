@@ -37,7 +37,7 @@ class AsyncWriter(AsyncPushing):
         self._ref = ref
         self._window = window
         self._member = member
-        self._delivery = rows.pipeline()
+        self._delivery = rows.pipeline(ref.id)
         self._lock = threading.Lock()
         self._restored_version: int | None = None  # the table's, when this writer began
         self._has_left = self._closed = False

@@ -29,6 +29,8 @@ STREAM_BACKLOG_BYTES = 16 * MIB
 
 MAX_SCANS = 32
 SCAN_IDLE_S = 600
+# The rows that a shard keeps for its scans because they changed before these got to them.
+SCAN_BACKLOG_BYTES = 1_024 * MIB
 # With `max_rows`, how many keys may be on their way to `min_count`, for each row allowed.
 SIGHTINGS_A_ROW = 4
 
@@ -37,6 +39,7 @@ MAX_GROUPS = 256
 MAX_WORLD_SIZE = 4_096
 MAX_STEPS_AHEAD = 64
 MAX_WAITING_BYTES = 1_024 * MIB
+LONGEST_WAIT_S = 600
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,23 @@
 """One RPC's way in and out: who may call it, whether there is room, and how it fails."""
 
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeAlias
 
+import grpc
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from embedserve.core.errors import Error, Internal, ResourceExhausted, Unavailable
+from embedserve.core.errors import (
+    Error,
+    Internal,
+    InvalidArgument,
+    Overloaded,
+    ResourceExhausted,
+    Unavailable,
+)
 from embedserve.core.limits import Limits
 from embedserve.server import admission
 from embedserve.server.admission import Budget
@@ -23,6 +32,7 @@ from embedserve.wire.transport import SHARD_INSTANCE_KEY
 # Takes the request and its payload. Unary methods may answer with a message.
 Handler: TypeAlias = Callable[[Any, memoryview], Awaitable[Answer | Message]]
 
+_UNREAD_S = 1.0
 _log = logging.getLogger(__name__)
 
 
@@ -38,6 +48,20 @@ class Door:
         self.streams: set[Stream] = set()
         metrics.watch(lambda: self.calls.used, lambda: self.memory.used)
 
+    def take_memory(self, size_bytes: int) -> None:
+        """When it is short, the client that has longest left a reply unread gives way."""
+        try:
+            self.memory.take(size_bytes)
+        except Overloaded:
+            slowest = min(self.streams, key=_blocked_since, default=None)
+            if slowest and _blocked_since(slowest) < time.monotonic() - _UNREAD_S:
+                slowest.cut_off()
+            raise
+
+
+def _blocked_since(stream: Stream) -> float:
+    return stream.writing_since or math.inf
+
 
 class Method:
     def __init__(self, descriptor: Any, handle: Handler, door: Door) -> None:
@@ -46,12 +70,16 @@ class Method:
         self._response: Any = GetMessageClass(descriptor.output_type)
         self._handle, self._door, self._metrics = handle, door, door.metrics
 
-    async def serve_unary(self, data: bytes, context: Any) -> bytes | None:
+    async def serve_unary(self, _requests: Any, context: Any) -> bytes | None:
+        """Served as a stream of one, so that no byte is taken from a caller who is not let in."""
         await self._admit(context)
         visit = _Visit(self._name, self._door)
         try:
+            if (data := await context.read()) is grpc.aio.EOF:
+                raise InvalidArgument(f"{self._name} was called without a request")
             visit.charge(data)
-            answer = await self._run(*parse(self._request, data), context.time_remaining())
+            request, payload = parse(self._request, data)
+            answer = await self._run(request, payload, time.monotonic(), context.time_remaining())
             if isinstance(answer, Later):
                 answer = await visit.waiting_for(answer)
             visit.end(None)
@@ -73,7 +101,9 @@ class Method:
             self._door.streams.discard(stream)
             self._door.calls.release(1)
         if stream.cut_short:
-            await context.abort(*as_status(Unavailable(stream.cut_short)))
+            error = Unavailable(stream.cut_short)
+            error.maybe_applied = True
+            await context.abort(*as_status(error))
 
     async def _admit(self, context: Any) -> None:
         metadata = dict(context.invocation_metadata())
@@ -85,13 +115,13 @@ class Method:
         except Error as error:
             await context.abort(*as_status(_Visit(self._name, self._door).fail(error)))
 
-    async def _begin(self, data: bytes) -> Answer:
+    async def _begin(self, data: bytes, arrival: float) -> Answer:
         visit, request_id = _Visit(self._name, self._door), 0
         try:
             request, payload = parse(self._request, data)
             request_id = request.id
             visit.charge(data)
-            answer: Any = await self._run(request, payload, None)
+            answer: Any = await self._run(request, payload, arrival, None)
         except BaseException as fault:
             return self._refusal(request_id, visit.fail(fault))
         if isinstance(answer, Later):
@@ -108,14 +138,13 @@ class Method:
         return replies
 
     def _run(
-        self, request: Any, payload: memoryview, timeout_s: float | None
+        self, request: Any, payload: memoryview, arrival: float, timeout_s: float | None
     ) -> Awaitable[Answer | Message]:
         if timeout_ms := getattr(request, "timeout_ms", 0):
             timeout_s = timeout_ms / 1000
-        until = None if timeout_s is None else time.monotonic() + timeout_s
+        until = None if timeout_s is None else arrival + timeout_s
+        admission.check_in_time(until)
         admission.deadline.set(until)
-        if timeout_s is not None and timeout_s <= 0:
-            admission.check_in_time(0)
         return self._handle(request, payload)
 
     def _refusal(self, request_id: int, error: Error) -> Sequence[bytes]:
@@ -136,7 +165,7 @@ class _Visit:
                 f"the message has {len(data)} bytes, and max_message_bytes is {most}; split it",
                 limit="max_message_bytes",
             )
-        self._door.memory.take(len(data) + OVERHEAD_BYTES)
+        self._door.take_memory(len(data) + OVERHEAD_BYTES)
         self._charged_bytes = len(data) + OVERHEAD_BYTES
 
     async def waiting_for(self, later: Later) -> Sequence[bytes]:

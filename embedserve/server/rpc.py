@@ -71,7 +71,7 @@ class RpcServer:
         method = Method(descriptor, handle, self._door)
         if descriptor.client_streaming:
             return grpc.stream_stream_rpc_method_handler(method.serve_stream)
-        return grpc.unary_unary_rpc_method_handler(method.serve_unary)
+        return grpc.stream_unary_rpc_method_handler(method.serve_unary)
 
 
 def check_port(address: Address) -> None:

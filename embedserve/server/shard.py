@@ -47,6 +47,7 @@ class Shard:
     def __init__(self, settings: ShardSettings, store: Store, storage: ShardStorage | None) -> None:
         self._settings, self._store, self._storage = settings, store, storage
         self._turns = Turns()
+        self._digests = asyncio.Semaphore(2)  # each takes a thread, and holds a cut open
         self._memory = MemoryLimit(store, _memory_limit_bytes(settings, store.device))
         store.ledger.capacity = settings.limits.max_writers
         self._evictor = Evictor(settings, store, self._turns, self._commit)
@@ -125,10 +126,11 @@ class Shard:
         return await self._turns.take(lambda: len(self._store.table(self._present(table))))
 
     async def digest(self, table: TableDefinition, with_state: bool) -> int:
-        cut = await self._turns.take(
-            lambda: self._store.table(self._present(table)).cut(with_state=with_state)
-        )
-        return await asyncio.to_thread(self._sum_up, cut)
+        async with self._digests:
+            cut = await self._turns.take(
+                lambda: self._store.table(self._present(table)).cut(with_state=with_state)
+            )
+            return await asyncio.to_thread(self._sum_up, cut)
 
     async def groups(self, table: TableDefinition) -> list[GroupStatus]:
         return await self._turns.take(partial(self._sequencer.statuses, table.id))
@@ -169,6 +171,7 @@ class Shard:
             await asyncio.sleep(_SWEEP_PERIOD_S)
             await self._evictor.sweep()
             await self._turns.take(self._rows.scans.end_idle)
+            await self._turns.take(self._sequencer.waiting.expire)
 
     async def _sync(self) -> None:
         if self._storage and (syncing := self._storage.durable()):

@@ -1,17 +1,19 @@
 """Serves one long-lived stream: requests in order, answers as they are ready, memory bounded."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 
-from embedserve.core.limits import KIB, STREAM_BACKLOG_BYTES
+from embedserve.core.limits import KIB, MIB, STREAM_BACKLOG_BYTES
 from embedserve.server.admission import Budget
 
 # Counted for every message, so that tiny ones are bounded too.
 OVERHEAD_BYTES = 4 * KIB
-_WRITE_TIMEOUT_S = 60.0
+# A deadline counts from when its request is read, so reading goes on while one waits its turn.
+_READ_AHEAD_BYTES = MIB
 
 
 class Later(NamedTuple):
@@ -29,105 +31,122 @@ Answer: TypeAlias = Sequence[bytes] | Later
 
 
 class Stream:
-    """A client that does not read its answers is no longer read from, and in the end is cut off.
+    """A client that does not read its answers is no longer read from.
 
-    So it holds up no one else. Unsent replies count against the server's `memory`.
+    `begin` takes a request and its time of arrival. Queued messages count against `memory`.
     """
 
     def __init__(
-        self, context: Any, begin: Callable[[bytes], Awaitable[Answer]], memory: Budget
+        self, context: Any, begin: Callable[[bytes, float], Awaitable[Answer]], memory: Budget
     ) -> None:
         self._context, self._begin, self._memory = context, begin, memory
-        self._unsent_bytes = 0
+        self._inbox: asyncio.Queue[tuple[bytes, float]] = asyncio.Queue()
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
-        self._backlog_bytes = 0
-        self._shrunk = asyncio.Event()
+        self._inbox_bytes = self._backlog_bytes = self._charged_bytes = 0
+        self._changed = asyncio.Event()
         self._pending: set[asyncio.Task[None]] = set()
-        self._is_idle = False
+        self._is_beginning = False
         self.cut_short = ""  # why, if the server ended the stream
+        self.writing_since: float | None = None
         self._reading = asyncio.create_task(self._read_all())
+        self._writing = asyncio.create_task(self._write_all())
 
     async def serve(self) -> None:
-        reading, writing = self._reading, asyncio.create_task(self._write_all())
+        beginning = asyncio.create_task(self._begin_all())
+        tasks = (self._reading, self._writing, beginning)
         try:
-            await asyncio.wait([reading, writing], return_when=asyncio.FIRST_COMPLETED)
-            while not writing.done() and (
-                self._backlog_bytes or (self._pending and not self.cut_short)
-            ):
-                self._shrunk.clear()
-                await self._shrunk.wait()
-            if reading.done() and not reading.cancelled():
-                reading.result()
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in tasks:
+                task.add_done_callback(lambda _: self._changed.set())
+            await self._until(lambda: self._writing.done() or beginning.done() or self._is_done)
+            for task in tasks:
+                if task.done() and not task.cancelled():
+                    task.result()
         finally:
-            reading.cancel()
-            writing.cancel()
+            for task in tasks:
+                task.cancel()
             try:
                 await asyncio.sleep(0)  # a task cancelled before it starts would not clean up
             finally:
                 for task in self._pending:
                     task.cancel()
-                self._count_unsent(-self._unsent_bytes)
+                self._charge(-self._charged_bytes)
 
     def drain(self) -> None:
         """Take no more requests, and end once those taken are answered."""
         self.cut_short = "the server is stopping"
-        self._shrunk.set()
-        if self._is_idle:
-            self._reading.cancel()
+        self._reading.cancel()
+        self._changed.set()
+
+    def cut_off(self) -> None:
+        self.cut_short = "this client left its replies unread while the server was short of memory"
+        self.writing_since = None
+        self._writing.cancel()
+
+    @property
+    def _is_done(self) -> bool:
+        waits_for_groups = self._pending and not self.cut_short
+        return not (
+            self._inbox_bytes or self._is_beginning or self._backlog_bytes or waits_for_groups
+        )
 
     async def _read_all(self) -> None:
-        while not self.cut_short:
-            self._is_idle = True
-            request = await self._context.read()
-            self._is_idle = False
-            if request is grpc.aio.EOF:
-                return
-            answer = await self._begin(request)
+        while (request := await self._context.read()) is not grpc.aio.EOF:
+            self._inbox.put_nowait((request, time.monotonic()))
+            self._inbox_bytes += self._charge(len(request) + OVERHEAD_BYTES)
             del request
+            await self._until(lambda: self._inbox_bytes < _READ_AHEAD_BYTES)
+
+    async def _begin_all(self) -> None:
+        while True:
+            request, arrival = await self._inbox.get()
+            self._inbox_bytes += self._charge(-len(request) - OVERHEAD_BYTES)
+            self._is_beginning = True
+            self._changed.set()
+            answer = await self._begin(request, arrival)
             if isinstance(answer, Later):
-                task = asyncio.create_task(self._await_replies(answer))
-                self._pending.add(task)
+                self._pending.add(asyncio.create_task(self._await_replies(answer)))
                 self._backlog_bytes += _weight(answer)
             else:
                 self._post(answer)
-            del answer
-            while self._backlog_bytes > STREAM_BACKLOG_BYTES:
-                self._shrunk.clear()
-                await self._shrunk.wait()
+            self._is_beginning = False
+            self._changed.set()
+            del request, answer
+            await self._until(lambda: self._backlog_bytes <= STREAM_BACKLOG_BYTES)
 
     async def _await_replies(self, later: Later) -> None:
         self._post(await later.replies)
         self._pending.discard(asyncio.current_task())
-        self._release(_weight(later))
+        self._backlog_bytes -= _weight(later)
+        self._changed.set()
 
     def _post(self, replies: Sequence[bytes]) -> None:
         for reply in replies:
-            self._backlog_bytes += len(reply) + OVERHEAD_BYTES
-            self._count_unsent(len(reply))
+            self._backlog_bytes += self._charge(len(reply) + OVERHEAD_BYTES)
             self._outbox.put_nowait(reply)
 
     async def _write_all(self) -> None:
         try:
             while True:
                 reply = await self._outbox.get()
-                async with asyncio.timeout(_WRITE_TIMEOUT_S):
-                    await self._context.write(reply)
-                self._count_unsent(-len(reply))
-                self._release(len(reply) + OVERHEAD_BYTES)
-        except TimeoutError:
-            self.cut_short = f"the client has read no reply for {_WRITE_TIMEOUT_S:g} s"
+                self.writing_since = time.monotonic()
+                await self._context.write(reply)
+                self.writing_since = None
+                self._backlog_bytes += self._charge(-len(reply) - OVERHEAD_BYTES)
+                self._changed.set()
+                del reply
         except grpc.aio.BaseError:
             pass  # the client has gone
-        finally:
-            self._shrunk.set()
 
-    def _count_unsent(self, size_bytes: int) -> None:
-        self._unsent_bytes += size_bytes
+    async def _until(self, holds: Callable[[], bool]) -> None:
+        while not holds():
+            self._changed.clear()
+            await self._changed.wait()
+
+    def _charge(self, size_bytes: int) -> int:
+        self._charged_bytes += size_bytes
         self._memory.used += size_bytes
-
-    def _release(self, size_bytes: int) -> None:
-        self._backlog_bytes -= size_bytes
-        self._shrunk.set()
+        return size_bytes
 
 
 def _weight(later: Later) -> int:

@@ -4,13 +4,12 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from embedserve.core.hashing import shard_of
 from embedserve.core.limits import MIB
 from embedserve.storage.entries import RestorePrepared
 from embedserve.storage.image import Head, Rows, Summary
 from embedserve.storage.jobs import Exclusively
+from embedserve.table.cut import Chunk, joined
 from embedserve.table.store import Store
 
 _RECORD_BYTES = 1 * MIB
@@ -87,5 +86,4 @@ def _merged(pieces: Iterable[Rows]) -> Iterator[Rows]:
 
 
 def _joined(pieces: list[Rows]) -> Rows:
-    arrays = {name: np.concatenate([p.arrays[name] for p in pieces]) for name in pieces[0].arrays}
-    return Rows(pieces[0].table, np.concatenate([piece.keys for piece in pieces]), arrays)
+    return Rows(pieces[0].table, *joined([Chunk(piece.keys, piece.arrays) for piece in pieces]))

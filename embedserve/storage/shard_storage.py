@@ -145,7 +145,9 @@ class ShardStorage:
         except BaseException as error:
             # The log is now ahead of memory. A retry here would be applied twice in replay.
             self._halted = f"the shard must restart from its log: {error!s}"
-            raise Unavailable(self._halted) from error
+            logged = Unavailable(self._halted)
+            logged.maybe_applied = True
+            raise logged from error
         if isinstance(change, Install):
             self._restore = None
 

@@ -1,8 +1,10 @@
 """A table as it was at one moment, read piece by piece while writes go on."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from embedserve.core.dtypes import Array, Keys, Mask, Positions
 
@@ -12,6 +14,18 @@ class Chunk(NamedTuple):
 
     keys: Keys
     arrays: dict[str, Array]
+
+    @property
+    def size_bytes(self) -> int:
+        return self.keys.nbytes + sum(array.nbytes for array in self.arrays.values())
+
+
+def joined(chunks: Sequence[Chunk]) -> Chunk:
+    """Small writes make a cut copy out a few rows at a time."""
+    if len(chunks) == 1:
+        return chunks[0]
+    arrays = {name: np.concatenate([c.arrays[name] for c in chunks]) for name in chunks[0].arrays}
+    return Chunk(np.concatenate([chunk.keys for chunk in chunks]), arrays)
 
 
 class Cut:
@@ -26,6 +40,7 @@ class Cut:
         self._chunk_slots = chunk_slots
         self._swept = 0
         self._saved: deque[Chunk] = deque()
+        self.saved_bytes = 0
 
     @property
     def finished(self) -> bool:
@@ -42,13 +57,16 @@ class Cut:
         self._save(start + self._owed[start : self._swept].nonzero()[0])
         chunks = list(self._saved)
         self._saved.clear()
+        self.saved_bytes = 0
         return chunks
 
     def abandon(self) -> None:
         self._owed = self._owed[:0]
         self._saved.clear()
+        self.saved_bytes = 0
 
     def _save(self, slots: Positions) -> None:
         if len(slots):
             self._saved.append(self._copy(slots))
+            self.saved_bytes += self._saved[-1].size_bytes
             self._owed[slots] = False

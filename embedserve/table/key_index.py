@@ -51,16 +51,16 @@ class KeyIndex:
         self._keys = HostArray(_INT64)
         self._live = HostArray(np.dtype(np.bool_))
         self._free = HostArray(_INT64)
-        self._free_count = 0
+        self.free_count = 0
         self.slot_count = 1
 
     def __len__(self) -> int:
-        return self.slot_count - 1 - self._free_count
+        return self.slot_count - 1 - self.free_count
 
     @property
     def size_bytes(self) -> int:
         entries = sum(array.nbytes for array, _, _ in self._halves())
-        return entries + 9 * self.slot_count + 8 * self._free_count
+        return entries + 9 * self.slot_count + 8 * self.free_count
 
     def keys_at(self, slots: Positions) -> Keys:
         return self._keys.array.take(slots)
@@ -108,13 +108,13 @@ class KeyIndex:
             probing.remove(*half, keys, hashes, self._salt, slots)
         freed: Positions = slots[slots != ABSENT]
         self._live.array[freed] = False
-        self._free.array[self._free_count : self._free_count + len(freed)] = freed
-        self._free_count += len(freed)
+        self._free.array[self.free_count : self.free_count + len(freed)] = freed
+        self.free_count += len(freed)
         return freed
 
     def check_integrity(self) -> None:
         live = self.live_slots().nonzero()[0]
-        free = self._free.array[: self._free_count]
+        free = self._free.array[: self.free_count]
         if not np.array_equal(np.sort(np.concatenate([live, free])), range(1, self.slot_count)):
             raise AssertionError("some slot is not exactly one of live and free")
         if not np.array_equal(self.find(self.keys_at(live)), live):
@@ -153,15 +153,15 @@ class KeyIndex:
 
     def _spare(self, count: int) -> Positions:
         """The next `count` slots to give out: freed ones first."""
-        reused = min(count, self._free_count)
+        reused = min(count, self.free_count)
         spare = np.arange(self.slot_count - reused, self.slot_count - reused + count)
         if reused:
-            spare[:reused] = self._free.array[self._free_count - reused : self._free_count][::-1]
+            spare[:reused] = self._free.array[self.free_count - reused : self.free_count][::-1]
         return spare
 
     def _occupy(self, slots: Positions, keys: Keys) -> None:
-        reused = min(len(slots), self._free_count)
-        self._free_count -= reused
+        reused = min(len(slots), self.free_count)
+        self.free_count -= reused
         self.slot_count += len(slots) - reused
         self._keys.array[slots] = keys
         self._live.array[slots] = True

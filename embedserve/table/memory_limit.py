@@ -40,7 +40,10 @@ class MemoryLimit:
     def check_projections(self, matrices: Matrices) -> None:
         tables = self._store.tables
         self._check(
-            sum(len(tables[id_]) * m[0].nbytes for (id_, _), m in matrices.items() if id_ in tables)
+            sum(
+                len(tables.get(id_, ())) * m[0].nbytes + 2 * m.nbytes
+                for (id_, _), m in matrices.items()
+            )
         )
 
     def _check(self, needed_bytes: int) -> None:
@@ -49,7 +52,7 @@ class MemoryLimit:
         if needed_bytes and self._room_bytes < 0:
             raise ResourceExhausted(
                 f"a shard holds {used_bytes} bytes and needs {needed_bytes} more, but "
-                f"max_shard_memory_bytes is {self.limit_bytes}; delete rows, or add shards",
+                f"max_shard_memory_bytes is {self.limit_bytes}; delete rows or tables",
                 limit="max_shard_memory_bytes",
                 retry_after_s=_RETRY_AFTER_S,
             )
@@ -61,8 +64,10 @@ class MemoryLimit:
             index = table.slots.index
             keys = np.concatenate([u.keys for u in updates if u.table.id == table_id])
             new_count = table.count_new(keys)
-            free_count = index.slot_count - 1 - len(index)
-            needed_bytes += max(0, new_count - free_count) * (table.slot_bytes + _KEY_BYTES)
+            needed_bytes += max(0, new_count - index.free_count) * (table.slot_bytes + _KEY_BYTES)
+            if table.sightings:  # a free row is no room for a count
+                sighted = table.sightings.slots.index
+                needed_bytes += max(0, new_count - sighted.free_count) * _KEY_BYTES
         return needed_bytes
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from embedserve.core.errors import (
     Error,
     FailedPrecondition,
+    InvalidArgument,
     OutcomeUnknown,
     OutOfOrder,
     ResourceExhausted,
@@ -24,6 +25,7 @@ from embedserve.table.store import Store
 from embedserve.table.waiting import Held, WaitingRoom
 
 _HOLDERS = 8
+_CLOCK_SKEW_MS = 86_400_000
 
 
 class Sequencer:
@@ -41,6 +43,9 @@ class Sequencer:
         ticket = push.ticket
         if ticket is None:
             self._commit(Commit(_now_ms(), push.updates))
+        elif ticket.first_sent_ms > _now_ms() + _CLOCK_SKEW_MS:
+            # Once its writer was forgotten, no one's retry could be placed until that time.
+            raise InvalidArgument(f"first_sent_ms, {ticket.first_sent_ms}, is over a day ahead")
         elif self._store.ledger.has_applied(ticket):
             pass
         elif ticket.membership is None:
@@ -104,7 +109,9 @@ class Sequencer:
                 raise OutOfOrder(f"{member}: step {member.step} came before the group opened")
             raise FailedPrecondition(f"{member}: the group is no longer open")
         if len(self._store.groups) >= MAX_GROUPS:
-            raise ResourceExhausted(f"{MAX_GROUPS} writer groups are open, the limit")
+            raise ResourceExhausted(
+                f"{MAX_GROUPS} writer groups are open, the limit", retry_after_s=30
+            )
         self._commit(Commit(_now_ms(), members=[replace(member, action="join")]))
         others = self._holders.keys() & self._store.groups.keys() - {GroupKey.of(member)}
         self._holders = {key: self._holders[key] for key in others}

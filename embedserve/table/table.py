@@ -68,7 +68,9 @@ class Table:
     @property
     def size_bytes(self) -> int:
         sightings = self.sightings.size_bytes if self.sightings else 0
-        return self._index.slot_count * self.slot_bytes + self.slots.size_bytes + sightings
+        matrices = sum(2 * each.matrix.nbytes for each in self._projections.values())
+        columns = self._index.slot_count * self.slot_bytes
+        return columns + self.slots.size_bytes + sightings + matrices
 
     @property
     def saved_bytes(self) -> int:

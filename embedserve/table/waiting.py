@@ -1,10 +1,11 @@
 """Group members' batches that wait for the rest of their step. Unacknowledged, so never logged."""
 
+import time
 from collections.abc import KeysView
 from concurrent.futures import Future
 
 from embedserve.core.errors import Error, FailedPrecondition, OutOfOrder, ResourceExhausted
-from embedserve.core.limits import MAX_WAITING_BYTES
+from embedserve.core.limits import LONGEST_WAIT_S, MAX_WAITING_BYTES
 from embedserve.core.tickets import Membership, Push, Ticket
 from embedserve.table.groups import GroupKey
 
@@ -16,6 +17,7 @@ class Held:
     def __init__(self, push: Push, ticket: Ticket, member: Membership) -> None:
         self.push, self.ticket, self.member = push, ticket, member
         self.size_bytes = push.size_bytes + _OVERHEAD_BYTES
+        self.since = time.monotonic()
         self.future: Future[None] = Future()
         self.future.set_running_or_notify_cancel()  # the step stands even if its caller has gone
 
@@ -77,6 +79,13 @@ class WaitingRoom:
             writer = next(iter(parts.values())).ticket.writer
             if held_rank == rank and step >= from_step and writer != but_for:
                 self._supersede(key, rank, step)
+
+    def expire(self) -> None:
+        """Free the room of groups that have stood still. A member that is alive sends again."""
+        for key, steps in list(self._held.items()):
+            oldest = next(iter(next(iter(steps.values())).values()))
+            if time.monotonic() - oldest.since > LONGEST_WAIT_S:
+                self.fail(key, OutOfOrder(f"group {key.name!r} has waited for {LONGEST_WAIT_S} s"))
 
     def fail(self, key: GroupKey, error: Error) -> None:
         for rank, step in list(self._held[key]):

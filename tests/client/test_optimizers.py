@@ -1,8 +1,14 @@
+import threading
+
 import numpy as np
 import pytest
 import torch
 
 from embedserve import SGD, Adagrad, Adam, Client, InvalidArgument, Normal, RowwiseAdagrad
+from embedserve.client.push_router import split_into_parts
+from embedserve.core.definition import define_table
+from embedserve.core.gradients import checked_gradients
+from embedserve.core.limits import PART_BYTES
 from tests.support.checks import assert_same_bits, refused
 
 KEYS = np.arange(6)
@@ -124,3 +130,21 @@ def test_bad_optimizers_and_gradients(server, new_table):
     with Client(server.address) as other, refused("ALREADY_EXISTS", "its optimizer is"):
         other.create_table(trained.name, 2, optimizer=Adagrad(0.2), exist_ok=True)
     assert plain.count() == trained.count() == 0
+
+
+def test_a_new_rate_holds_from_the_next_batch_whatever_the_timing(server, new_table):
+    table = new_table(1, optimizer=SGD(1), deterministic=True)
+    with Client(server.address) as other, table.writer(group="j", rank=0, world_size=2) as early:
+        late = other.table(table.name).writer(group="j", rank=1, world_size=2)
+        early.apply_gradients([1], [[1]])
+        threading.Timer(0.3, late.apply_gradients, ([1], [[1]])).start()
+        table.alter(lr=0.5)
+        assert table.get(1) == -2
+
+
+def test_many_bags_gradients_are_split_into_parts_that_fit():
+    table = define_table("t", 256, optimizer=SGD(1))
+    update = checked_gradients(
+        table, np.arange(40_000).reshape(-1, 8), np.ones((5000, 256)), mode="sum"
+    )
+    assert all(piece.size_bytes < 1.2 * PART_BYTES for (piece,) in split_into_parts([update]))

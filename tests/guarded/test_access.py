@@ -1,6 +1,7 @@
 import asyncio
 import urllib.request
 from dataclasses import replace
+from queue import SimpleQueue
 
 import grpc
 import numpy as np
@@ -11,6 +12,7 @@ from embedserve.cli.app import run
 from embedserve.wire.transport import SERVICES
 from tests.support.authority import Authority
 from tests.support.checks import refused
+from tests.support.raw import failure
 
 KEYS, ONES = np.arange(10), np.ones((10, 1))
 ROLES = ["read", "write", "admin"]
@@ -102,3 +104,10 @@ def test_probes_need_no_credentials(server):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for path in ("live", "ready"):
         assert opener.open(f"http://{server.metrics_address}/{path}").read() == b"200 OK\n"
+
+
+def test_a_unary_call_is_refused_before_its_request_is_read(raw):
+    never = SimpleQueue()
+    push = raw.channel.stream_unary("/embedserve.v1.RowService/Push")
+    assert failure(push, iter(never.get, None), timeout=60)[0] == "UNAUTHENTICATED"
+    never.put(None)

@@ -87,16 +87,16 @@ def test_streams(raw, admin, reaching, port):
     assert (limit, hint_ms > 0) == ("max_streams", True)
 
 
-def test_bytes_in_flight_come_back_when_a_client_that_does_not_read_goes(
-    server, raw, admin, table, reaching
+def test_bytes_in_flight_are_taken_back_from_a_client_that_does_not_read(
+    server, client, raw, admin, table, reaching
 ):
     with reaching("max_bytes_in_flight"):
         stuck = raw.rows.LookupStream(iter([reading(table, 2000)] * 40), **admin)
         limit, hint_ms = first_refusal(raw.tables.ListTables, ListTablesRequest, admin)
-        stuck.cancel()
     assert (limit, hint_ms > 0) == ("max_bytes_in_flight", True)
-    while Scrape(server).total("in_flight_bytes"):
-        pass
+    while Scrape(server).total("in_flight_bytes", shard="gateway") > 1 << 20:
+        client.list_tables()
+    stuck.cancel()
 
 
 def test_a_read_larger_than_the_budget_goes_through_in_turns(connect, table):

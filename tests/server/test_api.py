@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from embedserve.v1 import common_pb2
-from embedserve.v1.rows_pb2 import LookupRequest, PushRequest
+from embedserve.v1.rows_pb2 import LookupRequest, PushRequest, ScanRequest
 from tests.support.model import shard_of
 from tests.support.raw import failure
 
@@ -205,3 +205,20 @@ def test_streamed_replies_fit_the_default_message_limit(raw, new_table, packed):
 def test_a_small_request_for_a_huge_reply_is_refused(raw, new_table):
     read = {"table": {"name": new_table(16_384).name}, "keys": [1] * 5000}
     assert failure(raw.rows.Lookup, LookupRequest(reads=[read]))[0] == "RESOURCE_EXHAUSTED"
+
+
+def test_every_page_of_a_scan_can_be_asked_for_again(raw, new_table):
+    table = new_table(1)
+    raw.rows.Push(PushRequest(updates=[adding(table)]))
+    page, key_bytes = raw.rows.Scan(ScanRequest(table={"name": table.name})), 0
+    while page.HasField("next"):
+        key_bytes += page.packed_keys.length
+        request = ScanRequest(table={"name": table.name}, cursor=page.next)
+        page = raw.rows.Scan(request)
+        assert not request.cursor.scan or raw.rows.Scan(request) == page
+    assert key_bytes == 8 * len(KEYS)
+
+
+def test_a_ticket_from_the_far_future_is_refused(raw):
+    request = PushRequest(ticket=ticket(os.urandom(16), 1, first_sent_ms=2**60))
+    assert failure(raw.rows.Push, request)[0] == "INVALID_ARGUMENT"

@@ -29,17 +29,20 @@ def test_a_push_that_waited_too_long_for_its_turn_is_not_applied():
         update = {"table": {"name": "t"}, "operation": "OPERATION_ADD", "values": [1]}
         requests = [
             PushRequest(id=key, timeout_ms=timeout_ms, updates=[update | {"keys": [key]}])
-            for key, timeout_ms in [(1, 1), (2, 60_000)]
+            for key, timeout_ms in [(1, 200), (2, 200), (3, 200), (4, 60_000)]
         ]
         with RawClient(f"127.0.0.1:{(await shard.address()).port}") as raw:
             replies = raw.rows.PushStream(iter(requests))
             while not shard._registry.get_sample_value("embedserve_queue_depth", {"shard": "0"}):  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(1)
             release.set()
             reasons = [reply.error.reason for reply in await asyncio.to_thread(list, replies)]
         await blocking
-        assert (reasons, await shard.count(catalog.tables[0])) == (["DEADLINE_EXCEEDED", ""], 1)
+        assert (reasons, await shard.count(catalog.tables[0])) == (
+            ["DEADLINE_EXCEEDED"] * 3 + [""],
+            1,
+        )
         await shard.stop()
 
     asyncio.run(main())

@@ -32,14 +32,14 @@ async def settle():
 def test_a_client_that_does_not_read_is_not_read_from():
     async def main():
         memory = Budget("memory", MIB)
-        peer = Peer([b""] * 100 + [grpc.aio.EOF])
+        peer = Peer([bytes(MIB)] * 100 + [grpc.aio.EOF])
 
-        async def begin(_):
+        async def begin(*_):
             return [bytes(MIB)]
 
         serving = asyncio.create_task(Stream(peer, begin, memory).serve())
         await settle()
-        assert 101 - peer.requests.qsize() <= STREAM_BACKLOG_BYTES // MIB + 1
+        assert 101 - peer.requests.qsize() <= STREAM_BACKLOG_BYTES // MIB + 2
         assert memory.used >= STREAM_BACKLOG_BYTES
         peer.reading.set()
         await serving
@@ -55,7 +55,7 @@ def test_draining_answers_what_was_taken_but_does_not_wait_for_a_group():
         peer, slow = Peer([b"slow", b"held"]), asyncio.Future()
         peer.reading.set()
 
-        async def begin(request):
+        async def begin(request, _):
             return Later(slow, 0) if request == b"slow" else Later(asyncio.Future(), None)
 
         stream = Stream(peer, begin, memory)

@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 from embedserve.core.dtypes import DTYPES, FLOATS
 from embedserve.core.initializers import Normal, Uniform
 from embedserve.core.reads import Read
-from embedserve.table import key_index, table
+from embedserve.table import key_index, slots
 from embedserve.table.changes import Commit, Install
 from embedserve.table.digest import digest_rows
 from tests.support.model import ModelTable
@@ -190,7 +190,7 @@ def test_a_table_follows_the_model(dtype, deterministic):
     # Small steps keep the index in mid-growth, and a cut in mid-sweep, for several operations.
     with (
         patch.multiple(key_index, _MOVED_AT_LEAST=1),
-        patch.multiple(table, _CHUNK_BYTES=1000),
+        patch.multiple(slots, CHUNK_BYTES=1000),
     ):
         run_state_machine_as_test(
             lambda: TableMachine(dtype, deterministic),

@@ -106,7 +106,7 @@ def test_cuts_of_a_table_that_is_only_read_do_not_pile_up():
     table = table_of(1)
     for _ in range(5):
         rows_of(table)
-    assert len(table._cuts) <= 1
+    assert len(table.slots._cuts) <= 1
 
 
 def test_a_push_that_cannot_fit_is_refused_before_any_of_it_is_applied(monkeypatch):

@@ -21,10 +21,12 @@ kernels = [each for each in gc.get_objects() if type(each) is _Kernel]
 assert len(kernels) > 15 and all(kernel.targetoptions["nogil"] for kernel in kernels)
 before, keys = compiled(), [1, 2, 1]
 for dtype in ("float32", "float16", "bfloat16", "int32"):
-    for optimizer in [None] if dtype == "int32" else [SGD(1), Adagrad(1), RowwiseAdagrad(1), Adam()]:
+    optimizers = [SGD(1), Adagrad(1), RowwiseAdagrad(1), Adam()]
+    for optimizer in [None] if dtype == "int32" else optimizers:
         floats = {"initializer": Normal(), "optimizer": optimizer} if optimizer else {}
         (table,) = store_with(defined("t", 3, dtype, max_rows=9, **floats)).tables.values()
-        on_rows = ["add", "set", "mul", "min", "max"] + ["mean", "gradients", "transform"] * bool(floats)
+        on_rows = ["add", "set", "mul", "min", "max"]
+        on_rows += ["mean", "gradients", "transform"] if floats else []
         for values in (np.ones((3, 3), int), np.ones((3, 3), table.definition.numpy_dtype)):
             for operation in on_rows:
                 table.apply(update(table.definition, operation, keys, values))
