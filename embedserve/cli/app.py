@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from embedserve import Error, __version__
-from embedserve.cli import rows, snapshots, tables
+from embedserve.cli import rows, snapshots, tables, transfer
 from embedserve.cli.demo import demo
 from embedserve.cli.doctor import doctor
 from embedserve.cli.loadtest import loadtest
@@ -31,6 +31,8 @@ app.command()(doctor)
 app.command()(status)
 app.command(context_settings=rows.NEGATIVE_KEYS)(rows.get)
 app.command()(rows.digest)
+app.command("import")(transfer.import_files)
+app.command()(transfer.export)
 app.command()(loadtest)
 app.add_typer(tables.app, name="table")
 app.add_typer(snapshots.app, name="snapshot")
@@ -56,7 +58,7 @@ def run(arguments: Sequence[str]) -> int:
     try:
         return int(app(arguments, prog_name="embedserve", standalone_mode=False) or 0)
     except Error as error:
-        _complain(str(error))
+        _complain("; ".join([str(error), *getattr(error, "__notes__", ())]))
     except MemoryError:
         _complain("this command needs more memory than there is")
     except typer.TyperException as misuse:

@@ -2,10 +2,12 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console, JustifyMethod
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column, Table
 
 _UNLIMITED_WIDTH = 1_000_000
@@ -15,6 +17,19 @@ def console(*, stderr: bool = False) -> Console:
     """Lines are fitted to a terminal, but never broken in a pipe."""
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNLIMITED_WIDTH
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """Gives a function to call with a phase and the share of it done. Only a terminal shows it."""
+    out = console(stderr=True)
+    columns = TextColumn("{task.description:<10}"), BarColumn(), TaskProgressColumn()
+    # Drawn only when there is news: a thread of its own would take time from the work.
+    with Progress(
+        *columns, console=out, transient=True, auto_refresh=False, disable=not out.is_terminal
+    ) as bar:
+        task = bar.add_task("preparing", total=1)
+        yield lambda phase, done: bar.update(task, description=phase, completed=done, refresh=True)
 
 
 def print_json(value: Any) -> None:

@@ -50,10 +50,15 @@ def get(
 
 
 @calls_server
-def digest(server: SlowServer, name: TableName, as_json: AsJson = False) -> None:
+def digest(
+    server: SlowServer,
+    name: TableName,
+    state: Annotated[bool, Option("--state", help="Cover the optimizer's state too.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Print a fingerprint of a table's keys and rows, the same on any number of shards."""
     with server.connect() as client:
-        fingerprint = client.table(name).digest()
+        fingerprint = client.table(name).digest(state=state)
     if as_json:
         print_json({"table": name, "digest": fingerprint})
     else:

@@ -1,15 +1,44 @@
 """`embedserve table ...`."""
 
-from dataclasses import asdict
-from typing import Annotated, Any
+from dataclasses import MISSING, asdict, fields
+from typing import Annotated, Any, Literal
 
-from typer import Option, Typer
+from typer import Argument, Option, Typer
 
 from embedserve import InvalidArgument, Normal, TableDefinition, Uniform
-from embedserve.cli.options import AsJson, Dim, DType, Mode, Server, TableName, calls_server
+from embedserve.cli.options import (
+    AsJson,
+    Dim,
+    DType,
+    Mode,
+    Server,
+    SlowServer,
+    TableName,
+    calls_server,
+)
 from embedserve.cli.output import console, grid, print_json
+from embedserve.core.optimizers import OPTIMIZERS, Optimizer
 
-app = Typer(help="Create, inspect, alter and drop tables.", no_args_is_help=True)
+app = Typer(help="Create, inspect, alter, rename and drop tables.", no_args_is_help=True)
+
+
+def _training(metavar: str | None, help: str) -> Any:
+    return Option(metavar=metavar, help=help, rich_help_panel="Training")
+
+
+def _policy(*names: str, metavar: str, help: str) -> Any:
+    return Option(*names, metavar=metavar, help=help, rich_help_panel="Eviction and admission")
+
+
+_Lr = Annotated[float | None, _training("RATE", "The learning rate.")]
+_WeightDecay = Annotated[float | None, _training("RATE", "Times a row, added to its gradient.")]
+_Ttl = Annotated[
+    float | None, _policy("--ttl", metavar="SECONDS", help="Evict rows unwritten for this long.")
+]
+_MaxRows = Annotated[
+    int | None, _policy(metavar="N", help="Past this, evict the least recently written.")
+]
+_MinCount = Annotated[int | None, _policy(metavar="N", help="A key's Nth update makes its row.")]
 
 
 @app.command()
@@ -32,6 +61,17 @@ def create(
         int | None, Option(metavar="N", show_default="from the name", help="Of random rows.")
     ] = None,
     deterministic: Mode = None,
+    optimizer: Annotated[
+        Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] | None,
+        _training(None, "How gradients step a row."),
+    ] = None,
+    lr: _Lr = None,
+    weight_decay: _WeightDecay = None,
+    eps: Annotated[float | None, _training("NUMBER", "Added to the divisor; not for sgd.")] = None,
+    betas: Annotated[tuple[float, float] | None, _training("B1 B2", "Adam's decay rates.")] = None,
+    ttl_s: _Ttl = None,
+    max_rows: _MaxRows = None,
+    min_count: _MinCount = None,
     exist_ok: Annotated[bool, Option("--exist-ok", help="An equal table will do.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -45,6 +85,7 @@ def create(
         initializer = Uniform(*uniform, seed=seed)
     elif seed is not None:
         raise InvalidArgument("--seed needs --normal or --uniform")
+    rule = _optimizer(optimizer, _given(lr=lr, weight_decay=weight_decay, eps=eps, betas=betas))
     with server.connect() as client:
         table = client.create_table(
             name,
@@ -52,7 +93,11 @@ def create(
             dtype,
             key_limit=key_limit,
             initializer=initializer,
+            optimizer=rule,
             deterministic=deterministic,
+            ttl_s=ttl_s,
+            max_rows=max_rows,
+            min_count=min_count,
             exist_ok=exist_ok,
         )
     _show(table.definition, as_json)
@@ -88,13 +133,34 @@ def alter(
     deterministic: Annotated[
         bool | None, Option("--deterministic/--fast", help="Switch to this mode.")
     ] = None,
+    lr: _Lr = None,
+    weight_decay: _WeightDecay = None,
+    ttl_s: _Ttl = None,
+    max_rows: _MaxRows = None,
+    min_count: _MinCount = None,
     as_json: AsJson = False,
 ) -> None:
     """Change a table's settings while it serves."""
-    if deterministic is None:
-        raise InvalidArgument("nothing to alter: give --deterministic or --fast")
+    changes = _given(deterministic=deterministic, lr=lr, weight_decay=weight_decay)
+    changes |= _given(ttl_s=ttl_s, max_rows=max_rows, min_count=min_count)
+    if not changes:
+        raise InvalidArgument("nothing to alter: give a setting, such as --lr or --fast")
     with server.connect() as client:
-        _show(client.table(name).alter(deterministic=deterministic), as_json)
+        _show(client.table(name).alter(**changes), as_json)
+
+
+@app.command()
+@calls_server
+def rename(
+    server: SlowServer,
+    name: TableName,
+    new_name: Annotated[str, Argument(metavar="NEW_NAME", help="The name that it takes.")],
+    replace: Annotated[bool, Option("--replace", help="A table of that name gives way.")] = False,
+) -> None:
+    """Give a table another name, at once."""
+    with server.connect() as client:
+        client.table(name).rename(new_name, replace=replace)
+    print(f"table {name!r} is now {new_name!r}")
 
 
 @app.command()
@@ -110,6 +176,23 @@ def drop(
     print(f"table {name!r} is gone")
 
 
+def _given(**settings: Any) -> dict[str, Any]:
+    return {setting: value for setting, value in settings.items() if value is not None}
+
+
+def _optimizer(kind: str | None, settings: dict[str, Any]) -> Optimizer | None:
+    defaults = {field.name: field.default for field in fields(OPTIMIZERS[kind])} if kind else {}
+    for setting in settings:
+        if setting not in defaults:
+            fault = f"does not go with {kind}" if kind else "needs --optimizer"
+            raise InvalidArgument(f"--{setting.replace('_', '-')} {fault}")
+    if kind is None:
+        return None
+    if settings.get("lr", defaults["lr"]) is MISSING:
+        raise InvalidArgument(f"--optimizer {kind} needs --lr")
+    return OPTIMIZERS[kind](**settings)
+
+
 def _show(table: TableDefinition, as_json: bool, **counts: int) -> None:
     if as_json:
         print_json(_as_json(table) | counts)
@@ -122,6 +205,10 @@ def _show(table: TableDefinition, as_json: bool, **counts: int) -> None:
         "mode": table.mode,
         "key limit": table.key_limit or "none",
         "initializer": table.initializer or "zeros",
+        "optimizer": table.optimizer or "none",
+        "ttl": f"{table.ttl_s:,.15g} s" if table.ttl_s else "none",
+        "max rows": f"{table.max_rows:,}" if table.max_rows else "none",
+        "min count": f"{table.min_count:,}" if table.min_count else "none",
         "projections": "\n".join(projections) or "none",
         **{what: f"{count:,}" for what, count in counts.items()},
     }
@@ -131,7 +218,9 @@ def _show(table: TableDefinition, as_json: bool, **counts: int) -> None:
 def _as_json(table: TableDefinition) -> dict[str, Any]:
     """Numbers that may need 64 bits are strings, since many JSON readers would round them."""
     described = asdict(table)
-    del described["restored_version"]
+    del described["restored_version"], described["adopted_id"]
+    if table.optimizer:
+        described["optimizer"] |= {"kind": table.optimizer.kind}
     if table.key_limit:
         described["key_limit"] = str(table.key_limit)
     if start := table.initializer:

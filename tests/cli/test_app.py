@@ -38,6 +38,11 @@ def test_version_and_help(offline):
         ("table create t --dim 1 --dtype int8", "'int8'"),
         ("table create t --dim 1 --seed 1", "--seed needs"),
         ("table create t --dim 1 --normal 0 1 --uniform 0 1", "not both"),
+        ("table create t --dim 1 --lr 1", "--lr needs --optimizer"),
+        ("table create t --dim 1 --optimizer sgd", "needs --lr"),
+        ("table create t --dim 1 --optimizer sgd --lr 1 --eps 1", "--eps does not go with sgd"),
+        ("import t a.csv --mode append", "'append'"),
+        ("import t a.csv --keys id --no-keys", "not both"),
         ("table alter t", "nothing to alter"),
         ("loadtest --workload scan", "'scan'"),
         ("loadtest --distribution pareto", "'pareto'"),
@@ -87,7 +92,7 @@ from embedserve.cli.app import run
 load = "loadtest --keys 9 --duration 0.01 --warmup 0"
 for words in ["--help", "status", "get {new_table().name} 1", load]:
     assert run(words.split()) == 0
-assert not {{"torch", "ray", "numba"}} & sys.modules.keys()
+assert not {{"torch", "ray", "numba", "pyarrow"}} & sys.modules.keys()
 """
     environment = os.environ | {"EMBEDSERVE_ADDRESS": server.address}
     ended = subprocess.run([sys.executable, "-c", script], env=environment, **PIPES)

@@ -1,6 +1,6 @@
 import pytest
 
-from embedserve import Normal, Uniform
+from embedserve import Adam, Normal, Uniform
 
 
 @pytest.fixture
@@ -55,6 +55,31 @@ def test_alter_switches_the_mode(cli, new_table):
     for flag, deterministic in (("--deterministic", True), ("--fast", False)):
         assert flag[2:] in cli("table", "alter", table.name, flag).text
         assert table.describe().deterministic is deterministic
+
+
+def test_training_and_policies_are_set_altered_and_shown(cli, client, name):
+    created = cli(
+        *("table", "create", name, "--dim", 2, "--optimizer", "adam", "--betas", 0.5, 0.75),
+        *("--eps", 0.125, "--ttl", 60, "--max-rows", 5000, "--min-count", 2, "--json"),
+    ).json
+    assert (created["optimizer"]["kind"], created["optimizer"]["lr"]) == ("adam", 1e-3)
+    assert (created["ttl_s"], created["max_rows"], created["min_count"]) == (60, 5000, 2)
+    shown = cli(
+        *("table", "alter", name, "--lr", 0, "--weight-decay", 0.25),
+        *("--ttl", 86400, "--max-rows", 7000, "--min-count", 3),
+    ).text
+    table = client.table(name).definition
+    assert table.optimizer == Adam(0, weight_decay=0.25, betas=(0.5, 0.75), eps=0.125)
+    assert (table.ttl_s, table.max_rows, table.min_count) == (86400, 7000, 3)
+    assert all(fact in shown for fact in ("Adam(lr=0.0", "86,400 s", "7,000"))
+
+
+def test_rename_replaces_only_when_told(cli, client, new_table):
+    live, fresh = new_table(dim=1), new_table(dim=1)
+    fresh.set([1], [[5]])
+    assert "exists" in cli("table", "rename", fresh.name, live.name).complaint
+    assert cli("table", "rename", fresh.name, live.name, "--replace").status == 0
+    assert client.table(live.name).get([1]).tolist() == [[5]]
 
 
 def test_describe_shows_projections(cli, new_table):

@@ -1,0 +1,131 @@
+"""Text as people save it: the same rows as a clean file, or the line and the cause."""
+
+import gzip
+from pathlib import Path
+
+import pytest
+
+from embedserve import InvalidArgument
+
+BIG = 2**53 + 1
+BODY = f"7,0.5,-1.25\n{BIG},2,0.125\n-3,1e2,4\n"
+CLEAN = "key,v0,v1\n" + BODY
+EXPECTED = [7, BIG, -3], [[0.5, -1.25], [2, 0.125], [100, 4]]
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def each_line(form, text=CLEAN, separator=","):
+    rows = [line.split(separator) for line in text.splitlines()]
+    return "".join(form.format(*cells, n=n) + "\n" for n, cells in enumerate(rows))
+
+
+SPELLINGS = {
+    "clean": CLEAN,
+    "no header": BODY,
+    "no last newline": CLEAN.strip(),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes": CLEAN.replace(",", "|"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": GERMAN,
+    "decimal commas and spaces": GERMAN.replace(";", " "),
+    "decimal commas in quotes": each_line('"{}","{}","{}"', GERMAN, ";"),
+    "padding": each_line(" {} , {}\N{NO-BREAK SPACE}, {} "),
+    "padded quotes": each_line('"{}", "{}", "{}"'),
+    "aligned": each_line("{:>20} {:>8}\t{:>8}"),
+    "trailing separators": each_line("{},{},{},,"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,\n  \n"),
+    "titles": "sep=,\nItem vectors,,\n\n" + CLEAN,
+    "comments": "# key v0 v1\n" + BODY + "# the end\n",
+    "joined files": CLEAN.replace("-3", "\N{ZERO WIDTH NO-BREAK SPACE}key,v0,v1\n-3"),
+    "columns moved": each_line("{2},{1},{0}"),
+    "numbered columns": "item,0,1\n" + BODY,
+    "pandas index as key": ",0,1\n" + BODY,
+    "pandas index and key": each_line("{n},{},{},{}").replace("0,key", ",item_id"),
+    "pandas lists": ",id,vector\n" + each_line('{n},{},"[{}, {}]"', BODY),
+    "numpy lists": "id,vector\n" + each_line("{},[ {}  {} ]", BODY),
+    "r row names": '"V1" "V2"\n' + each_line('"{}" {} {}', BODY),
+    "glove": BODY.replace(",", " "),
+    "word2vec": "3 2\n" + each_line("{} {} {} ", BODY),
+    "signs": CLEAN.replace("-", "\N{MINUS SIGN}").replace("7,0", "+7,+0"),
+    "unsigned key": CLEAN.replace("-3", str(2**64 - 3)),
+    "whole floats": CLEAN.replace("7,", "7.0,").replace("-3", "-3.000000000000000000e+00"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "latin-1": ("clé,v0,v1\n" + BODY).encode("latin-1"),
+    **{code: BODY.encode(code) for code in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")},
+}
+
+FAULTS = [
+    ("king 0.5 1\nqueen 1 2", "line 1, column 1: the key 'king' is not an integer; keys are"),
+    ("2 2\nking 0.5 1\nqueen 1 2", "line 2, column 1: the key 'king'"),
+    (CLEAN + "1.2E+18,1,2", "line 5, column 1: the key '1.2E+18' went through a float"),
+    (GERMAN + "1,2E+18;1;2", "line 5, column 1: the key '1,2E+18' went through a float"),
+    (CLEAN + f"{BIG}.0,1,2", "went through a float"),
+    (CLEAN + f"{2**64},1,2", "does not fit in 64 bits"),
+    (CLEAN + '"1,000",1,2', "thousands separators"),
+    (CLEAN + ",1,2", "line 5, column 1: the key is missing"),
+    (CLEAN + "#N/A,1,2", "line 5, column 1: the key '#N/A'"),
+    (CLEAN + "\n1,,2", "line 6, column 2: a value is missing"),
+    (CLEAN + "\n1,2", "line 6: expected 3 cells as on line 1, but found 2"),
+    (CLEAN + "1,2,3,4", "line 5: expected 3 cells"),
+    (CLEAN + '1,"2,3\n4,5,6', "line 5: a quote is not closed"),
+    (CLEAN + "1,2,nan", "line 5: values[1] is nan"),
+    ("1,x,y\n" + BODY, "line 1, column 2: 'x' is not a number"),
+    (GERMAN + "1;1.234;2", "line 5, column 2: '1.234' is not a number like 1,5"),
+    ("1;1,234\n2;5,678", "line 1, column 2: the comma in '1,234' may mark decimals or thousands"),
+    ("0.5,1\n1.5,2", "--no-keys"),
+    ("4 2\n" + BODY.replace(",", " "), "promises 4 rows, but there are 3"),
+    ("2 1\n5 0.5\n6 1.5", "line 1 could be a row or word2vec's count line"),
+    ("0,1,2\n" + BODY, "line 1 could be a row or the numbers of the columns"),
+    ("key,count,v0,v1\n1,2,3,4", "'count' is not named like the others"),
+    ("user_id,item_id,v\n1,2,3", "choose with --keys"),
+    ("hello there\n", "found no rows"),
+    ("\n\n", "the file is empty"),
+    (b"PK\x03\x04\0\0", "this is not text"),
+    (gzip.compress(CLEAN.encode())[:-9], "cannot be read"),
+]
+
+
+def saved(content):
+    Path("t.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+    return "t.csv"
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_it_reads_as_the_clean_file_does(read, spelling):
+    assert read(saved(SPELLINGS[spelling])) == EXPECTED
+
+
+@pytest.mark.parametrize(("content", "cause"), FAULTS, ids=[cause for _, cause in FAULTS])
+def test_a_fault_is_named(read, content, cause):
+    with pytest.raises(InvalidArgument, match=r"^t\.csv: ") as refusal:
+        read(saved(content))
+    assert cause in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ("1 1\n5 0.5", {"header": True}, ([5], [[0.5]])),
+        ("1 1\n5 0.5", {"header": False}, ([1, 5], [[1], [0.5]])),
+        ("0.5,1\n1.5,2", {"no_keys": True}, ([0, 1], [[0.5, 1], [1.5, 2]])),
+        ('id,title,v0\n4,"Up, ""2""",1', {"rows": "v*"}, ([4], [[1]])),
+        ("1,16777217,-2.0", {"dtype": "int32"}, ([1], [[16777217, -2]])),
+    ],
+)
+def test_options_settle_the_rest(read, content, options, expected):
+    assert read(saved(content), **options) == expected
+
+
+@pytest.mark.parametrize("value", ["0.5", 2**31, 2**64 - 1])
+def test_an_int32_table_takes_only_what_it_can_hold(read, value):
+    with pytest.raises(InvalidArgument, match=f"line 2.*{value}"):
+        read(saved(f"1,1\n2,{value}"), dtype="int32")
+
+
+def test_lines_are_counted_across_blocks(read, small_chunks):
+    text = "".join(f"{key};{key},5\r\n\r\n" for key in range(100))
+    assert read(saved(text)) == (list(range(100)), [[key + 0.5] for key in range(100)])
+    with pytest.raises(InvalidArgument, match="line 201, column 2"):
+        read(saved(text + "1;x"))
