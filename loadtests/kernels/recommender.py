@@ -90,10 +90,10 @@ def run(rig: Rig, report: Report, operator: str, dims: Sequence[int], label: str
     if torch.get_num_threads() > 1:
         return
     for dtype, pattern in itertools.product(map(short, DTYPES), ("uniform", "zipf")):
-        ratios = (
-            row["speed-up"] for row in rows if (row["dtype"], row["keys"]) == (dtype, pattern)
-        )
-        report.at_least(f"{operator}, {dtype}, {pattern}: speed-up", geometric_mean(ratios), target)
+        chosen = [row for row in rows if (row["dtype"], row["keys"]) == (dtype, pattern)]
+        for route in (name for name in ("ours", "unchecked") if name in rows[0]):
+            speed_up = geometric_mean(row["speed-up"] * row["ours"] / row[route] for row in chosen)
+            report.at_least(f"{operator}, {dtype}, {pattern}, {route}: speed-up", speed_up, target)
 
 
 def _measure(
