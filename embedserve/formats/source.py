@@ -47,7 +47,7 @@ class Reading:
 class Chunk(NamedTuple):
     """A few MiB of a file, not yet checked, as NumPy arrays or torch tensors."""
 
-    keys: Any | None
+    keys: Any  # None where the file has none
     rows: Any
     state: Any | None
     done: float  # the share of the file read so far
