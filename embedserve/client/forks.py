@@ -12,7 +12,10 @@ _connected_pid: int | None = None
 
 
 def note_connection() -> None:
+    """Call before connecting."""
     global _connected_pid
+    # Or gRPC restarts its threads in every child, and they crash some that never make a call.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     _connected_pid = os.getpid()
 
 

@@ -1,5 +1,6 @@
 """Each scene runs in an interpreter of its own: whether gRPC has started is the whole question."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -9,7 +10,7 @@ import pytest
 from embedserve import Client
 
 PRELUDE = """
-import os, signal, sys
+import os, signal, sys, time
 from embedserve import Client, FailedPrecondition
 
 address, name = sys.argv[1:]
@@ -17,7 +18,8 @@ address, name = sys.argv[1:]
 def fork(work):
     sys.stdout.flush()
     if pid := os.fork():
-        assert os.waitpid(pid, 0)[1] == 0
+        status = os.waitpid(pid, 0)[1]
+        assert status == 0, f"the child ended with status {status}"
     else:
         signal.alarm(60)
         work()
@@ -49,7 +51,9 @@ def play(server, table):
     def run(scene):
         script = PRELUDE + textwrap.dedent(scene)
         command = [sys.executable, "-c", script, server.address, table.name]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+        # This process's own clients have set it.
+        environment = {k: v for k, v in os.environ.items() if k != "GRPC_ENABLE_FORK_SUPPORT"}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
         assert done.returncode == 0, done.stderr
         return done.stdout.split()
 
@@ -86,6 +90,16 @@ def test_a_connected_client_says_why_not_and_stays_the_parents(play, table):
     """)
     assert said == ["refused"] * 6 + ["worked"] * 2
     assert table.get(1) == 4
+
+
+def test_a_child_that_makes_no_call_is_unharmed_by_a_push_on_its_way(play):
+    """With gRPC's own fork handlers, about one such child in four aborts."""
+    play("""
+        for _ in range(15):
+            with Client(address) as client, client.table(name).writer() as writer:
+                writer.add([1], [[1]])
+                fork(lambda: (time.sleep(0.02), os._exit(0)))
+    """)
 
 
 def test_locks_held_at_the_fork_do_not_hang_the_childs_exit(play):

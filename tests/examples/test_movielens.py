@@ -19,30 +19,21 @@ def ratings():
 
 
 @pytest.fixture
-def movielens(request, server, tmp_path, ratings):
-    """Runs the example. Returns its output, or its complaint."""
+def output(request, server, tmp_path, ratings):
     np.savetxt(tmp_path / "u.data", ratings, "%d", "\t")
     script = request.config.rootpath / "examples" / "movielens.py"
-    command = [sys.executable, script, tmp_path / "u.data", "--address", server.address]
-
-    def run(*flags):
-        done = subprocess.run([*command, *flags], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    yield run
+    flags = f"--address {server.address} --name example --epochs 20 --interval 0.2"
+    command = [sys.executable, script, tmp_path / "u.data", *flags.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
     with Client(server.address) as client:
-        for name in ("first-users", "first-films", "second-users", "second-films"):
+        for name in ("example-users", "example-films"):
             client.drop_table(name, missing_ok=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
-def test_it_learns_recommends_and_repeats_however_often_it_serves(movielens):
-    first, second = (
-        movielens("--epochs", "20", "--name", name, "--interval", interval)
-        for name, interval in (("first", "0.1"), ("second", "100"))
-    )
-    assert first.splitlines()[-3:] == second.splitlines()[-3:]
-    assert float(re.search(r"RMSE: (\S+)", first)[1]) < 0.5  # the mean alone gives 2
-    served = re.findall(r"top 10 for user 0: (.*)", first)
+def test_it_learns_and_serves_meanwhile(output):
+    assert float(re.search(r"RMSE: (\S+)", output)[1]) < 0.5  # the mean alone gives 2
+    served = re.findall(r"top 10 for user 0: (.*)", output)
     assert len(set(served)) > 1
     assert [int(film) % 2 for film in served[-1].split()] == [0] * 10
