@@ -210,7 +210,7 @@ class AsyncTable(AsyncPushing):
             "max_rows": max_rows,
             "min_count": min_count,
         }
-        changes = {key: value for key, value in given.items() if value is not None}
+        changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
         altered(self.definition, **changes)
         if changes.keys() - {"deterministic"}:  # or timing would decide which batches it applies to
             await self._rows.settle(self._ref.id)

@@ -125,7 +125,7 @@ def _settings(
         shard,
         shard_count,
         listen,
-        directory and directory.root,
+        directory.root if directory else None,
         directory.run if directory else "",
         config.fsync,
         access,

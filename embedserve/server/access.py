@@ -39,4 +39,6 @@ def load_access(config: Config) -> tuple[Access, Credentials]:
     tokens, own_token = load_tokens(config.tokens_file, listed), secrets.token_urlsafe()
     access = Access(tls, tokens and tokens.plus(own_token, Role.write), config.insecure)
     access.check_exposure(config.listen)
-    return access, Credentials(token=own_token if tokens else None, tls=tls and tls.toward_shards)
+    return access, Credentials(
+        token=own_token if tokens else None, tls=tls.toward_shards if tls else None
+    )

@@ -41,7 +41,7 @@ class ServerTls:
 
     def credentials(self) -> grpc.ServerCredentials:
         own = (read_pem(self.key), read_pem(self.cert))
-        trusted = self.client_ca and read_pem(self.client_ca) + b"\n" + self.inner.cert
+        trusted = read_pem(self.client_ca) + b"\n" + self.inner.cert if self.client_ca else None
         try:  # gRPC would only say that it cannot bind
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(self.cert, self.key, password="")

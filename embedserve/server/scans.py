@@ -62,8 +62,8 @@ class Scans:
         scan = self._open.get(cursor.scan) if cursor.scan else self._begin(request, cursor)
         if scan is None or cursor.page not in (scan.page, scan.page + 1):
             raise FailedPrecondition(
-                f"table {request.table.name!r}: the scan was idle for {SCAN_IDLE_S} s, fell too far "
-                "behind the writes, or its shard restarted; begin it again"
+                f"table {request.table.name!r}: the scan was idle for {SCAN_IDLE_S} s, fell too "
+                "far behind the writes, or its shard restarted; begin it again"
             )
         scan.used_at = time.monotonic()
         if cursor.page > scan.page:

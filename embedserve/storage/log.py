@@ -67,7 +67,7 @@ class Log:
                 size_bytes = segment.append(entry, self.written + 1, self._synced)
             except OSError as error:
                 self._take_back(segment, error)
-                raise ResourceExhausted(self.refused) from error
+                raise ResourceExhausted(str(self.refused)) from error
             self.refused = None
             self._count(size_bytes, must_sync)
             return size_bytes

@@ -37,7 +37,7 @@ class Recency:
         return out[: _walk(*self._linked(), at_least, before_ms * _STAMPS_A_MS, out)]
 
     def stamps(self, slots: Positions) -> Array:
-        return self._nodes.array[slots, _STAMP]
+        return np.asarray(self._nodes.array[slots, _STAMP])
 
     def load(self, slots: Positions, stamps: Array) -> None:
         """Take in saved stamps, in any order."""
@@ -58,7 +58,7 @@ class Recency:
 
 @inline
 def _prefetch_node(nodes: Array, slot: int) -> None:
-    prefetch(nodes.ctypes.data + np.int64(slot) * _NODE_BYTES)  # type: ignore[arg-type]
+    prefetch(nodes.ctypes.data + np.int64(slot) * _NODE_BYTES)
 
 
 @kernel

@@ -18,7 +18,7 @@ from embedserve.wire.tensors import (
     in_rows,
 )
 
-_TO_WIRE = {
+_TO_WIRE: dict[Operation, rows_pb2.Operation] = {
     op: getattr(rows_pb2, f"OPERATION_{op.name}") for op in Operation if op is not Operation.EVICT
 }
 _OPERATIONS = {wire: op for op, wire in _TO_WIRE.items()}

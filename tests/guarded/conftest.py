@@ -49,7 +49,9 @@ def server(authority, tokens):
         yield server
         assert server.stop() == 0
         assert not any(token in server.log for token in tokens.values())
-        assert {json.loads(line)["level"] for line in server.log.splitlines()} == {"info"}
+        assert {json.loads(line)["level"] for line in server.log.splitlines()} == {"info"}, (
+            server.log
+        )
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ _UNSHARE = (
 def require(holds, what):
     if not holds:
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up(f"THIS FAULT WAS NOT TESTED: it needs {what}")
+        give_up(f"NOT TESTED: it needs {what}")
 
 
 def isolated(test):
