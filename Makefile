@@ -1,19 +1,31 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -p no:cacheprovider --durations=10
 TOOLS := .tools
 PROTOS := $(wildcard protos/embedserve/v1/*.proto)
 BUF := $(TOOLS)/buf/node_modules/.bin/buf
 
-.PHONY: demo test test-cpu lint stubs check-stubs
+.PHONY: demo test test-faults test-local test-served lint stubs check-stubs
 
 demo: $(VENV)/.ready
 	$(BIN)/embedserve demo
 
-test: test-cpu test-ascend
+# Side by side, since most of the suites spend much of their time waiting for a process.
+test: $(VENV)/.ready
+	@$(MAKE) --no-print-directory -k -O -j3 test-faults test-served test-ascend test-local
 
-test-cpu: $(VENV)/.ready
-	$(BIN)/pytest --ignore tests/kernels/ascend
+FAULTS := tests/cluster tests/faults
+LOCAL := tests/core tests/kernels tests/storage tests/table tests/wire tests/test_fuzz.py
+
+test-faults: $(VENV)/.ready
+	$(PYTEST) $(FAULTS)
+
+test-local: $(VENV)/.ready
+	$(PYTEST) $(LOCAL) --ignore tests/kernels/ascend
+
+test-served: $(VENV)/.ready
+	$(PYTEST) $(addprefix --ignore=,$(FAULTS) $(LOCAL))
 
 lint: $(VENV)/.ready $(BUF) check-stubs
 	$(BIN)/ruff check .
