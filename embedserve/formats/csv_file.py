@@ -105,31 +105,47 @@ def _split(lines: Lines, layout: Layout) -> pa.Table:
     elif layout.separator == SPACES and pc.match_substring_regex(text, r"\t|  ").true_count:
         text = pc.utf8_ltrim(pc.replace_substring_regex(text, r"[ \t]+", " "), " ")
     text = pc.utf8_rtrim(text, layout.separator + " \t")
-    block = pc.binary_join(pa.ListArray.from_arrays([0, len(text)], text), "\n")[0].as_buffer()
-    names = [str(i) for i in range(layout.width)]
-    misfits = []
-
-    def note(row: Any) -> str:
-        misfits.append(row)
-        return "error"
-
-    try:
-        cells = csv.read_csv(
-            pa.BufferReader(block),
-            csv.ReadOptions(use_threads=False, column_names=names, block_size=block.size + 1),
-            csv.ParseOptions(
-                delimiter=layout.separator, invalid_row_handler=note, ignore_empty_lines=False
-            ),
-            csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
-        )
-    except pa.ArrowInvalid:
-        if not misfits:
-            raise
-        row = misfits[0]
-        raise InvalidArgument(
-            f"line {lines.numbers[row.number - 1]}: expected {layout.width} cells as on line "
-            f"{layout.width_line}, but found {row.actual_columns} in {row.text!r:.60}"
-        ) from None
+    cells, misfits = _read_cells(text, layout)
+    if misfits:
+        cells, _ = _read_cells(_with_empty_ends(text, misfits, lines, layout), layout)
     if len(cells) != len(text):
         raise InvalidArgument(f"a quoted cell runs over two lines, after line {lines.numbers[0]}")
     return cells
+
+
+def _read_cells(text: pa.Array, layout: Layout) -> tuple[pa.Table, dict[int, int]]:
+    """Lines of another width are left out, and given by position with their number of cells."""
+    block = pc.binary_join(pa.ListArray.from_arrays([0, len(text)], text), "\n")[0].as_buffer()
+    names = [str(i) for i in range(layout.width)]
+    misfits: dict[int, int] = {}
+
+    def note(row: Any) -> str:
+        misfits[row.number - 1] = row.actual_columns
+        return "skip"
+
+    cells = csv.read_csv(
+        pa.BufferReader(block),
+        csv.ReadOptions(use_threads=False, column_names=names, block_size=block.size + 1),
+        csv.ParseOptions(
+            delimiter=layout.separator, invalid_row_handler=note, ignore_empty_lines=False
+        ),
+        csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
+    )
+    return cells, misfits
+
+
+def _with_empty_ends(
+    text: pa.Array, misfits: dict[int, int], lines: Lines, layout: Layout
+) -> pa.Array:
+    """Gives back the empty cells that went with a line's trailing separators."""
+    texts, separator = text.to_pylist(), layout.separator
+    for row, found in misfits.items():
+        whole = lines.text[row].as_py()
+        trailing = whole[len(whole.rstrip(separator + " \t")) :].count(separator)
+        if not found < layout.width <= found + trailing:
+            raise InvalidArgument(
+                f"line {lines.numbers[row]}: expected {layout.width} cells as on line "
+                f"{layout.width_line}, but found {found} in {whole!r:.60}"
+            )
+        texts[row] += separator * (layout.width - found)
+    return pa.array(texts)

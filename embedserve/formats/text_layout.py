@@ -15,6 +15,7 @@ SPACES = " "  # any run of blanks
 LIST_PUNCTUATION = r'[\s,;|"\[\]]+'
 
 _SEPARATORS = ("\t", ";", "|", ",", SPACES)
+_LOST_CELL = re.compile(r"#N/A|#NAME\?|#[A-Z/0]+!")  # a spreadsheet's errors
 _SAMPLE_LINES = 32
 _SAMPLE_CHARACTERS = 2000  # of each, to choose the separator
 
@@ -103,6 +104,11 @@ def _first_row(table: list[list[str]], numbers: list[int], reading: Reading) -> 
     if reading.header is not None:
         return int(reading.header)
     first = next((i for i, cells in enumerate(table) if _is_row(cells)), len(table))
+    for i in range(1, first):
+        # Under a header, ",0,1" is a row without its key, not a second header.
+        is_headed = any(len(above) == len(table[i]) > 1 for above in table[:i])
+        if is_headed and all(NUMBER.fullmatch(cell) for cell in table[i][1:]):
+            return i
     is_count = len(table) > 1 and len(table[0]) > 2 and _counts_from(0, table[0])
     if is_count and not all(cell.lstrip("-").isdecimal() for cell in table[1]):
         raise _ambiguous(numbers[0], "the numbers of the columns")
@@ -111,7 +117,7 @@ def _first_row(table: list[list[str]], numbers: list[int], reading: Reading) -> 
 
 def _is_row(cells: list[str]) -> bool:
     """A damaged row must count too, or it would be passed over as a title."""
-    if not cells or NUMBER.fullmatch(cells[0]):
+    if not cells or NUMBER.fullmatch(cells[0]) or _LOST_CELL.fullmatch(cells[0]):
         return bool(cells)
     numbers = [cell for cell in cells if NUMBER.fullmatch(cell)]
     if numbers and (_counts_from(0, numbers) or (len(numbers) > 1 and _counts_from(1, numbers))):
