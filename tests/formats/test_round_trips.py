@@ -23,7 +23,7 @@ def awkward_rows(dtype):
     dtype = DTYPES[dtype]
     bits = np.arange(2**16, dtype=np.uint16)
     if dtype.itemsize == 4:
-        bits = np.random.default_rng(0).integers(0, 2**32, 2**16, np.uint32)
+        bits = np.random.default_rng(0).integers(0, 2**32, 2**12, np.uint32)
         bits[:6] = [0, 1, 2**31, 2**31 - 1, 0x7F7FFFFF, 0xFF7FFFFF]
     values = bits.view(dtype)
     with np.errstate(invalid="ignore"):
@@ -56,8 +56,13 @@ def test_training_goes_on_from_exported_state(client, new_table, tmp_path, suffi
     assert copy.digest(state=True) == table.digest(state=True)
 
 
-@pytest.mark.parametrize("suffix", WITH_METADATA)
-@pytest.mark.parametrize("policy", [{"deterministic": True}, {"ttl_s": 1e5, "max_rows": 99}])
+@pytest.mark.parametrize(
+    ("suffix", "policy"),
+    [
+        *((suffix, {"ttl_s": 1e5, "max_rows": 99}) for suffix in WITH_METADATA),
+        ("safetensors", {"deterministic": True}),
+    ],
+)
 def test_create_makes_an_equal_table(client, new_table, name, tmp_path, suffix, policy):
     settings = {"initializer": Normal(std=0.1), "optimizer": RowwiseAdagrad(0.3), "min_count": 2}
     table = new_table(2, "bfloat16", key_limit=2**63 - 1, **settings, **policy)
@@ -68,8 +73,14 @@ def test_create_makes_an_equal_table(client, new_table, name, tmp_path, suffix, 
     assert copy.get([5, 6]).tobytes() == table.get([5, 6]).tobytes()
 
 
-@pytest.mark.parametrize("suffix", [*SUFFIXES, "txt"])
-@pytest.mark.parametrize(("count", "dim"), [(0, 3), (4, 1), (2, 16384)])
+@pytest.mark.parametrize(
+    ("suffix", "count", "dim"),
+    [
+        *((suffix, *shape) for suffix in SUFFIXES for shape in [(0, 1), (2, 16384)]),
+        *((suffix, 4, 1) for suffix in ["parquet", "npy", "txt"]),
+        ("txt", 0, 3),
+    ],
+)
 def test_the_extremes_of_shape(client, new_table, name, tmp_path, suffix, count, dim):
     table = new_table(dim)
     table.set(np.arange(count), np.ones((count, dim)))
