@@ -1,15 +1,16 @@
 """`embedserve doctor`."""
 
-import json
 import os
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import track
-from typer import Exit, Option
+from typer import Exit
 
+from embedserve.cli.options import AsJson
+from embedserve.cli.output import print_json
 from embedserve.table.npu_stack import Finding, Machine
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 _FAILURES_SHOWN = 5
 
 
-def doctor(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> None:
+def doctor(as_json: AsJson = False) -> None:
     """Check the NPU's driver and packages, then its kernels. Fails if an NPU cannot be used."""
     machine = Machine()
     findings = examine(machine, _open_npu)
@@ -26,7 +27,7 @@ def doctor(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = Fals
     npus = machine.npu_count()
     if as_json:
         report = {"npus": npus, "npu_usable": usable, "findings": list(map(asdict, findings))}
-        print(json.dumps(report, indent=2))
+        print_json(report)
     else:
         print(*map(_described, findings), _verdict(npus, usable), sep="\n")
     if npus and not usable:

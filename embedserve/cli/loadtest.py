@@ -3,12 +3,11 @@
 from dataclasses import asdict
 from typing import Annotated
 
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from typer import Option
 
 from embedserve import Client, DataLoss
 from embedserve.cli.options import AsJson, Dim, DType, Mode, Server, calls_server
-from embedserve.cli.output import console, count_of, grid, print_json
+from embedserve.cli.output import console, count_of, grid, print_json, progress_bar
 from embedserve.loadtest import WORKLOADS, Report, Settings, run
 
 _HEADINGS = ("operation", ">rows/s", ">requests/s", ">p50 ms", ">p99 ms", ">p99.9 ms", ">max ms")
@@ -73,19 +72,8 @@ def loadtest(
 
 
 def run_with_progress(client: Client, settings: Settings) -> Report:
-    out = console(stderr=True)
-    columns = TextColumn("{task.description:<10}"), BarColumn(), TaskProgressColumn()
-    # Drawn only when there is news: a thread of its own would take time from the workers.
-    bar = Progress(
-        *columns, console=out, transient=True, auto_refresh=False, disable=not out.is_terminal
-    )
-    with bar:
-        task = bar.add_task("preparing", total=1)
-        return run(
-            client,
-            settings,
-            lambda phase, done: bar.update(task, description=phase, completed=done, refresh=True),
-        )
+    with progress_bar() as progress:
+        return run(client, settings, progress)
 
 
 def check_verified(report: Report) -> None:
