@@ -1,10 +1,12 @@
 """One RPC's way in and out: who may call it, whether there is room, and how it fails."""
 
+import asyncio
 import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeAlias
+from contextlib import suppress
+from typing import Any, NoReturn, TypeAlias
 
 import grpc
 from google.protobuf.message import Message
@@ -70,7 +72,7 @@ class Method:
         self._response: Any = GetMessageClass(descriptor.output_type)
         self._handle, self._door, self._metrics = handle, door, door.metrics
 
-    async def serve_unary(self, _requests: Any, context: Any) -> bytes | None:
+    async def serve_unary(self, _requests: Any, context: Any) -> bytes:
         """Served as a stream of one, so that no byte is taken from a caller who is not let in."""
         await self._admit(context)
         visit = _Visit(self._name, self._door)
@@ -88,8 +90,7 @@ class Method:
             error = visit.fail(fault)
         finally:
             self._door.calls.release(1)
-        await context.abort(*as_status(error))
-        return None
+        await _abort(context, error)
 
     async def serve_stream(self, _requests: Any, context: Any) -> None:
         await self._admit(context)
@@ -103,7 +104,7 @@ class Method:
         if stream.cut_short:
             error = Unavailable(stream.cut_short)
             error.maybe_applied = True
-            await context.abort(*as_status(error))
+            await _abort(context, error)
 
     async def _admit(self, context: Any) -> None:
         metadata = dict(context.invocation_metadata())
@@ -113,7 +114,7 @@ class Method:
             self._door.tokens.check(self._name, metadata.get(AUTHORIZATION_KEY))
             self._door.calls.take(1)
         except Error as error:
-            await context.abort(*as_status(_Visit(self._name, self._door).fail(error)))
+            await _abort(context, _Visit(self._name, self._door).fail(error))
 
     async def _begin(self, data: bytes, arrival: float) -> Answer:
         visit, request_id = _Visit(self._name, self._door), 0
@@ -149,6 +150,12 @@ class Method:
 
     def _refusal(self, request_id: int, error: Error) -> Sequence[bytes]:
         return [self._response(id=request_id, error=encode_error(error)).SerializeToString()]
+
+
+async def _abort(context: Any, error: Error) -> NoReturn:
+    with suppress(grpc.aio.InternalError):  # the client has gone
+        await context.abort(*as_status(error))
+    raise asyncio.CancelledError
 
 
 class _Visit:
