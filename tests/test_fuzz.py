@@ -24,6 +24,7 @@ def test_an_edited_request_is_applied_or_refused(seed, changes):
 @settings(max_examples=100)
 @given(st.sampled_from(list(files.seeds())), st.just(b"") | st.binary(min_size=3, max_size=3))
 @example(b"\x03\xdf8\x00", b"\x008\x00\x00")  # a record without a payload
+@example(b"\x09\x17\xee6", b"")  # a definition that has lost its tag
 def test_an_edited_file_is_loaded_or_refused(seed, more):
     files.run(seed + more)
 

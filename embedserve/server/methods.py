@@ -90,7 +90,7 @@ class Method:
             error = visit.fail(fault)
         finally:
             self._door.calls.release(1)
-        await _abort(context, error)
+        return await _abort(context, error)
 
     async def serve_stream(self, _requests: Any, context: Any) -> None:
         await self._admit(context)

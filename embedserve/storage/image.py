@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
-from embedserve.core.catalog import Catalog, Matrices
+from embedserve.core.catalog import CHANGEABLE_SETTINGS, FIXED_SETTINGS, Catalog, Matrices
+from embedserve.core.definition import Projection, TableDefinition, define_table
 from embedserve.core.dtypes import Array, Keys
 from embedserve.core.limits import MIB
 from embedserve.storage.disk import Disk
 from embedserve.storage.encoding import stored
 from embedserve.storage.entries import Matrix, RestorePrepared, by_projection
-from embedserve.storage.records import FileRef, RecordReader, RecordWriter
+from embedserve.storage.records import FileRef, RecordReader, RecordWriter, making_sense_of
 from embedserve.table.groups import Group, GroupKey
 from embedserve.table.ledger import Position
 
@@ -100,7 +101,8 @@ class ImageReader:
         self.file = RecordReader(disk, path, b"IMAG", ref)
         self.rows: Iterator[Rows] = iter(())
         try:
-            self.summary = self._read_summary()
+            with making_sense_of(path):
+                self.summary = self._read_summary()
         except BaseException:
             self.close()
             raise
@@ -113,6 +115,8 @@ class ImageReader:
         head = next(values, None)
         if not isinstance(head, Head):
             raise self.file.damaged("it has no head")
+        for table in head.catalog.tables:
+            _check_definition(table)
         summary = Summary(head)
         for value in values:
             match value:
@@ -130,6 +134,14 @@ class ImageReader:
                     self.rows = chain([value], values)
                     break
         return summary
+
+
+def _check_definition(table: TableDefinition) -> None:
+    """A snapshot may come from anywhere, and its definitions go into a live catalog."""
+    settings = {name: getattr(table, name) for name in (*FIXED_SETTINGS, *CHANGEABLE_SETTINGS)}
+    define_table(table.name, deterministic=table.deterministic, **settings)
+    if not all(isinstance(projection, Projection) for projection in table.projections):
+        raise ValueError(f"{table} has something other than a projection")
 
 
 def _values_of(summary: Summary) -> Iterator[object]:
