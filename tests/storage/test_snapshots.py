@@ -15,7 +15,7 @@ from embedserve.core.errors import (
     Unavailable,
 )
 from embedserve.storage.jobs import directly
-from embedserve.table import table as table_module
+from embedserve.table import slots
 from tests.storage.cluster import ROOT, Cluster, count, counted, total, total_on
 from tests.storage.everything import knowledge, write_everything
 from tests.table.helpers import read
@@ -93,7 +93,7 @@ def test_a_snapshot_that_does_not_fit_leaves_nothing(disk):
 
 
 def test_a_snapshot_takes_one_moment_whatever_is_written_meanwhile(disk, monkeypatch):
-    monkeypatch.setattr(table_module, "_CHUNK_BYTES", 120)
+    monkeypatch.setattr(slots, "CHUNK_BYTES", 200)
     rng = np.random.default_rng(0)
 
     def exclusively(step):
