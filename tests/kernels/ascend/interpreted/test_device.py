@@ -11,6 +11,7 @@ from embedserve.core.dtypes import BFLOAT16, FLOAT32
 from embedserve.core.errors import ResourceExhausted
 from embedserve.core.initializers import Normal
 from embedserve.core.limits import MIB
+from embedserve.core.optimizers import Adagrad
 from embedserve.core.reads import Read
 from embedserve.core.updates import Operation, Update
 from embedserve.table.device import CpuDevice, as_array
@@ -29,7 +30,8 @@ def npu(backend):
 
 
 def projected_table(device, dtype):
-    definition = TableDefinition("t", 12, dtype, initializer=Normal(seed=1), deterministic=True)
+    settings = {"initializer": Normal(seed=1), "optimizer": Adagrad(0.1), "deterministic": True}
+    definition = TableDefinition("t", 12, dtype, **settings)
     table, projection = Table(definition, device), Projection("p", 12, 1)
     table.prepare(projection, np.eye(12)[::-1].astype(definition.numpy_dtype))
     table.redefine(dataclasses.replace(definition, projections=(projection,)))
@@ -52,14 +54,19 @@ def updates_of_every_kind(definition):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_each_push_is_one_copy_is_waited_for_and_gives_the_cpus_bytes(npu, dtype):
     table, on_cpu = (projected_table(device, dtype) for device in (NpuDevice(npu), CpuDevice()))
+    stepped = False
     for update in updates_of_every_kind(table.definition):
-        uploads = npu.uploads
+        uploads, stepped = npu.uploads, stepped or update.operation is Operation.GRADIENTS
         table.apply(update)
         assert (npu.uploads - uploads, npu.busy) == (1, False), update.operation
         on_cpu.apply(update)
         for projection in ("", "p"):
             read = Read(table.definition, np.arange(-3, 12), projection=projection)
-            assert table.read(read).rows.tobytes() == on_cpu.read(read).rows.tobytes()
+            rows, expected = table.read(read).rows, on_cpu.read(read).rows
+            if stepped:  # an optimizer's bits are promised on one backend only
+                np.testing.assert_allclose(rows.astype(float), expected.astype(float), 1e-2, 1e-6)
+            else:
+                assert rows.tobytes() == expected.tobytes()
             assert not npu.busy
     table.check_integrity()
 
