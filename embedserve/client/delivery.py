@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -15,6 +14,7 @@ from embedserve.client.route import RETRYABLE
 from embedserve.client.runtime import Signal
 from embedserve.client.session import Session
 from embedserve.core.catalog import TableRef
+from embedserve.core.clock import now_ms
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import (
     DeadlineExceeded,
@@ -94,7 +94,7 @@ class Delivery:
     ) -> None:
         """Put one batch on its way, without waiting. If this raises, nothing was sent."""
         parts = split_into_parts(updates)
-        pipelined, now_ms = self._pipelined or len(parts) > 1, time.time_ns() // 1_000_000
+        pipelined, sent_ms = self._pipelined or len(parts) > 1, now_ms()
         with self._lock:
             if self._ended:
                 raise self._reported(copy(self._ended))
@@ -102,7 +102,7 @@ class Delivery:
             self._sequence += 1
             for number, part_updates in enumerate(parts):
                 place = (self._writer, self._sequence, number, number == len(parts) - 1)
-                ticket = Ticket(*place, pipelined, first_sent_ms=now_ms, membership=member)
+                ticket = Ticket(*place, pipelined, first_sent_ms=sent_ms, membership=member)
                 self._window.append(_Part(ticket))
                 self._transmit(self._window[-1], part_updates, deadline)
 

@@ -1,11 +1,11 @@
 """When a shard evicts: with each push, and in short steps as time passes."""
 
 import asyncio
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
+from embedserve.core.clock import now_ms
 from embedserve.core.errors import Error
 from embedserve.core.limits import KIB
 from embedserve.server.control import ShardSettings
@@ -45,9 +45,9 @@ class Evictor:
 
     def _evict(self, tables: Iterable[Table], at_most: int) -> bool:
         """Returns whether anything went."""
-        now_ms = time.time_ns() // 1_000_000
-        if due := evictions(tables, self._settings.id, self._settings.count, now_ms, at_most):
+        time_ms = now_ms()
+        if due := evictions(tables, self._settings.id, self._settings.count, time_ms, at_most):
             with suppress(Error):  # a full disk, for which the next sweep tries again
-                self._commit(Commit(now_ms, due))
+                self._commit(Commit(time_ms, due))
                 return True
         return False

@@ -1,9 +1,9 @@
 """Takes a store's image while it goes on changing, and picks out the rows that a shard owns."""
 
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from embedserve.core.clock import now_ms
 from embedserve.core.hashing import shard_of
 from embedserve.core.limits import MIB
 from embedserve.storage.entries import RestorePrepared
@@ -62,10 +62,6 @@ def owned(rows: Iterable[Rows], shard: int, shard_count: int) -> Iterator[Rows]:
         elif mine.any():
             arrays = {name: array[mine] for name, array in some.arrays.items()}
             yield Rows(some.table, some.keys[mine], arrays)
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 def _merged(pieces: Iterable[Rows]) -> Iterator[Rows]:

@@ -6,7 +6,8 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-from embedserve.storage.capture import Capture, now_ms, overlapping, owned
+from embedserve.core.clock import now_ms
+from embedserve.storage.capture import Capture, overlapping, owned
 from embedserve.storage.disk import Disk
 from embedserve.storage.image import Head, Rows, Summary, write_image
 from embedserve.storage.jobs import directly

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Literal
 
 from embedserve.core.catalog import Catalog
+from embedserve.core.clock import now_ms
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import Error, FailedPrecondition, NotFound, Overloaded, Unavailable
-from embedserve.storage.capture import Capture, now_ms, overlapping, owned
+from embedserve.storage.capture import Capture, overlapping, owned
 from embedserve.storage.disk import REAL_DISK, Disk, writing
 from embedserve.storage.entries import RestorePrepared, entry_of
 from embedserve.storage.image import Head, Rows, Summary, write_image

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from embedserve.core.catalog import Catalog, Matrices
+from embedserve.core.clock import now_ms
 from embedserve.core.errors import (
     AlreadyExists,
     DataLoss,
@@ -104,7 +105,7 @@ class Snapshots:
             raise NotFound(f"snapshot {name!r} was not begun in {place.unlisted}")
         images = tuple(self._saved(place, shard, catalog) for shard in range(self.shard_count))
         tables = tuple(table.name for table in catalog.tables)
-        manifest = SnapshotManifest(name, time.time_ns() // 1_000_000, tables, images)
+        manifest = SnapshotManifest(name, now_ms(), tables, images)
         with self._naming, writing(place.path):
             write_manifest(self._disk, place.unlisted / _MANIFEST, manifest)
             self._disk.rename(place.unlisted, place.path)

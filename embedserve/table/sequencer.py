@@ -1,11 +1,11 @@
 """Decides when a push is applied: now, never (it has been), or with its group's step."""
 
-import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 
+from embedserve.core.clock import now_ms
 from embedserve.core.errors import (
     Error,
     FailedPrecondition,
@@ -42,16 +42,16 @@ class Sequencer:
         """Returns nothing once the push is applied, or a future if it has to wait for others."""
         ticket = push.ticket
         if ticket is None:
-            self._commit(Commit(_now_ms(), push.updates))
-        elif ticket.first_sent_ms > _now_ms() + _CLOCK_SKEW_MS:
+            self._commit(Commit(now_ms(), push.updates))
+        elif ticket.first_sent_ms > now_ms() + _CLOCK_SKEW_MS:
             # Once its writer was forgotten, no one's retry could be placed until that time.
             raise InvalidArgument(f"first_sent_ms, {ticket.first_sent_ms}, is over a day ahead")
         elif self._store.ledger.has_applied(ticket):
             pass
         elif ticket.membership is None:
             self._store.ledger.check_turn(ticket)
-            self._store.ledger.check_room(ticket, _now_ms())
-            self._commit(Commit(_now_ms(), push.updates, [ticket]))
+            self._store.ledger.check_room(ticket, now_ms())
+            self._commit(Commit(now_ms(), push.updates, [ticket]))
         else:
             return self._submit_for_member(push, ticket, ticket.membership)
         return None
@@ -112,7 +112,7 @@ class Sequencer:
             raise ResourceExhausted(
                 f"{MAX_GROUPS} writer groups are open, the limit", retry_after_s=30
             )
-        self._commit(Commit(_now_ms(), members=[replace(member, action="join")]))
+        self._commit(Commit(now_ms(), members=[replace(member, action="join")]))
         others = self._holders.keys() & self._store.groups.keys() - {GroupKey.of(member)}
         self._holders = {key: self._holders[key] for key in others}
 
@@ -162,7 +162,7 @@ class Sequencer:
             return
         if member.step > next_step:
             raise OutOfOrder(f"{member}: cannot leave before its step {next_step} is applied")
-        self._commit(Commit(_now_ms(), tickets=[ticket], members=[member]))
+        self._commit(Commit(now_ms(), tickets=[ticket], members=[member]))
         self.waiting.forget(key, member.rank, 0, but_for=b"")
 
     def _apply_ready_steps(self, key: GroupKey, member: Membership) -> None:
@@ -176,7 +176,7 @@ class Sequencer:
 
     def _apply_step(self, step: list[Held]) -> None:
         commit = Commit(
-            _now_ms(),
+            now_ms(),
             with_gradients_merged([update for held in step for update in held.push.updates]),
             [held.ticket for held in step],
             [held.member for held in step if held.ticket.last_part],
@@ -207,7 +207,3 @@ def _reopened_early(group: Group, member: Membership) -> OutOfOrder:
     return OutOfOrder(
         f"{member} has left, and can start anew once ranks {group.remaining} have too"
     )
-
-
-def _now_ms() -> int:
-    return time.time_ns() // 1_000_000
