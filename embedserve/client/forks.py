@@ -4,6 +4,7 @@ gRPC's threads do not survive a fork. A child that opens even a new connection t
 now and then, also if the parent had closed its own.
 """
 
+import gc
 import os
 
 from embedserve.core.errors import FailedPrecondition
@@ -30,3 +31,12 @@ def check_not_forked() -> None:
             "not survive that: start it with the spawn method, or fork before any client's "
             "first call"
         )
+
+
+def _keep_inherited_garbage() -> None:
+    """Freeing a gRPC object takes locks that the parent's threads may have held at the fork."""
+    if _connected_pid is not None:
+        gc.freeze()
+
+
+os.register_at_fork(after_in_child=_keep_inherited_garbage)

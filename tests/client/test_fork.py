@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from embedserve import Client
+from embedserve import SGD, Client
 
 PRELUDE = """
 import os, signal, sys, time
@@ -120,3 +120,38 @@ def test_closing_first_is_not_enough(play):
             client.status()
         fork(lambda: attempt(Client(address).status))
     """) == ["refused"]
+
+
+def test_a_child_does_not_free_a_call_whose_lock_was_held_at_the_fork(play):
+    play("""
+        import gc, grpc, threading
+        Client(address).status()
+        gc.disable()
+        call = grpc.insecure_channel(address).unary_unary("/no/Method").future(b"")
+        call.cycle = call
+        holder = threading.Thread(target=call._state.condition.acquire)
+        call.exception(), holder.start(), holder.join()
+        del call
+        fork(gc.collect)
+        os._exit(0)
+    """)
+
+
+def test_forked_loader_workers_are_harmless_and_told_why_they_cannot_read(play, new_table):
+    counter = new_table(1, optimizer=SGD(1))
+    assert play(f"""
+        import torch
+        from functools import partial
+        from embedserve.torch import Embedding
+        one, module = torch.tensor([1]), Embedding(Client(address).table("{counter.name}"))
+        loader = partial(
+            torch.utils.data.DataLoader,
+            batch_size=None, num_workers=2, multiprocessing_context="fork", timeout=60,
+        )
+        with module.job:
+            for given in loader([one] * 4):
+                module(given).sum().backward()
+            module.prefetch(one)
+            attempt(lambda: list(loader([one], collate_fn=module)))
+    """) == ["refused"]
+    assert counter.get(1) == -4

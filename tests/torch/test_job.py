@@ -5,7 +5,6 @@ import pytest
 import torch
 from torch import tensor
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader
 
 from embedserve import Unavailable, Writer
 from embedserve.torch import Embedding, EmbeddingBag, Job
@@ -156,15 +155,3 @@ def test_a_script_that_ends_without_closing_loses_no_step(counter, server):
     )
     subprocess.run([sys.executable, "-c", script, server.address, table.name], check=True)
     assert table.count() == 100_000
-
-
-def test_forked_loader_workers_are_harmless_and_told_why_they_cannot_read(counter):
-    module = Embedding(counter())
-    forked = {"batch_size": None, "num_workers": 2, "multiprocessing_context": "fork"}
-    with module.job:
-        for given in DataLoader([ONE] * 4, **forked):
-            module(given).sum().backward()
-        module.prefetch(ONE)
-        with refused("FAILED_PRECONDITION", "spawn method"):
-            list(DataLoader([ONE], collate_fn=module, timeout=60, **forked))
-        assert module(ONE) == -4
