@@ -48,7 +48,10 @@ class Door:
         self.calls = Budget("max_streams", limits.max_streams)
         self.memory = Budget("max_bytes_in_flight", limits.max_bytes_in_flight)
         self.streams: set[Stream] = set()
-        metrics.watch(lambda: self.calls.used, lambda: self.memory.used)
+        text = "Streams and unary calls that are open."
+        metrics.watch("open_streams", text, lambda: self.calls.used)
+        text = "Requests and replies that are held in memory."
+        metrics.watch("in_flight_bytes", text, lambda: self.memory.used)
 
     def take_memory(self, size_bytes: int) -> None:
         """When it is short, the client that has longest left a reply unread gives way."""
@@ -70,7 +73,8 @@ class Method:
         self._name: str = descriptor.name
         self._request: Any = GetMessageClass(descriptor.input_type)
         self._response: Any = GetMessageClass(descriptor.output_type)
-        self._handle, self._door, self._metrics = handle, door, door.metrics
+        self._handle, self._door = handle, door
+        self._has_timeout = "timeout_ms" in descriptor.input_type.fields_by_name
 
     async def serve_unary(self, _requests: Any, context: Any) -> bytes:
         """Served as a stream of one, so that no byte is taken from a caller who is not let in."""
@@ -141,7 +145,7 @@ class Method:
     def _run(
         self, request: Any, payload: memoryview, arrival: float, timeout_s: float | None
     ) -> Awaitable[Answer | Message]:
-        if timeout_ms := getattr(request, "timeout_ms", 0):
+        if self._has_timeout and (timeout_ms := request.timeout_ms):
             timeout_s = timeout_ms / 1000
         until = None if timeout_s is None else arrival + timeout_s
         admission.check_in_time(until)
@@ -163,8 +167,9 @@ class _Visit:
 
     def __init__(self, method: str, door: Door) -> None:
         self._method, self._door = method, door
-        self._arrival = door.metrics.arrived()
+        self._began_s = time.perf_counter()
         self._charged_bytes = 0
+        door.metrics.unanswered += 1
 
     def charge(self, data: bytes) -> None:
         if len(data) > (most := self._door.limits.max_message_bytes):
@@ -172,17 +177,20 @@ class _Visit:
                 f"the message has {len(data)} bytes, and max_message_bytes is {most}; split it",
                 limit="max_message_bytes",
             )
-        self._door.take_memory(len(data) + OVERHEAD_BYTES)
-        self._charged_bytes = len(data) + OVERHEAD_BYTES
+        size_bytes = len(data) + OVERHEAD_BYTES
+        self._door.take_memory(size_bytes)
+        self._charged_bytes = size_bytes
 
     async def waiting_for(self, later: Later) -> Sequence[bytes]:
         if later.size_bytes is None:  # or waiting batches could keep out the one they wait for
-            self._discharge()
+            self._door.memory.used -= self._charged_bytes
+            self._charged_bytes = 0
         return await later.replies
 
     def end(self, failure: BaseException | None) -> None:
-        self._discharge()
-        self._door.metrics.answered(self._method, self._arrival, failure)
+        self._door.memory.used -= self._charged_bytes
+        self._charged_bytes = 0
+        self._door.metrics.answered(self._method, time.perf_counter() - self._began_s, failure)
 
     def fail(self, fault: BaseException) -> Error:
         """The error to answer with. A cancellation is raised again."""
@@ -195,7 +203,3 @@ class _Visit:
             fault.maybe_applied = True
         self.end(fault)
         return fault
-
-    def _discharge(self) -> None:
-        self._door.memory.release(self._charged_bytes)
-        self._charged_bytes = 0

@@ -2,15 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import cache
 
-from prometheus_client import CollectorRegistry, Histogram, Metric
+from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from embedserve.core.definition import TableDefinition
 from embedserve.core.reads import Read
 from embedserve.core.updates import Operation, Update
-from embedserve.server.request_metrics import SECONDS_BUCKETS
+from embedserve.server.histograms import SECONDS_BUCKETS, Histograms
 from embedserve.table.meter import Meter
 from embedserve.table.store import Store
 
@@ -29,37 +28,35 @@ class ShardMeter(Meter):
         self._shard, self._store = shard, store
         self._counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
         self.rows_pushed = self.rows_read = 0  # in all tables, dropped ones too
-        kernel_seconds = Histogram(
+        self._backend = store.device.kernels.name
+        self._kernel_seconds = Histograms(
+            registry,
             "embedserve_kernel_duration_seconds",
             "Time in one kernel call.",
-            ["shard", "operator", "backend", "mode"],
-            buckets=SECONDS_BUCKETS,
-            registry=registry,
+            shard,
+            ["operator", "backend", "mode"],
+            SECONDS_BUCKETS,
         )
-        batch_rows = Histogram(
+        self._batch_rows = Histograms(
+            registry,
             "embedserve_batch_rows",
             "Keys in a shard's share of one table's batch.",
-            ["shard", "operation"],
-            buckets=[4**power for power in range(11)],
-            registry=registry,
+            shard,
+            ["operation"],
+            [4**power for power in range(11)],
         )
-        self._duplicate_ratio = Histogram(
+        self._duplicate_ratio = Histograms(
+            registry,
             "embedserve_duplicate_ratio",
             "The share of a pushed batch's keys that repeat an earlier one.",
-            ["shard"],
-            buckets=(0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99),
-            registry=registry,
-        ).labels(shard)
-        backend = store.device.kernels.name
-        self._kernel_seconds = cache(
-            lambda operator, mode: kernel_seconds.labels(
-                shard, operator, "cpu" if operator == "key_index" else backend, mode
-            )
+            shard,
+            [],
+            [0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99],
         )
-        self._batch_rows = cache(lambda operation: batch_rows.labels(shard, operation))
 
     def kernel(self, operator: str, table: TableDefinition, seconds: float) -> None:
-        self._kernel_seconds(operator, table.mode).observe(seconds)
+        backend = "cpu" if operator == "key_index" else self._backend
+        self._kernel_seconds.observe(seconds, operator, backend, table.mode)
 
     def pushed(self, update: Update, distinct_keys: int, overflowed_rows: int) -> None:
         rows, counts = len(update.keys), self._counts[update.table.id]
@@ -67,7 +64,7 @@ class ShardMeter(Meter):
         counts["pushed"] += rows
         counts["duplicate"] += rows - distinct_keys
         counts["overflowed"] += overflowed_rows
-        self._batch_rows(update.operation).observe(rows)
+        self._batch_rows.observe(rows, update.operation)
         self._duplicate_ratio.observe(1 - distinct_keys / rows)
 
     def removed(self, update: Update, rows: int) -> None:
@@ -84,7 +81,7 @@ class ShardMeter(Meter):
             self.rows_read += len(read.keys)
             self._counts[read.table.id]["read"] += len(read.keys)
         kind = "contains" if read.omit_rows else "lookup" if read.bags is None else "pool"
-        self._batch_rows(kind).observe(len(read.keys))
+        self._batch_rows.observe(len(read.keys), kind)
 
     def forget_dropped(self) -> None:
         for table_id in self._counts.keys() - self._store.tables.keys():

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +15,8 @@ from embedserve.server.admission import Budget
 OVERHEAD_BYTES = 4 * KIB
 # A deadline counts from when its request is read, so reading goes on while one waits its turn.
 _READ_AHEAD_BYTES = MIB
+# A small request's caller is waiting for it. Behind a large one, the next had better be arriving.
+_ANSWERED_FIRST_BYTES = 16 * KIB
 
 
 class Later(NamedTuple):
@@ -30,6 +33,22 @@ class Later(NamedTuple):
 Answer: TypeAlias = Sequence[bytes] | Later
 
 
+class _Bell:
+    """Wakes one waiter, at a fraction of what an `asyncio.Queue` or `Event` costs."""
+
+    def __init__(self) -> None:
+        self._new_future = asyncio.get_running_loop().create_future
+        self._rung: asyncio.Future[None] | None = None
+
+    def wait(self) -> Awaitable[None]:
+        self._rung = self._new_future()
+        return self._rung
+
+    def ring(self, *_: object) -> None:
+        if self._rung and not self._rung.done():
+            self._rung.set_result(None)
+
+
 class Stream:
     """A client that does not read its answers is no longer read from.
 
@@ -40,10 +59,12 @@ class Stream:
         self, context: Any, begin: Callable[[bytes, float], Awaitable[Answer]], memory: Budget
     ) -> None:
         self._context, self._begin, self._memory = context, begin, memory
-        self._inbox: asyncio.Queue[tuple[bytes, float]] = asyncio.Queue()
-        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._inbox: deque[tuple[bytes, float]] = deque()
+        self._outbox: deque[bytes] = deque()
         self._inbox_bytes = self._backlog_bytes = self._charged_bytes = 0
-        self._changed = asyncio.Event()
+        self._may_read, self._may_begin, self._may_write, self._may_end = (
+            _Bell() for _ in range(4)
+        )
         self._pending: set[asyncio.Task[None]] = set()
         self._is_beginning = False
         self.cut_short = ""  # why, if the server ended the stream
@@ -57,8 +78,9 @@ class Stream:
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in tasks:
-                task.add_done_callback(lambda _: self._changed.set())
-            await self._until(lambda: self._writing.done() or beginning.done() or self._is_done)
+                task.add_done_callback(self._may_end.ring)
+            while not (self._writing.done() or beginning.done() or self._is_done):
+                await self._may_end.wait()
             for task in tasks:
                 if task.done() and not task.cancelled():
                     task.result()
@@ -76,7 +98,7 @@ class Stream:
         """Take no more requests, and end once those taken are answered."""
         self.cut_short = "the server is stopping"
         self._reading.cancel()
-        self._changed.set()
+        self._may_end.ring()
 
     def cut_off(self) -> None:
         self.cut_short = "this client left its replies unread while the server was short of memory"
@@ -92,56 +114,63 @@ class Stream:
 
     async def _read_all(self) -> None:
         while (request := await self._context.read()) is not grpc.aio.EOF:
-            self._inbox.put_nowait((request, time.monotonic()))
-            self._inbox_bytes += self._charge(len(request) + OVERHEAD_BYTES)
+            self._inbox.append((request, time.monotonic()))
+            size_bytes = self._charge(len(request) + OVERHEAD_BYTES)
+            self._inbox_bytes += size_bytes
+            self._may_begin.ring()
             del request
-            await self._until(lambda: self._inbox_bytes < _READ_AHEAD_BYTES)
+            if size_bytes < _ANSWERED_FIRST_BYTES:
+                await asyncio.sleep(0)  # for it to be begun,
+                await asyncio.sleep(0)  # and its reply sent, before the next read is set up
+            while self._inbox_bytes >= _READ_AHEAD_BYTES:
+                await self._may_read.wait()
 
     async def _begin_all(self) -> None:
         while True:
-            request, arrival = await self._inbox.get()
+            while not self._inbox or self._backlog_bytes > STREAM_BACKLOG_BYTES:
+                await self._may_begin.wait()
+            request, arrival = self._inbox.popleft()
             self._inbox_bytes += self._charge(-len(request) - OVERHEAD_BYTES)
             self._is_beginning = True
-            self._changed.set()
+            self._may_read.ring()
             answer = await self._begin(request, arrival)
             if isinstance(answer, Later):
                 self._pending.add(asyncio.create_task(self._await_replies(answer)))
                 self._backlog_bytes += _weight(answer)
+                self._may_end.ring()
             else:
                 self._post(answer)
             self._is_beginning = False
-            self._changed.set()
             del request, answer
-            await self._until(lambda: self._backlog_bytes <= STREAM_BACKLOG_BYTES)
 
     async def _await_replies(self, later: Later) -> None:
         self._post(await later.replies)
         self._pending.discard(asyncio.current_task())
         self._backlog_bytes -= _weight(later)
-        self._changed.set()
+        self._may_begin.ring()
 
     def _post(self, replies: Sequence[bytes]) -> None:
         for reply in replies:
             self._backlog_bytes += self._charge(len(reply) + OVERHEAD_BYTES)
-            self._outbox.put_nowait(reply)
+        self._outbox += replies
+        self._may_write.ring()
 
     async def _write_all(self) -> None:
         try:
             while True:
-                reply = await self._outbox.get()
+                while not self._outbox:
+                    self._may_end.ring()
+                    await self._may_write.wait()
+                reply = self._outbox.popleft()
                 self.writing_since = time.monotonic()
                 await self._context.write(reply)
                 self.writing_since = None
                 self._backlog_bytes += self._charge(-len(reply) - OVERHEAD_BYTES)
-                self._changed.set()
+                if self._inbox:
+                    self._may_begin.ring()
                 del reply
         except grpc.aio.BaseError:
             pass  # the client has gone
-
-    async def _until(self, holds: Callable[[], bool]) -> None:
-        while not holds():
-            self._changed.clear()
-            await self._changed.wait()
 
     def _charge(self, size_bytes: int) -> int:
         self._charged_bytes += size_bytes
