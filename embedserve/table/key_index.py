@@ -84,18 +84,18 @@ class KeyIndex:
 
     def find(self, keys: Keys) -> Positions:
         """Each key's slot, or ABSENT."""
-        hashes, slots = self._hashes(keys), np.empty(len(keys), np.int64)
+        slots = np.empty(len(keys), np.int64)
         for half in self._halves():
-            probing.find(*half, keys, hashes, slots)
+            probing.find(*half, keys, self._salt, slots)
         return slots
 
     def place(self, keys: Keys) -> Placement:
         """Find each key, giving a slot to those without one. `reserve` comes first."""
         self._move(max(_MOVED_AT_LEAST, _MOVED_A_KEY * len(keys)))
-        hashes, stamp, spare = self._hashes(keys), self._next_stamp(), self._spare(len(keys))
+        stamp, spare = self._next_stamp(), self._spare(len(keys))
         out, counts = np.empty((3, len(keys)), np.int64), (0, 0)
         for half in self._halves():
-            counts = probing.place(*half, keys, hashes, stamp, spare, out, *counts)
+            counts = probing.place(*half, keys, self._salt, stamp, spare, out, *counts)
         placement = Placement(out[0], out[1, : counts[0]], out[2, : counts[1]])
         if counts[1]:
             self._occupy(spare[: counts[1]], keys[placement.created])
@@ -103,9 +103,9 @@ class KeyIndex:
 
     def remove(self, keys: Keys) -> Positions:
         """Forget the keys, and return the slots that this frees."""
-        hashes, slots = self._hashes(keys), np.empty(len(keys), np.int64)
+        slots = np.empty(len(keys), np.int64)
         for half in self._halves():
-            probing.remove(*half, keys, hashes, self._salt, slots)
+            probing.remove(*half, keys, self._salt, slots)
         freed: Positions = slots[slots != ABSENT]
         self._live.array[freed] = False
         self._free.array[self.free_count : self.free_count + len(freed)] = freed
@@ -119,11 +119,6 @@ class KeyIndex:
             raise AssertionError("some slot is not exactly one of live and free")
         if not np.array_equal(self.find(self.keys_at(live)), live):
             raise AssertionError("some key does not lead to its slot")
-
-    def _hashes(self, keys: Keys) -> Array:
-        hashes = np.empty(len(keys), np.int64)
-        probing.hash_keys(keys, self._salt, hashes)
-        return hashes
 
     def _halves(self) -> list[tuple[Array, int, tuple[int, int]]]:
         """Each array of entries, with its shift and the span of hashes that it holds."""

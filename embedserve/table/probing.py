@@ -27,11 +27,22 @@ def _hash(key: int, salt: int) -> np.int64:
 
 
 @inline
-def _prefetch_ahead(entries: Array, shift: int, hashes: Array, i: int) -> None:
-    if i + _AHEAD < len(hashes):
-        home = entries.ctypes.data + (hashes[i + _AHEAD] >> shift) * _ENTRY_BYTES
-        prefetch(home)
-        prefetch(home + 2 * _ENTRY_BYTES)  # probes often run over into the next line
+def _prefetch_home(entries: Array, shift: int, hashed: int) -> None:
+    home = entries.ctypes.data + (hashed >> shift) * _ENTRY_BYTES
+    prefetch(home)
+    prefetch(home + 2 * _ENTRY_BYTES)  # probes often run over into the next line
+
+
+@inline
+def _hashes(entries: Array, shift: int, keys: Keys, salt: int) -> Array:
+    """The keys' hashes, padded so that any key can look ahead. The first homes are prefetched."""
+    hashes = np.empty(len(keys) + _AHEAD, np.int64)
+    for i in range(len(keys)):
+        hashes[i] = _hash(keys[i], salt)
+    for i in range(_AHEAD):
+        hashes[len(keys) + i] = 0
+        _prefetch_home(entries, shift, hashes[i])
+    return hashes
 
 
 @inline
@@ -44,17 +55,12 @@ def _probe(entries: Array, home: int, key: int) -> int:
 
 
 @kernel
-def hash_keys(keys: Keys, salt: int, hashes: Array) -> None:
-    for i in range(len(keys)):
-        hashes[i] = _hash(keys[i], salt)
-
-
-@kernel
 def find(
-    entries: Array, shift: int, span: tuple[int, int], keys: Keys, hashes: Array, slots: Array
+    entries: Array, shift: int, span: tuple[int, int], keys: Keys, salt: int, slots: Array
 ) -> None:
+    hashes = _hashes(entries, shift, keys, salt)
     for i in range(len(keys)):
-        _prefetch_ahead(entries, shift, hashes, i)
+        _prefetch_home(entries, shift, hashes[i + _AHEAD])
         if span[0] <= hashes[i] <= span[1]:
             slots[i] = entries[_probe(entries, hashes[i] >> shift, keys[i]), WORD] & SLOT_BITS
 
@@ -65,7 +71,7 @@ def place(
     shift: int,
     span: tuple[int, int],
     keys: Keys,
-    hashes: Array,
+    salt: int,
     stamp: int,
     spare: Array,
     out: Array,
@@ -77,8 +83,9 @@ def place(
     Fills the rows of `out`: each key's slot, the distinct slots, and the positions at which keys
     were created. Returns how far the last two are filled.
     """
+    hashes = _hashes(entries, shift, keys, salt)
     for i in range(len(keys)):
-        _prefetch_ahead(entries, shift, hashes, i)
+        _prefetch_home(entries, shift, hashes[i + _AHEAD])
         if not span[0] <= hashes[i] <= span[1]:
             continue
         at = _probe(entries, hashes[i] >> shift, keys[i])
@@ -101,14 +108,14 @@ def remove(
     shift: int,
     span: tuple[int, int],
     keys: Keys,
-    hashes: Array,
     salt: int,
     slots: Array,
 ) -> None:
     """Remove each key, writing its slot or 0. Later entries move up, so there are no tombstones."""
     mask = len(entries) - 1
+    hashes = _hashes(entries, shift, keys, salt)
     for i in range(len(keys)):
-        _prefetch_ahead(entries, shift, hashes, i)
+        _prefetch_home(entries, shift, hashes[i + _AHEAD])
         if not span[0] <= hashes[i] <= span[1]:
             continue
         hole = _probe(entries, hashes[i] >> shift, keys[i])

@@ -126,17 +126,17 @@ class Table:
 
     def read(self, read: Read) -> Result:
         slots = self._timed("key_index", self._index.find, read.keys)
-        found = slots != ABSENT
+        found = slots != ABSENT if read.needs_found else None
         read.check_found(found)
         self.meter.read(read)
         if read.omit_rows:
-            return Result(np.empty((len(slots), 0), self.definition.numpy_dtype), found)
+            return Result(np.empty((len(slots), 0), read.dtype), found)
         projected = self._projected(read.projection)
         column = projected.column if projected else self._rows
-        if read.missing == "initial" and self.definition.initializer and not found.all():
-            rows = self._gather(column, slots)
-            initial = self._initial(read.keys[~found])
-            rows[~found] = self._device.fetch(projected.of(initial) if projected else initial)
+        if self.definition.initializer and read.missing == "initial" and not slots.all():
+            rows, absent = self._gather(column, slots), slots == ABSENT
+            initial = self._initial(read.keys[absent])
+            rows[absent] = self._device.fetch(projected.of(initial) if projected else initial)
             if read.bags is not None:
                 rows = self._pool(self._device.stage(rows)[0], np.arange(len(rows)), read.bags)
         elif read.bags is not None:
@@ -144,7 +144,7 @@ class Table:
         else:
             rows = self._gather(column, slots)
         read.divide_sums(rows)
-        return Result(rows, found if read.needs_found else None, read.projection_version)
+        return Result(rows, found, read.projection_version)
 
     def cut(self, projection: str = "", *, with_state: bool = True) -> Cut:
         """The rows, or a projection, as of now. Read the cut to its end, or abandon it."""
