@@ -150,11 +150,19 @@ class AsyncClient:
         timeout_s: float | None = None,
     ) -> dict[str, Array]:
         """`pool` for each table's (keys, offsets) or (keys, offsets, weights), in one trip."""
+        named = _batches(bags, "keys, offsets[, weights]", range(2, 4))
         lookups = {
             ref: Pooling(
-                *batch, mode=mode, include_last_offset=include_last_offset, missing=missing
+                keys,
+                missing,
+                offsets=offsets,
+                weights=weights[0] if weights else None,
+                mode=mode,
+                include_last_offset=include_last_offset,
             )
-            for ref, batch in _batches(bags, "keys, offsets[, weights]", range(2, 4))
+            for ref, (keys, offsets, *weights) in _batches(
+                bags, "keys, offsets[, weights]", range(2, 4)
+            )
         }
         return await self._read_many(lookups, timeout_s)
 
@@ -250,14 +258,8 @@ class AsyncClient:
     async def _read_many(
         self, lookups: Mapping[TableRef, Lookup], timeout_s: float | None
     ) -> dict[str, Array]:
-        results = await self._rows.read(
-            lambda: [lookup.read(self._session.current(ref)) for ref, lookup in lookups.items()],
-            timeout_s,
-        )
-        return {
-            ref.name: lookup.shaped(result).rows
-            for (ref, lookup), result in zip(lookups.items(), results, strict=True)
-        }
+        results = await self._rows.read(lookups, timeout_s)
+        return {ref.name: result.rows for ref, result in zip(lookups, results, strict=True)}
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,63 +1,66 @@
 """Users' keys, as a read that can be made anew when its table changes."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from embedserve.core.bags import as_bags
 from embedserve.core.definition import TableDefinition
 from embedserve.core.inputs import as_keys
-from embedserve.core.reads import Read, Result
+from embedserve.core.reads import Missing, Read, Result
 from embedserve.core.scalars import as_name
 
 
+@dataclass(slots=True)
 class Lookup:
     """Reads keys of any shape, and gives the result that shape again."""
 
-    def __init__(self, keys: Any, projection: str | None = None, **options: Any) -> None:
-        self._keys, self._options = keys, options
-        self._projection = "" if projection is None else as_name(projection, "a projection's name")
-        self._shape: tuple[int, ...] = ()
+    keys: Any
+    missing: Missing = "initial"
+    projection: str | None = None
+    with_found: bool = False
+    omit_rows: bool = False
+    _shape: tuple[int, ...] | None = None  # unless it is flat
 
     def read(self, table: TableDefinition) -> Read:
-        keys = as_keys(table, self._keys)
-        self._shape = keys.shape
-        return Read(table, keys.reshape(-1), projection=self._projection, **self._options)
+        keys = as_keys(table, self.keys)
+        if keys.ndim != 1:
+            self._shape, keys = keys.shape, keys.reshape(-1)
+        projection = "" if self.projection is None else as_projection_name(self.projection)
+        return Read(table, keys, self.missing, projection, self.with_found, self.omit_rows)
 
-    def shaped(self, result: Result) -> Result:
-        return Result(
-            result.rows.reshape(*self._shape, result.rows.shape[1]),
-            None if result.found is None else result.found.reshape(self._shape),
-            result.projection_version,
-        )
+    def finish(self, result: Result) -> None:
+        """Make the result's arrays the caller's own, in the shape of the keys."""
+        if not result.rows.flags.writeable:
+            result.rows = result.rows.copy()
+            result.found = None if result.found is None else result.found.copy()
+        if self._shape is not None:
+            result.rows = result.rows.reshape(*self._shape, result.rows.shape[1])
+            result.found = None if result.found is None else result.found.reshape(self._shape)
 
 
+@dataclass(slots=True)
 class Pooling(Lookup):
     """Reads one row a bag."""
 
-    def __init__(
-        self,
-        keys: Any,
-        offsets: Any = None,
-        weights: Any = None,
-        *,
-        mode: str,
-        include_last_offset: bool,
-        **options: Any,
-    ) -> None:
-        super().__init__(keys, **options)
-        self._offsets, self._weights = offsets, weights
-        self._mode, self._include_last_offset = mode, include_last_offset
+    offsets: Any = None
+    weights: Any = None
+    mode: str = "sum"
+    include_last_offset: bool = False
 
     def read(self, table: TableDefinition) -> Read:
-        read = super().read(table)
+        keys = as_keys(table, self.keys)
         bags = as_bags(
             table,
-            self._shape,
-            self._offsets,
-            self._weights,
-            mode=self._mode,
-            include_last_offset=self._include_last_offset,
+            keys.shape,
+            self.offsets,
+            self.weights,
+            mode=self.mode,
+            include_last_offset=self.include_last_offset,
         )
-        return read.pooled(bags, mean=self._mode == "mean")
+        projection = "" if self.projection is None else as_projection_name(self.projection)
+        mean = self.mode == "mean"
+        return Read(table, keys.reshape(-1), self.missing, projection, bags=bags, mean=mean)
 
-    def shaped(self, result: Result) -> Result:
-        return result
+
+def as_projection_name(given: object) -> str:
+    return as_name(given, "a projection's name")

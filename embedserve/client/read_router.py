@@ -1,34 +1,25 @@
 """Splits reads over shards and puts their rows back in order, for the client and the gateway."""
 
-import threading
-import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from embedserve.client.link import Outcome
-from embedserve.client.patience import as_timeout_ms
-from embedserve.client.route import Route, Tally, next_request_id
+from embedserve.client.read_round import Round
+from embedserve.client.route import Route
 from embedserve.client.runtime import Runtime
 from embedserve.core.dtypes import Array, Positions
-from embedserve.core.errors import DeadlineExceeded, Error
 from embedserve.core.hashing import positions_by_owner, shard_of
-from embedserve.core.limits import STREAMED_REPLY_BYTES
+from embedserve.core.limits import MAX_BATCHES_A_MESSAGE, STREAMED_REPLY_BYTES
 from embedserve.core.reads import Read, Result, reply_sized
-from embedserve.v1 import rows_pb2
-from embedserve.wire.lookups import decode_result, encode_lookup
 
 # Enough to keep the wire busy, and few enough that a large read cannot overload a server alone.
 _ROUNDS_UNDERWAY = 2
 _POOLED_BYTES_A_REPLY_BYTE = 8
 # Even a request of nothing but its largest bags is under the default max_reply_bytes.
 _LARGEST_BAGS_A_REPLY_BYTE = 64
-# Each shard's partial sums arrive on a thread of its own.
-_ADDING = threading.Lock()
 
 
 class _Share(NamedTuple):
@@ -42,7 +33,13 @@ class _Share(NamedTuple):
 async def read_rows(
     runtime: Runtime, route: Route, reads: Sequence[Read], deadline: float | None
 ) -> list[Result]:
-    """One attempt at the reads. `deadline` is on the monotonic clock."""
+    """One attempt at the reads, whose results may be read-only views of a reply.
+
+    `deadline` is on the monotonic clock.
+    """
+    if len(route) == 1 and _fit_one_reply(reads):
+        (results,) = await Round(runtime, route, [reads], deadline).results()
+        return results
     asked = [_as_asked_of(route, read) for read in reads]
     results = await _gather(runtime, route, asked, deadline)
     for read, as_asked, result in zip(reads, asked, results, strict=True):
@@ -51,6 +48,15 @@ async def read_rows(
             result.rows = read.bags.sum_in_order(result.rows)
         read.divide_sums(result.rows)
     return results
+
+
+def _fit_one_reply(reads: Sequence[Read]) -> bool:
+    cost_bytes = 0
+    for read in reads:
+        cost_bytes += read.row_count * read.bytes_a_row
+        if read.bags is not None:
+            cost_bytes += read.touched_bytes // _POOLED_BYTES_A_REPLY_BYTE
+    return cost_bytes <= STREAMED_REPLY_BYTES and 0 < len(reads) <= MAX_BATCHES_A_MESSAGE
 
 
 def _as_asked_of(route: Route, read: Read) -> Read:
@@ -65,43 +71,17 @@ async def _gather(
 ) -> list[Result]:
     """Sends requests small enough that each is answered in one message."""
     results = [_empty_result(read) for read in reads]
-    underway: deque[Callable[[], Awaitable[None]]] = deque()
+    underway: deque[tuple[Round, list[list[_Share]]]] = deque()
     for pieces in reply_sized(reads, [_cost_a_row(read) for read in reads]):
         if len(underway) == _ROUNDS_UNDERWAY:
-            await underway.popleft()()
+            await _collect(*underway.popleft())
         if pieces:
             shares = _share_out(reads, results, pieces, route)
-            underway.append(_send_round(runtime, route, shares, deadline))
-    for finish in underway:
-        await finish()
+            asked = [[share.read for share in own] for own in shares]
+            underway.append((Round(runtime, route, asked, deadline), shares))
+    while underway:
+        await _collect(*underway.popleft())
     return results
-
-
-def _send_round(
-    runtime: Runtime, route: Route, shares: list[list[_Share]], deadline: float | None
-) -> Callable[[], Awaitable[None]]:
-    """Send each endpoint its shares. Returns what waits for them."""
-    requests = [request for request in zip(route, shares, strict=True) if request[1]]
-    signal, failures = runtime.signal(), []
-
-    def answered(error: Error | None) -> None:
-        failures.extend([error] if error else [])
-        signal.set()
-
-    tally = Tally(len(requests), answered, impatient=True)
-    for endpoint, own in requests:
-        request_id = next_request_id()
-        request = encode_lookup(request_id, [share.read for share in own], as_timeout_ms(deadline))
-        endpoint.lookups.send(request_id, request, partial(_collect, own, tally), deadline)
-
-    async def finish() -> None:
-        if not await signal.wait(deadline and max(0, deadline - time.monotonic())):
-            raise DeadlineExceeded(f"{own[0].read.table}: a lookup was not answered in time")
-        if failures:
-            failures[0].maybe_applied = False
-            raise failures.pop()
-
-    return finish
 
 
 def _cost_a_row(read: Read) -> int:
@@ -109,7 +89,9 @@ def _cost_a_row(read: Read) -> int:
     if read.bags is None:
         return read.bytes_a_row
     share_of_work = read.touched_bytes // max(1, read.row_count) // _POOLED_BYTES_A_REPLY_BYTE
-    largest = int(read.bags.sizes.max(initial=0)) * read.bytes_a_row // _LARGEST_BAGS_A_REPLY_BYTE
+    largest = 0
+    if read.touched_bytes > _POOLED_BYTES_A_REPLY_BYTE * STREAMED_REPLY_BYTES:
+        largest = int(read.bags.sizes.max()) * read.bytes_a_row // _LARGEST_BAGS_A_REPLY_BYTE
     return min(STREAMED_REPLY_BYTES, read.bytes_a_row + max(share_of_work, largest))
 
 
@@ -136,20 +118,15 @@ def _share_out(
     return shares
 
 
-def _collect(shares: list[_Share], tally: Tally, outcome: Outcome[rows_pb2.LookupResponse]) -> None:
-    try:
-        if not isinstance(outcome, Error):
-            response, payload = outcome
-            for share, message in zip(shares, response.results, strict=True):
-                _fill(share, decode_result(share.read, message, payload))
-    except ValueError as fault:
-        outcome = Error(f"a lookup's reply does not match its request: {fault}")
-    tally.add(outcome)
+async def _collect(round_: Round, shares: list[list[_Share]]) -> None:
+    for own, parts in zip(shares, await round_.results(), strict=True):
+        for share, part in zip(own, parts, strict=True):
+            _fill(share, part)
 
 
 def _fill(share: _Share, part: Result) -> None:
     if share.read.bags is not None:
-        with _ADDING, np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             share.whole.rows[share.positions] += part.rows
     elif part.rows.size:
         _whole_rows(share.whole.rows)[share.positions] = _whole_rows(part.rows)

@@ -1,21 +1,24 @@
 """Single calls that push and read rows, for any number of tables."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 from weakref import WeakKeyDictionary
 
+from embedserve.client.coalescer import Coalescer
 from embedserve.client.delivery import Delivery
-from embedserve.client.read_router import read_rows
+from embedserve.client.lookup import Lookup
 from embedserve.client.session import Session
+from embedserve.core.catalog import TableRef
 from embedserve.core.errors import Error
-from embedserve.core.reads import Read, Result
+from embedserve.core.reads import Result
 from embedserve.core.updates import Update
 
 
 class Rows:
-    """Calls take a function that builds their batches, since a table may change under them."""
+    """Calls build their batches anew for each attempt, since a table may change under them."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
+        self._coalescer = Coalescer(session)
         # A call has a writer identity to itself. One that fails keeps it, for its retry.
         self._idle: list[Delivery] = []
         self._pipelines: WeakKeyDictionary[Delivery, int] = WeakKeyDictionary()
@@ -34,11 +37,20 @@ class Rows:
 
         await self.session.with_tables(attempt, patience)
 
-    async def read(self, build: Callable[[], list[Read]], timeout_s: float | None) -> list[Result]:
+    async def read(
+        self, lookups: Mapping[TableRef, Lookup], timeout_s: float | None
+    ) -> list[Result]:
         session, patience = self.session, self.session.patience(timeout_s)
-        return await session.with_tables(
-            lambda: read_rows(session.runtime, session.route, build(), patience.deadline), patience
-        )
+
+        def attempt() -> Awaitable[list[Result]]:
+            resolve = session.catalog.resolve
+            reads = [lookup.read(resolve(ref)) for ref, lookup in lookups.items()]
+            return self._coalescer.read(reads, patience.deadline)
+
+        results = await session.with_tables(attempt, patience)
+        for lookup, result in zip(lookups.values(), results, strict=True):
+            lookup.finish(result)
+        return results
 
     def pipeline(self, table_id: int) -> Delivery:
         delivery = Delivery(self.session, pipelined=True, unreported=self._unreported)

@@ -1,11 +1,11 @@
 """A handle on one table."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from typing import Any, Literal, TypeVar
 
 from google.protobuf.message import Message
 
-from embedserve.client.lookup import Lookup, Pooling
+from embedserve.client.lookup import Lookup, Pooling, as_projection_name
 from embedserve.client.pushing import AsyncPushing, Build
 from embedserve.client.rows import Rows
 from embedserve.client.scan import scan_pages
@@ -15,7 +15,7 @@ from embedserve.core.definition import Projection, TableDefinition, altered
 from embedserve.core.dtypes import Array, Mask
 from embedserve.core.errors import InvalidArgument
 from embedserve.core.limits import DEFAULT_WINDOW, MAX_STEPS_AHEAD
-from embedserve.core.reads import Missing, Result
+from embedserve.core.reads import Missing
 from embedserve.core.reports import GroupStatus
 from embedserve.core.scalars import as_integer, as_name
 from embedserve.core.tickets import Membership
@@ -64,8 +64,8 @@ class AsyncTable(AsyncPushing):
         `return_found` or `return_version` the result is a tuple: the rows, then the mask of the
         keys that have one, then the version of the matrix that made the projected rows.
         """
-        lookup = Lookup(keys, projection, missing=missing, with_found=bool(return_found))
-        result = await self._look_up(lookup, timeout_s)
+        lookup = Lookup(keys, missing, projection, bool(return_found))
+        (result,) = await self._rows.read({self._ref: lookup}, timeout_s)
         extras: list[Any] = [result.found] if return_found else []
         extras += [result.projection_version] if return_version else []
         return (result.rows, *extras) if extras else result.rows
@@ -88,14 +88,15 @@ class AsyncTable(AsyncPushing):
         """
         pooling = Pooling(
             keys,
-            offsets,
-            weights,
+            missing,
+            projection,
+            offsets=offsets,
+            weights=weights,
             mode=mode,
             include_last_offset=include_last_offset,
-            missing=missing,
-            projection=projection,
         )
-        return (await self._look_up(pooling, timeout_s)).rows
+        (result,) = await self._rows.read({self._ref: pooling}, timeout_s)
+        return result.rows
 
     def scan(
         self, *, projection: str | None = None, state: bool = False, timeout_s: float | None = None
@@ -104,14 +105,14 @@ class AsyncTable(AsyncPushing):
 
         Each row comes once, in no set order, as its shard had it at one moment. Keys are int64.
         """
-        name = "" if projection is None else as_name(projection, "a projection's name")
+        name = "" if projection is None else as_projection_name(projection)
         return scan_pages(self._session, self.definition, name, bool(state), timeout_s)
 
     async def contains(self, keys: Any, *, timeout_s: float | None = None) -> Mask:
         """Which keys have rows, in the shape of `keys`."""
-        found = (await self._look_up(Lookup(keys, omit_rows=True), timeout_s)).found
-        assert found is not None
-        return found
+        (result,) = await self._rows.read({self._ref: Lookup(keys, omit_rows=True)}, timeout_s)
+        assert result.found is not None
+        return result.found
 
     async def count(self, *, timeout_s: float | None = None) -> int:
         """The number of rows that exist."""
@@ -166,7 +167,7 @@ class AsyncTable(AsyncPushing):
         The (dim, n) matrix is rounded to the table's type. It replaces an earlier one at once.
         """
         request = tables_pb2.SetProjectionRequest(
-            table=self._ref._asdict(), name=as_name(name, "a projection's name")
+            table=self._ref._asdict(), name=as_projection_name(name)
         )
         packer = Packer()
         packer.add(as_matrix(self.definition, matrix), request.packed_matrix, typed=True)
@@ -182,7 +183,7 @@ class AsyncTable(AsyncPushing):
         return list((await self.describe(timeout_s=timeout_s)).projections)
 
     async def drop_projection(self, name: str, *, timeout_s: float | None = None) -> None:
-        name, kind = as_name(name, "a projection's name"), tables_pb2.DropProjectionResponse
+        name, kind = as_projection_name(name), tables_pb2.DropProjectionResponse
         reply = await self._call("DropProjection", kind, timeout_s, repeatable=False, name=name)
         self._session.learn(reply.table)
 
@@ -236,14 +237,7 @@ class AsyncTable(AsyncPushing):
         self._session.forget(self.name)
 
     async def _push(self, build: Build, timeout_s: float | None) -> None:
-        await self._rows.push(self._for_current(build), timeout_s)
-
-    async def _look_up(self, lookup: Lookup, timeout_s: float | None) -> Result:
-        (result,) = await self._rows.read(self._for_current(lookup.read), timeout_s)
-        return lookup.shaped(result)
-
-    def _for_current(self, build: Callable[[TableDefinition], Any]) -> Callable[[], list[Any]]:
-        return lambda: [build(self._session.current(self._ref))]
+        await self._rows.push(lambda: [build(self._session.current(self._ref))], timeout_s)
 
     async def _call(
         self,

@@ -81,12 +81,17 @@ class _Channel:
     ) -> Callable[[Request], None]:
         requests: SimpleQueue[Request | None] = SimpleQueue()
 
+        def take(reply: bytes) -> bool:
+            """As the deserializer it runs on gRPC's own thread, which saves waking another."""
+            on_reply(reply)
+            return True
+
         def read_all() -> None:
             error = broken(self._target, "the stream was closed")
             try:
-                method: Any = self._channel.stream_stream(path)
-                for reply in method(_wanted(requests), metadata=self._metadata):
-                    on_reply(reply)
+                method: Any = self._channel.stream_stream(path, response_deserializer=take)
+                for _ in method(_wanted(requests), metadata=self._metadata):
+                    pass
             except grpc.RpcError as failure:
                 error = from_rpc_error(failure, self._target)
             except ValueError:

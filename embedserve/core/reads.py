@@ -1,7 +1,7 @@
 """A checked lookup in one table, and its result."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
@@ -28,53 +28,41 @@ class Read:
     omit_rows: bool = False
     bags: Bags | None = None
     mean: bool = False
+    plain: bool = False  # asked for, and to be answered, in repeated numbers
+
+    # Of the result.
+    row_count: int = field(init=False)
+    dim: int = field(init=False)
+    dtype: DType = field(init=False)
+    needs_found: bool = field(init=False)
+    projection_version: int = field(init=False)
+    # What one row of the result costs at most, in the request or in the reply.
+    bytes_a_row: int = field(init=False)
+    # What a shard reads and writes for it.
+    touched_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
+        table, bags, key_count = self.table, self.bags, len(self.keys)
         if not isinstance(self.missing, str) or self.missing not in _MISSING_CHOICES:
             choices = ", ".join(_MISSING_CHOICES)
             raise InvalidArgument(
-                f"{self.table}: missing must be one of {choices}; got {self.missing!r}"
+                f"{table}: missing must be one of {choices}; got {self.missing!r}"
             )
-
-    @property
-    def dim(self) -> int:
-        if self.omit_rows:
-            return 0
-        return self.table.projection(self.projection).dim if self.projection else self.table.dim
-
-    @property
-    def projection_version(self) -> int:
-        return self.table.projection(self.projection).version if self.projection else 0
-
-    @property
-    def needs_found(self) -> bool:
-        return self.with_found or self.omit_rows or self.missing == "error"
-
-    @property
-    def row_count(self) -> int:
-        return len(self.keys if self.bags is None else self.bags)
-
-    @property
-    def dtype(self) -> DType:
-        return self.table.numpy_dtype if self.bags is None else FLOAT32
-
-    @property
-    def bytes_a_row(self) -> int:
-        """What one row of the result costs at most, in the request or in the reply."""
-        return max(8, self.dim * self.dtype.itemsize + 1)
-
-    @property
-    def touched_bytes(self) -> int:
-        """What a shard reads and writes for it."""
-        return max(len(self.keys), self.row_count) * self.bytes_a_row
-
-    def pooled(self, bags: Bags, *, mean: bool) -> "Read":
-        if self.needs_found:
-            raise InvalidArgument(f"{self.table}: a pooled read cannot report missing keys")
-        return Read(self.table, self.keys, self.missing, self.projection, bags=bags, mean=mean)
+        projection = table.projection(self.projection) if self.projection else None
+        self.row_count = key_count if bags is None else len(bags)
+        self.dim = 0 if self.omit_rows else (projection or table).dim
+        self.dtype = table.numpy_dtype if bags is None else FLOAT32
+        self.needs_found = self.with_found or self.omit_rows or self.missing == "error"
+        if self.needs_found and bags is not None:
+            raise InvalidArgument(f"{table}: a pooled read cannot report missing keys")
+        self.projection_version = projection.version if projection else 0
+        self.bytes_a_row = max(8, self.dim * self.dtype.itemsize + 1)
+        self.touched_bytes = max(key_count, self.row_count) * self.bytes_a_row
 
     def between(self, rows: slice) -> "Read":
         """The read of some rows of the result. Missing keys and means are left to the whole."""
+        if rows == slice(0, self.row_count) and self.missing != "error" and not self.mean:
+            return self
         bags, keys = (None, rows) if self.bags is None else self.bags.between(rows)
         return self._share(self.keys[keys], bags)
 
@@ -107,6 +95,10 @@ class Result:
     rows: Array
     found: Mask | None = None
     projection_version: int = 0
+
+    def between(self, rows: slice) -> "Result":
+        found = None if self.found is None else self.found[rows]
+        return Result(self.rows[rows], found, self.projection_version)
 
 
 def reply_sized(

@@ -83,7 +83,7 @@ class GatewayRows:
             try:
                 with self._memory.holding(sum(read.touched_bytes for read in reads)):
                     results = await read_rows(self._runtime, self._seats.route, reads, deadline)
-                    return list(encode_replies(request, reads, results, streamed=streamed))
+                    return encode_replies(request.id, reads, results, streamed=streamed)
             except (StaleTable, Unavailable):
                 if not self._seats.all_up or (pause_s := patience.next_pause_s()) is None:
                     raise

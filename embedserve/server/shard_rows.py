@@ -71,7 +71,7 @@ class ShardRows:
             unchanged = self._store.catalog is catalog
             reads = decoded if unchanged else self._decode_reads(request, payload)
             results = [self._store.table(read.table).read(read) for read in reads]
-            return list(encode_replies(request, reads, results, streamed=streamed))
+            return encode_replies(request.id, reads, results, streamed=streamed)
 
         reply_bytes = sum(read.touched_bytes for read in decoded)
         return await self._turns.take(answer, heavy=reply_bytes > _HEAVY_BYTES)

@@ -1,13 +1,14 @@
 """Lookup requests and their replies."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from embedserve.core.bags import as_bags
-from embedserve.core.errors import InvalidArgument, ResourceExhausted
+from embedserve.core.definition import TableDefinition
+from embedserve.core.errors import Error, InvalidArgument, ResourceExhausted
 from embedserve.core.inputs import as_keys
-from embedserve.core.limits import MAX_REPLY_BYTES
+from embedserve.core.limits import MAX_REPLY_BYTES, STREAMED_REPLY_BYTES
 from embedserve.core.reads import Missing, Read, Result, reply_sized
 from embedserve.v1 import rows_pb2
 from embedserve.wire.definitions import Resolve, decode_ref, refer_to
@@ -15,7 +16,6 @@ from embedserve.wire.payload import Packer, unpack
 from embedserve.wire.tensors import check_batch_count, decode_bags, decode_keys, encode_bags
 
 _TO_WIRE = {
-    "initial": rows_pb2.MISSING_UNSPECIFIED,
     "zeros": rows_pb2.MISSING_ZEROS,
     "error": rows_pb2.MISSING_ERROR,
 }
@@ -31,14 +31,15 @@ _BOOL = np.dtype(np.bool_)
 def encode_lookup(request_id: int, reads: Sequence[Read], timeout_ms: int = 0) -> bytes:
     request, packer = rows_pb2.LookupRequest(id=request_id, timeout_ms=timeout_ms), Packer()
     for read in reads:
-        message = request.reads.add(
-            missing=_TO_WIRE[read.missing],
-            projection=read.projection,
-            with_found=read.with_found,
-            omit_rows=read.omit_rows,
-        )
+        message = request.reads.add()
         refer_to(read.table, message.table)
         packer.add(read.keys, message.packed_keys)
+        if read.missing != "initial":
+            message.missing = _TO_WIRE[read.missing]
+        if read.projection:
+            message.projection = read.projection
+        if read.needs_found:
+            message.with_found, message.omit_rows = read.with_found, read.omit_rows
         if read.bags is not None:
             encode_bags(read.bags, message.bags, packer)
             message.mean = read.mean
@@ -52,35 +53,15 @@ def decode_lookup(
     max_bytes: int = MAX_REPLY_BYTES,
 ) -> list[Read]:
     """The reads, checked whole, and with them the size of their reply."""
-    check_batch_count(request.reads)
-    reads, reply_bytes = [], 0
-    for message in request.reads:
-        table = resolve(decode_ref(message.table))
-        if message.missing not in _MISSING:
-            raise InvalidArgument(f"{table}: there is no choice {message.missing} for missing keys")
-        read = Read(
-            table,
-            as_keys(table, decode_keys(table, payload, message)),
-            _MISSING[message.missing],
-            message.projection,
-            message.with_found,
-            message.omit_rows,
-        )
-        if message.HasField("bags"):
-            given, mode = (
-                decode_bags(table, payload, message.bags),
-                "mean" if message.mean else "sum",
-            )
-            read = read.pooled(
-                as_bags(table, read.keys.shape, *given, mode=mode), mean=message.mean
-            )
-        elif message.mean:
-            raise InvalidArgument(f"{table}: a mean needs bags")
+    messages, reads, reply_bytes = request.reads, [], 0
+    check_batch_count(messages)
+    for message in messages[:]:  # a list, since the container's iterator ends with an exception
+        read = _decode_read(message, payload, resolve(decode_ref(message.table)))
         reads.append(read)
-        reply_bytes += max(read.touched_bytes, read.row_count * _row_bytes(read, message))
+        reply_bytes += max(read.touched_bytes, read.row_count * _row_bytes(read))
         if reply_bytes > max_bytes:
             raise ResourceExhausted(
-                f"{table}: the rows asked for are over the max_reply_bytes of {max_bytes}; "
+                f"{read.table}: the rows asked for are over the max_reply_bytes of {max_bytes}; "
                 "ask for fewer keys",
                 limit="max_reply_bytes",
             )
@@ -88,50 +69,71 @@ def decode_lookup(
 
 
 def encode_replies(
-    request: rows_pb2.LookupRequest,
-    reads: Sequence[Read],
-    results: Sequence[Result],
-    *,
-    streamed: bool,
-) -> Iterator[bytes]:
+    request_id: int, reads: Sequence[Read], results: Sequence[Result], *, streamed: bool
+) -> list[bytes]:
     """One reply, or on a stream as many as keep each under the size that any client accepts."""
-    replies = [[(index, slice(0, None)) for index in range(len(reads))]]
-    if streamed:
-        replies = list(reply_sized(reads, list(map(_row_bytes, reads, request.reads))))
-    for pieces in replies:
-        reply = rows_pb2.LookupResponse(id=request.id, more=pieces is not replies[-1])
+    size_bytes = 0
+    for read in reads:
+        size_bytes += read.row_count * _row_bytes(read)
+    if not streamed or size_bytes <= STREAMED_REPLY_BYTES:
+        reply, packer = rows_pb2.LookupResponse(id=request_id), Packer()
+        for index, read in enumerate(reads):
+            _encode_result(read, results[index], reply.results.add(read=index), packer)
+        return [packer.serialize(reply)]
+    replies, groups = [], list(reply_sized(reads, list(map(_row_bytes, reads))))
+    for pieces in groups:
+        reply = rows_pb2.LookupResponse(id=request_id, more=pieces is not groups[-1])
         packer = Packer()
-        for index, keys in pieces:
-            message = reply.results.add(read=index, first_key=keys.start)
-            plain = _is_plain(request.reads[index])
-            _encode_result(results[index], keys, message, None if plain else packer)
-        yield packer.serialize(reply)
+        for index, rows in pieces:
+            message = reply.results.add(read=index, first_key=rows.start)
+            _encode_result(reads[index], results[index].between(rows), message, packer)
+        replies.append(packer.serialize(reply))
+    return replies
 
 
-def decode_result(read: Read, message: rows_pb2.Result, payload: memoryview) -> Result:
-    """Views of the packed result of a whole read."""
-    rows = unpack(payload, message.packed_rows, read.dtype, "rows")
-    found = unpack(payload, message.packed_found, _BOOL, "found") if read.needs_found else None
-    return Result(rows.reshape(read.row_count, message.dim), found, message.projection_version)
+def decode_results(
+    reads: Sequence[Read], reply: rows_pb2.LookupResponse, payload: memoryview
+) -> list[Result]:
+    """Views of the packed results of whole reads."""
+    results = []
+    try:
+        for read, message in zip(reads, reply.results[:], strict=True):
+            rows = unpack(payload, message.packed_rows, read.dtype, read.table, "rows")
+            result = Result(rows.reshape(read.row_count, read.dim), None, read.projection_version)
+            if read.needs_found:
+                found = unpack(payload, message.packed_found, _BOOL, read.table, "found")
+                result.found = found.reshape(read.row_count)
+            results.append(result)
+    except ValueError as fault:
+        raise Error(f"a lookup's reply does not match its request: {fault}") from None
+    return results
 
 
-def _encode_result(
-    result: Result, keys: slice, message: rows_pb2.Result, packer: Packer | None
-) -> None:
-    message.dim, message.projection_version = result.rows.shape[1], result.projection_version
-    if packer:
-        packer.add(result.rows[keys], message.packed_rows, typed=True)
+def _decode_read(message: rows_pb2.Read, payload: memoryview, table: TableDefinition) -> Read:
+    missing = _MISSING.get(message.missing)
+    if missing is None:
+        raise InvalidArgument(f"{table}: there is no choice {message.missing} for missing keys")
+    keys, bags, mean = as_keys(table, decode_keys(table, payload, message)), None, message.mean
+    if message.HasField("bags"):
+        given = decode_bags(table, payload, message.bags)
+        bags = as_bags(table, keys.shape, *given, mode="mean" if mean else "sum")
+    elif mean:
+        raise InvalidArgument(f"{table}: a mean needs bags")
+    flags, plain = (message.with_found, message.omit_rows), not message.HasField("packed_keys")
+    return Read(table, keys, missing, message.projection, *flags, bags, mean, plain)
+
+
+def _encode_result(read: Read, result: Result, message: rows_pb2.Result, packer: Packer) -> None:
+    message.dim, message.projection_version = read.dim, result.projection_version
+    if read.plain:
+        message.rows.extend(result.rows.astype(np.float64).ravel().tolist())
         if result.found is not None:
-            packer.add(result.found[keys], message.packed_found)
+            message.found.extend(result.found.tolist())
     else:
-        message.rows.extend(result.rows[keys].astype(np.float64).ravel().tolist())
+        packer.add(result.rows, message.packed_rows, typed=True)
         if result.found is not None:
-            message.found.extend(result.found[keys].tolist())
+            packer.add(result.found, message.packed_found)
 
 
-def _row_bytes(read: Read, message: rows_pb2.Read) -> int:
-    return max(8, 8 * read.dim + 1) if _is_plain(message) else read.bytes_a_row
-
-
-def _is_plain(message: rows_pb2.Read) -> bool:
-    return not message.HasField("packed_keys")
+def _row_bytes(read: Read) -> int:
+    return max(8, 8 * read.dim + 1) if read.plain else read.bytes_a_row

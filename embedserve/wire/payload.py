@@ -72,16 +72,21 @@ def parse(kind: type[M], data: bytes) -> tuple[M, memoryview]:
     return message, payload
 
 
-def unpack(payload: memoryview, packed: common_pb2.Packed, dtype: DType, what: str) -> Array:
-    """A flat, read-only view of a packed tensor."""
+def unpack(
+    payload: memoryview, packed: common_pb2.Packed, dtype: DType, owner: object, what: str
+) -> Array:
+    """A flat, read-only view of a packed tensor. An error names its `owner` and `what` it is."""
     offset, length = packed.offset, packed.length
     if offset + length > len(payload):
         raise InvalidArgument(
-            f"{what} end at byte {offset + length} of a payload of {len(payload)} bytes"
+            f"{owner}: {what} end at byte {offset + length} of a payload of {len(payload)} bytes"
         )
-    if length % dtype.itemsize:
-        raise InvalidArgument(f"{what} are {length} bytes; expected a whole number of {dtype}")
-    array = np.frombuffer(payload, dtype, length // dtype.itemsize, offset)
+    count, rest = divmod(length, dtype.itemsize)
+    if rest:
+        raise InvalidArgument(
+            f"{owner}: {what} are {length} bytes; expected a whole number of {dtype}"
+        )
+    array = np.frombuffer(payload, dtype, count, offset)
     return array if array.flags.aligned else array.copy()
 
 
@@ -90,20 +95,21 @@ def either(
     packed: common_pb2.Packed,
     plain: Sequence[float],
     dtype: DType,
+    owner: object,
     what: str,
     plain_dtype: DType | None = None,
 ) -> Array:
     """The flat tensor that is given in a packed field or in its plain twin."""
     if not plain:
-        return unpack(payload, packed, dtype, what)
+        return unpack(payload, packed, dtype, owner, what)
     if packed.length:
-        raise InvalidArgument(f"{what} are given both packed and plain")
+        raise InvalidArgument(f"{owner}: {what} are given both packed and plain")
     return np.array(plain, plain_dtype or dtype)
 
 
-def dtype_from(wire: int, default: DType, what: str) -> DType:
+def dtype_from(wire: int, default: DType, owner: object) -> DType:
     if wire and wire not in _DTYPES_BY_WIRE:
-        raise InvalidArgument(f"{what}: there is no data type {wire}")
+        raise InvalidArgument(f"{owner}: there is no data type {wire}")
     return _DTYPES_BY_WIRE.get(wire, default)
 
 

@@ -87,8 +87,7 @@ def _decode_update(message: rows_pb2.Update, payload: memoryview, resolve: Resol
         return checked_gradients(table, keys, gradients, offsets, weights)
     columns = None
     if operation in ON_ELEMENTS or message.columns or message.packed_columns.length:
-        what = f"{table}: columns"
-        columns = either(payload, message.packed_columns, message.columns, INT32, what)
+        columns = either(payload, message.packed_columns, message.columns, INT32, table, "columns")
     elif operation is not Operation.DELETE:
         row_count = table.dim if operation is Operation.TRANSFORM else len(keys)
         width = table.state_dim if operation is Operation.SET_STATE else table.dim

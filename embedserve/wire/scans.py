@@ -24,7 +24,7 @@ def decode_page(
     page: rows_pb2.ScanResponse, payload: memoryview, dtype: DType
 ) -> tuple[Keys, Array, Array]:
     """Keys, rows and state, as arrays of the caller's own, from a page that is not empty."""
-    keys = unpack(payload, page.packed_keys, np.dtype(np.int64), "keys").copy()
-    rows = unpack(payload, page.packed_rows, dtype, "rows").copy()
-    state = unpack(payload, page.packed_state, FLOAT32, "state").copy()
+    keys = unpack(payload, page.packed_keys, np.dtype(np.int64), "a page", "keys").copy()
+    rows = unpack(payload, page.packed_rows, dtype, "a page", "rows").copy()
+    state = unpack(payload, page.packed_state, FLOAT32, "a page", "state").copy()
     return keys, rows.reshape(len(keys), -1), state.reshape(len(keys), -1)

@@ -20,24 +20,25 @@ def decode_keys(
     payload: memoryview,
     message: rows_pb2.Update | rows_pb2.Read | rows_pb2.ContainsRequest,
 ) -> Keys:
-    what = f"{table}: keys"
-    if message.packed_keys.dtype:
-        raise InvalidArgument(f"{what} are always int64, and take no dtype")
-    return either(payload, message.packed_keys, message.keys, _INT64, what)
+    packed = message.packed_keys
+    if packed.dtype:
+        raise InvalidArgument(f"{table}: keys are always int64, and take no dtype")
+    return either(payload, packed, message.keys, _INT64, table, "keys")
 
 
 def decode_values(
     table: TableDefinition, payload: memoryview, packed: common_pb2.Packed, plain: Sequence[float]
 ) -> Array:
     """Flat values, not yet checked against the table."""
-    what = f"{table}: values"
-    dtype = dtype_from(packed.dtype, table.numpy_dtype, what)
-    values = either(payload, packed, plain, dtype, what, _FLOAT64)
+    dtype = dtype_from(packed.dtype, table.numpy_dtype, table)
+    values = either(payload, packed, plain, dtype, table, "values", _FLOAT64)
     if plain and table.dtype == "int32":
         whole = (values == values.round()) & (np.abs(values) < 2**53)
         if not whole.all():
             at = int(whole.argmin())
-            raise InvalidArgument(f"{what}[{at}] is {values[at]}; expected a 32-bit integer")
+            raise InvalidArgument(
+                f"{table}: values[{at}] is {values[at]}; expected a 32-bit integer"
+            )
         return values.astype(_INT64)
     return values
 
@@ -52,10 +53,11 @@ def decode_bags(
     table: TableDefinition, payload: memoryview, message: rows_pb2.Bags
 ) -> tuple[Array, Array | None]:
     """Offsets and weights, not yet checked."""
-    offsets = either(payload, message.packed_offsets, message.offsets, _INT64, f"{table}: offsets")
-    what = f"{table}: weights"
-    weights = either(payload, message.packed_weights, message.weights, FLOAT32, what, _FLOAT64)
-    return offsets, weights if len(weights) else None
+    offsets = either(payload, message.packed_offsets, message.offsets, _INT64, table, "offsets")
+    packed, plain = message.packed_weights, message.weights
+    if not (plain or packed.length):
+        return offsets, None
+    return offsets, either(payload, packed, plain, FLOAT32, table, "weights", _FLOAT64)
 
 
 def in_rows(table: TableDefinition, values: Array, row_count: int, width: int) -> Array:

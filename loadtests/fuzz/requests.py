@@ -42,7 +42,7 @@ def run(data: bytes) -> None:
         request, payload = parse(LookupRequest, data)
         reads = decode_lookup(request, payload, _CATALOG.resolve)
         results = [store.table(read.table).read(read) for read in reads]
-        list(encode_replies(request, reads, results, streamed=True))
+        encode_replies(request.id, reads, results, streamed=True)
     store.check_integrity()
 
 

@@ -1,0 +1,63 @@
+"""One lookup message to each of some endpoints, and the wait for their replies."""
+
+import threading
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from embedserve.client.link import Outcome
+from embedserve.client.patience import as_timeout_ms
+from embedserve.client.route import Route, next_request_id
+from embedserve.client.runtime import Runtime
+from embedserve.core.errors import DeadlineExceeded, Error
+from embedserve.core.reads import Read, Result
+from embedserve.v1.rows_pb2 import LookupResponse
+from embedserve.wire.lookups import decode_results, encode_lookup
+
+
+class Round:
+    """Sends each endpoint its reads, if it has any. Each one's results must fit one reply."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        route: Route,
+        reads: Sequence[Sequence[Read]],
+        deadline: float | None,
+    ) -> None:
+        self._reads, self._deadline = reads, deadline
+        self._replies: dict[int, tuple[LookupResponse, memoryview]] = {}
+        self._failure: Error | None = None
+        self._awaited = sum(map(bool, reads))
+        self._lock, self._ended = threading.Lock(), runtime.signal()
+        request_id, timeout_ms = next_request_id(), as_timeout_ms(deadline)
+        for index, own in enumerate(reads):
+            if own:
+                request = encode_lookup(request_id, own, timeout_ms)
+                route[index].lookups.send(request_id, request, partial(self._note, index), deadline)
+
+    async def results(self) -> list[list[Result]]:
+        """By endpoint, as views of its reply. The first failure ends the wait."""
+        deadline = self._deadline
+        if not await self._ended.wait(deadline and max(0, deadline - time.monotonic())):
+            table = next(own[0].table for own in self._reads if own)
+            raise DeadlineExceeded(f"{table}: a lookup was not answered in time")
+        if self._failure:
+            self._failure.maybe_applied = False
+            raise self._failure
+        return [
+            decode_results(own, *self._replies[index]) if own else []
+            for index, own in enumerate(self._reads)
+        ]
+
+    def _note(self, index: int, outcome: Outcome[LookupResponse]) -> None:
+        with self._lock:
+            if not self._awaited:
+                return
+            if isinstance(outcome, Error):
+                self._failure, self._awaited = outcome, 0
+            else:
+                self._replies[index] = outcome
+                self._awaited -= 1
+            if not self._awaited:
+                self._ended.set()
