@@ -160,9 +160,7 @@ class AsyncClient:
                 mode=mode,
                 include_last_offset=include_last_offset,
             )
-            for ref, (keys, offsets, *weights) in _batches(
-                bags, "keys, offsets[, weights]", range(2, 4)
-            )
+            for ref, (keys, offsets, *weights) in named
         }
         return await self._read_many(lookups, timeout_s)
 

@@ -1,4 +1,4 @@
-"""Histograms for the hot path, where prometheus_client's locks and scans cost more than a kernel."""
+"""Histograms for the hot path, where prometheus_client's locks and scans cost too much."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
