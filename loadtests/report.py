@@ -21,7 +21,7 @@ class Report:
     """Add tables and targets as they are measured, and end with `sys.exit(report.finish())`."""
 
     def __init__(self, name: str, **settings: object) -> None:
-        self._path = RESULTS / f"{name}.json"
+        self.path = RESULTS / f"{name}.json"
         self._settings = {"machine": _describe_machine(), **settings}
         self._tables: dict[str, Sequence[Row]] = {}
         self._targets: list[Row] = []
@@ -54,8 +54,8 @@ class Report:
         RESULTS.mkdir(exist_ok=True)
         stamp = datetime.now(UTC).isoformat(timespec="seconds")
         document = {"finished": stamp, **self._settings, "tables": self._tables}
-        self._path.write_text(json.dumps(document, indent=1, default=str) + "\n")
-        self._console.print(f"wrote {self._path}", markup=False, highlight=False)
+        self.path.write_text(json.dumps(document, indent=1, default=str) + "\n")
+        self._console.print(f"wrote {self.path}", markup=False, highlight=False)
         return int(any(target["result"] == "FAIL" for target in self._targets))
 
     def _target(self, what: str, measured: float, bound: str, holds: bool) -> None:

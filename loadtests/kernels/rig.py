@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from embedserve_kernels.cpu.memory import HugePages
+from loadtests.keys import uniform, zipf
 
 TABLE_BYTES = 512 << 20
-ZIPF_EXPONENT = 1.05
 
 # One way to do an operator's work, given a batch of indices.
 Route = Callable[[Tensor], object]
@@ -46,12 +46,8 @@ class Rig:
         """`count` indices: "uniform", "distinct", or "zipf" with the hot rows spread out."""
         if pattern == "distinct":
             keys = self.random.choice(rows, count, replace=False)
-        elif pattern == "uniform":
-            keys = self.random.integers(0, rows, count)
         else:
-            power = 1 - ZIPF_EXPONENT
-            ranks = (1 + self.random.random(count) * (rows**power - 1)) ** (1 / power)
-            keys = ranks.astype(np.int64) * 2_654_435_761 % rows
+            keys = (uniform if pattern == "uniform" else zipf)(self.random, rows, count)
         return torch.from_numpy(keys).to(self.device)
 
     def race(

@@ -5,7 +5,7 @@ The server does not even parse a request, and the client sends bytes that it pac
 
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any
@@ -23,24 +23,25 @@ class EmptyStream:
     """Each request is answered with `reply_bytes` zeros."""
 
     def __init__(self, address: str, reply_bytes: int) -> None:
+        self._reply_bytes = reply_bytes
         self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
         self._requests: SimpleQueue[bytes | None] = SimpleQueue()
         method: Any = self._channel.stream_stream(_PATH)
         metadata = [("reply-bytes", str(reply_bytes))]
         self._replies = method(iter(self._requests.get, None), metadata=metadata)
 
-    def exchange(self, requests: list[bytes], window: int) -> None:
-        """Send all, with up to `window` unanswered."""
-        for index, request in enumerate(requests):
-            if index >= window:
-                next(self._replies)
-            self._requests.put(request)
-        for _ in range(min(window, len(requests))):
-            next(self._replies)
+    def send(self, request: bytes) -> Callable[[], None]:
+        """Returns what waits for the reply. Replies come in order."""
+        self._requests.put(request)
+        return self._receive
 
     def close(self) -> None:
         self._requests.put(None)
         self._channel.close()
+
+    def _receive(self) -> None:
+        if (size := len(next(self._replies))) != self._reply_bytes:
+            raise ValueError(f"a reply has {size} bytes; expected {self._reply_bytes}")
 
 
 @contextmanager

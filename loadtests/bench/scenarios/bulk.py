@@ -1,0 +1,78 @@
+"""Batches of 4,096 rows through one in-memory shard, against every peer."""
+
+from functools import partial
+
+import numpy as np
+
+from loadtests.bench.bench import ACTOR, EMPTY, OURS, REDIS, ROWS, WINDOW, Bench
+from loadtests.bench.ceiling import empty_lookups, empty_pushes
+from loadtests.bench.ours import Ours
+from loadtests.bench.subject import Subject
+from loadtests.bench.turns import Turn, in_flight, one_at_a_time, shortened
+from loadtests.peers.ray_actor import ActorRows
+from loadtests.peers.redis_rows import RedisRows
+
+PUSH = f"push of {ROWS:,} rows, {WINDOW} in flight"
+LOOKUP = f"lookup of {ROWS:,} rows, one at a time"
+PIPELINED_LOOKUP = f"lookup of {ROWS:,} rows, {WINDOW} in flight"
+
+
+def push(
+    bench: Bench,
+    ours: Subject[Ours],
+    redis: Subject[RedisRows],
+    actor: Subject[ActorRows],
+    empty: str,
+) -> None:
+    table, values = ours.store.table.definition, ours.reference.values(ROWS)
+    with empty_pushes(empty, table, np.arange(ROWS), values) as ceiling:
+        turns = {
+            OURS: ours.pushing(ours.store.add_all),
+            **redis_pushes(redis, shorter=24),
+            ACTOR: actor.pushing(partial(actor.store.add_all, window=WINDOW)),
+            EMPTY: ceiling.rate(WINDOW),
+        }
+        pushes = bench.compare(PUSH, turns)
+    pushes.speed_at_least(20, over=REDIS)
+    pushes.speed_at_least(2, over=ACTOR)
+    pushes.speed_at_least(0.65, over=EMPTY)
+
+
+def lookup(
+    bench: Bench,
+    ours: Subject[Ours],
+    redis: Subject[RedisRows],
+    actor: Subject[ActorRows],
+    empty: str,
+) -> None:
+    with empty_lookups(empty, ours.store.table.definition, np.arange(ROWS)) as ceiling:
+
+        def peers(window: int) -> dict[str, Turn]:
+            ways = {"MGET": redis.store.send_get, "distinct keys": redis.store.send_get_distinct}
+            return {
+                **{
+                    f"{REDIS}, {way}": shortened(redis.reading(in_flight(send, window)), 8)
+                    for way, send in ways.items()
+                },
+                ACTOR: shortened(actor.reading(in_flight(actor.store.send_get, window)), 2),
+                EMPTY: ceiling.rate(window),
+            }
+
+        own = ours.reading(one_at_a_time(ours.store.get))
+        bench.compare(LOOKUP, {OURS: own, **peers(1)}).speed_at_least(6, over=REDIS)
+        pipelined = bench.compare(PIPELINED_LOOKUP, shared_lookups(ours) | peers(WINDOW))
+    pipelined.speed_at_least(2, over=ACTOR)
+    pipelined.speed_at_least(0.65, over=EMPTY)
+
+
+def redis_pushes(redis: Subject[RedisRows], shorter: int, name: str = REDIS) -> dict[str, Turn]:
+    by_script = partial(redis.store.add_by_script, window=WINDOW)
+    return {
+        f"{name}, read-add-write": shortened(redis.pushing(redis.store.read_add_write), shorter),
+        f"{name}, Lua": shortened(redis.pushing(by_script), shorter),
+    }
+
+
+def shared_lookups(ours: Subject[Ours], name: str = OURS, callers: int = WINDOW) -> dict[str, Turn]:
+    readers = ours.store.readers(callers)
+    return {f"{name}, {way}": ours.reading(reader) for way, reader in readers.items()}

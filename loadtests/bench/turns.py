@@ -1,0 +1,85 @@
+"""One side's turn: it is given (batches, keys), times them, and then checks what came of them."""
+
+import time
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from embedserve.core.dtypes import Array, Keys
+from loadtests.peers.pipelining import pipelined
+
+Turn: TypeAlias = Callable[[Keys], float]  # gives seconds a call
+Check: TypeAlias = Callable[[Keys, Array], None]
+Take: TypeAlias = Callable[[int, Array], None]  # takes a batch's number and its rows
+Reader: TypeAlias = Callable[[Keys, Take], None]
+
+# To keep every reply until the clock stops would time the page faults of keeping them.
+_REPLIES_A_CHECK = 17
+
+
+class Sample:
+    """Some of a turn's replies."""
+
+    def __init__(self, batches: Keys) -> None:
+        self._batches = batches
+        self._kept: dict[int, Array] = {}
+
+    def take(self, number: int, rows: Array) -> None:
+        if number % _REPLIES_A_CHECK == 0:
+            self._kept[number] = rows
+
+    def check(self, check: Check) -> None:
+        for number in range(0, len(self._batches), _REPLIES_A_CHECK):
+            check(self._batches[number], self._kept[number])
+
+
+def timed(work: Callable[..., object], *arguments: object) -> float:
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
+
+
+def reading(reader: Reader, check: Check) -> Turn:
+    def turn(batches: Keys) -> float:
+        sample = Sample(batches)
+        seconds = timed(reader, batches, sample.take)
+        sample.check(check)
+        return seconds / len(batches)
+
+    return turn
+
+
+def latency(get: Callable[[Keys], Array], check: Check, percentile: float = 50) -> Turn:
+    def turn(batches: Keys) -> float:
+        sample, seconds = Sample(batches), []
+        for number, keys in enumerate(batches):
+            start = time.perf_counter()
+            rows = get(keys)
+            seconds.append(time.perf_counter() - start)
+            sample.take(number, rows)
+        sample.check(check)
+        return float(np.percentile(seconds, percentile))
+
+    return turn
+
+
+def one_at_a_time(get: Callable[[Keys], Array]) -> Reader:
+    def read(batches: Keys, take: Take) -> None:
+        for number, keys in enumerate(batches):
+            take(number, get(keys))
+
+    return read
+
+
+def in_flight(send: Callable[[Keys], Callable[[], Array]], window: int) -> Reader:
+    def read(batches: Keys, take: Take) -> None:
+        for number, rows in enumerate(pipelined(map(send, batches), window)):
+            take(number, rows)
+
+    return read
+
+
+def shortened(turn: Turn, times: int) -> Turn:
+    """A slow side gets only a round's first batches, so that its turn is not `times` as long."""
+    return lambda batches: turn(batches[: max(2, len(batches) // times)])
