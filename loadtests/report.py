@@ -65,7 +65,9 @@ class Report:
 
 def _format(value: object) -> str:
     if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.2f}"
+        if abs(value) >= 100:
+            return f"{value:,.0f}"
+        return f"{value:.2g}" if 0 < abs(value) < 0.1 else f"{value:.2f}"
     return "" if value is None else str(value)
 
 

@@ -12,17 +12,27 @@ import torch
 import uvloop
 
 from embedserve import tune_allocator
+from loadtests.bench import chart
 from loadtests.bench.bench import DIM, FULL, QUICK, Bench
 from loadtests.bench.fixtures import Scenario, run_scenarios
 from loadtests.bench.scenarios.bulk import lookup, push
 from loadtests.bench.scenarios.callers import callers
+from loadtests.bench.scenarios.dlrm import dlrm
+from loadtests.bench.scenarios.logged import logged
+from loadtests.bench.scenarios.mixed import mixed
+from loadtests.bench.scenarios.scale_out import scale_out
 from loadtests.bench.scenarios.small import small
 from loadtests.bench.scenarios.variants import deterministic, gateway, growth
 from loadtests.keys import ZIPF_EXPONENT
 from loadtests.peers.redis_server import describe_version
 from loadtests.report import Report
 
-_IN_ORDER: list[Scenario] = [push, lookup, small, callers, gateway, deterministic, growth]
+# Those that share a fixture are neighbours, so that it can be stopped soon.
+_IN_ORDER: list[Scenario] = [
+    *(push, lookup, small, logged, dlrm),
+    *(callers, gateway, deterministic, mixed),
+    *(growth, scale_out),
+]
 SCENARIOS = {scenario.__name__: scenario for scenario in _IN_ORDER}
 
 
@@ -45,7 +55,10 @@ def main() -> int:
         asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop,
     ):
         run_scenarios(Bench(report, size, Path(folder), loop), [SCENARIOS[name] for name in names])
-    return report.finish()
+    status, drawing = report.finish(), report.path.with_suffix(".svg")
+    if chart.draw(report.path, drawing):
+        print(f"wrote {drawing}")
+    return status
 
 
 def _parse_options() -> argparse.Namespace:

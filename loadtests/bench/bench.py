@@ -45,7 +45,8 @@ class Comparison:
     title: str
     rounds: Mapping[str, Rounds]
 
-    def show(self, rows_a_call: int) -> "Comparison":
+    def show(self, rows_a_call: int | None) -> "Comparison":
+        """Without `rows_a_call` there are no rates, as befits a tail latency."""
         rows = [
             {"keys": keys, **_describe(rounds, side, rows_a_call)}
             for keys, rounds in self.rounds.items()
@@ -94,9 +95,11 @@ class Bench:
         return Comparison(self.report, title, results).show(rows)
 
 
-def _describe(rounds: Rounds, side: str, rows_a_call: int) -> Row:
+def _describe(rounds: Rounds, side: str, rows_a_call: int | None) -> Row:
     first, seconds = family(next(iter(rounds.seconds))), rounds.median_s(side)
-    row = {"side": side, "µs a call": 1e6 * seconds, "million rows/s": rows_a_call / seconds / 1e6}
+    row = {"side": side, "µs a call": 1e6 * seconds}
+    if rows_a_call:
+        row["million rows/s"] = rows_a_call / seconds / 1e6
     if family(side) == first:
         return row
     speedups = rounds.speedups(first, side)

@@ -1,5 +1,6 @@
 """The filled servers that scenarios share. Each runs from its first scenario to its last."""
 
+import gc
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -51,6 +52,7 @@ def run_scenarios(bench: Bench, scenarios: Sequence[Scenario]) -> None:
             for name, start in _FIXTURES.items():
                 if name in needs[number] and name not in started:
                     started[name] = stacks[name].enter_context(start(bench))
+            gc.freeze()  # or a full collection would walk all of torch in some side's turn
             scenario(bench, **{name: started[name] for name in needs[number]})
             for name in needs[number].difference(*needs[number + 1 :]):
                 stacks[name].close()

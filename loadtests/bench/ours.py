@@ -25,7 +25,8 @@ class Ours:
     threads: ThreadPoolExecutor
 
     def get(self, keys: Keys) -> Array:
-        return self.table.get(keys)
+        rows: Array = self.table.get(keys)
+        return rows
 
     def set(self, keys: Keys, rows: Array) -> None:
         self.table.set(keys, rows)

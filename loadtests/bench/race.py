@@ -1,6 +1,5 @@
 """Sides take turns on the same input, so that a noisy moment costs a round and not a side."""
 
-import gc
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -38,8 +37,6 @@ def race(turns: Mapping[str, Callable[[T], float]], draw: Callable[[], T], round
     """After a round to warm up. Each round has new input, and the next side goes first."""
     sides = list(turns)
     seconds: dict[str, list[float]] = {side: [] for side in sides}
-    gc.collect()
-    gc.freeze()  # or a full collection would walk all of torch in some side's turn
     for number in range(1 + rounds):
         drawn, first = draw(), number % len(sides)
         for side in sides[first:] + sides[:first]:

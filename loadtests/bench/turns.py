@@ -2,15 +2,16 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 import numpy as np
 
 from embedserve.core.dtypes import Array, Keys
 from loadtests.peers.pipelining import pipelined
 
+T = TypeVar("T")
+
 Turn: TypeAlias = Callable[[Keys], float]  # gives seconds a call
-Check: TypeAlias = Callable[[Keys, Array], None]
 Take: TypeAlias = Callable[[int, Array], None]  # takes a batch's number and its rows
 Reader: TypeAlias = Callable[[Keys, Take], None]
 
@@ -18,18 +19,18 @@ Reader: TypeAlias = Callable[[Keys, Take], None]
 _REPLIES_A_CHECK = 17
 
 
-class Sample:
+class Sample(Generic[T]):
     """Some of a turn's replies."""
 
     def __init__(self, batches: Keys) -> None:
         self._batches = batches
-        self._kept: dict[int, Array] = {}
+        self._kept: dict[int, T] = {}
 
-    def take(self, number: int, rows: Array) -> None:
+    def take(self, number: int, rows: T) -> None:
         if number % _REPLIES_A_CHECK == 0:
             self._kept[number] = rows
 
-    def check(self, check: Check) -> None:
+    def check(self, check: Callable[[Keys, T], None]) -> None:
         for number in range(0, len(self._batches), _REPLIES_A_CHECK):
             check(self._batches[number], self._kept[number])
 
@@ -40,9 +41,9 @@ def timed(work: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - start
 
 
-def reading(reader: Reader, check: Check) -> Turn:
+def reading(reader: Reader, check: Callable[[Keys, Array], None]) -> Turn:
     def turn(batches: Keys) -> float:
-        sample = Sample(batches)
+        sample = Sample[Array](batches)
         seconds = timed(reader, batches, sample.take)
         sample.check(check)
         return seconds / len(batches)
@@ -50,9 +51,11 @@ def reading(reader: Reader, check: Check) -> Turn:
     return turn
 
 
-def latency(get: Callable[[Keys], Array], check: Check, percentile: float = 50) -> Turn:
+def latency(
+    get: Callable[[Keys], T], check: Callable[[Keys, T], None], percentile: float = 50
+) -> Turn:
     def turn(batches: Keys) -> float:
-        sample, seconds = Sample(batches), []
+        sample, seconds = Sample[T](batches), []
         for number, keys in enumerate(batches):
             start = time.perf_counter()
             rows = get(keys)

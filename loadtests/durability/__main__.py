@@ -8,13 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from embedserve import tune_allocator
-from loadtests.durability.disk import rates, space
+from loadtests.durability.disk import space
 from loadtests.durability.kills import kills, recovery
 from loadtests.durability.stalls import stalls
 from loadtests.report import Report
 
 SCENARIOS: dict[str, Callable[[Report, Path], None]] = {
-    scenario.__name__: scenario for scenario in (kills, recovery, stalls, rates, space)
+    scenario.__name__: scenario for scenario in (kills, recovery, stalls, space)
 }
 
 

@@ -37,7 +37,7 @@ def main() -> int:
         try:
             fbgemm.load()
         except ImportError as error:
-            parser.error(f"{error}: run pip install --no-deps -r requirements-bench.txt")
+            parser.error(f"{error}: run pip install -r requirements-bench.txt")
 
     rig = Rig(torch.device(options.device), rounds=2 if options.quick else 5)
     report = Report("kernels", device=options.device, torch=torch.__version__, quick=options.quick)

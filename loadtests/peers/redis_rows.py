@@ -46,7 +46,7 @@ class RedisRows:
         self._send_set(keys, rows)()
 
     def send_get(self, keys: Keys) -> Callable[[], Array]:
-        replies = self._send(("MGET", *_as_bytes(keys[part])) for part in _parts(keys))
+        replies = self._send(("MGET", *as_bytes(keys[part])) for part in _parts(keys))
 
         def rows() -> Array:
             joined = bytearray().join(chain.from_iterable(replies()))
@@ -63,25 +63,25 @@ class RedisRows:
         """Safe for one writer only. A batch's reads follow the last one's writes without a wait."""
         written: Callable[[], object] = list
         for batch in batches:
-            keys, sums = _merged(batch, values)
+            keys, sums = merged(batch, values)
             rows = self.send_get(keys)
             written()
             written = self._send_set(keys, rows() + sums)
         written()
 
     def add_by_script(self, batches: Iterable[Keys], values: Array, window: int) -> None:
-        self._script = self._script or self.server.admin.script_load(_add_script(self._dim))
-        finish_all((self._send_add(*_merged(keys, values)) for keys in batches), window)
+        self._script = self._script or self.server.client.script_load(_add_script(self._dim))
+        finish_all((self._send_add(*merged(keys, values)) for keys in batches), window)
 
     def _send_add(self, keys: Keys, sums: Array) -> Callable[[], object]:
         return self._send(
-            ("EVALSHA", self._script, len(keys[part]), *_as_bytes(keys[part]), sums[part].tobytes())
+            ("EVALSHA", self._script, len(keys[part]), *as_bytes(keys[part]), sums[part].tobytes())
             for part in _parts(keys)
         )
 
     def _send_set(self, keys: Keys, rows: Array) -> Callable[[], object]:
         def command(part: slice) -> tuple[object, ...]:
-            pairs = zip(_as_bytes(keys[part]), _as_bytes(rows[part]), strict=True)
+            pairs = zip(as_bytes(keys[part]), as_bytes(rows[part]), strict=True)
             return ("MSET", *chain.from_iterable(pairs))
 
         return self._send(map(command, _parts(keys)))
@@ -98,13 +98,13 @@ def _parts(keys: Keys) -> Iterator[slice]:
     return (slice(at, at + _KEYS_A_COMMAND) for at in range(0, len(keys), _KEYS_A_COMMAND))
 
 
-def _as_bytes(items: Array) -> list[bytes]:
+def as_bytes(items: Array) -> list[bytes]:
     """One for each key or row, without a loop in Python."""
     strings: list[bytes] = items.view(f"V{items.nbytes // len(items)}").ravel().tolist()
     return strings
 
 
-def _merged(keys: Keys, values: Array) -> tuple[Keys, Array]:
+def merged(keys: Keys, values: Array) -> tuple[Keys, Array]:
     """Both ways to add read all rows before they write any, so a key must come only once."""
     if len(keys) == 1:
         return keys, values

@@ -18,7 +18,7 @@ _INSTALLED = Path(__file__).parents[2] / ".tools/redis/bin/redis-server"
 class RedisServer:
     def __init__(self, port: int) -> None:
         self._port = port
-        self.admin = redis.Redis("127.0.0.1", port)
+        self.client = redis.Redis("127.0.0.1", port)
 
     def connect(self, database: int) -> redis.Connection:
         """A bare connection, which spares each call redis-py's pool, retries and callbacks."""
@@ -31,13 +31,13 @@ class RedisServer:
         """Synced every second. It begins with a copy of the data, which is waited for."""
 
         def has_begun() -> bool:
-            state = self.admin.info("persistence")
+            state = self.client.info("persistence")
             return not (state["aof_rewrite_in_progress"] or state["aof_rewrite_scheduled"])
 
-        self.admin.config_set("appendfsync", "everysec", "appendonly", "yes")
+        self.client.config_set("appendfsync", "everysec", "appendonly", "yes")
         wait_until(has_begun, "Redis has begun its log")
         yield
-        self.admin.config_set("appendonly", "no")
+        self.client.config_set("appendonly", "no")
 
     def listens(self) -> bool:
         with socket.socket() as probe:

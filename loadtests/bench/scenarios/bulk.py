@@ -9,12 +9,14 @@ from loadtests.bench.ceiling import empty_lookups, empty_pushes
 from loadtests.bench.ours import Ours
 from loadtests.bench.subject import Subject
 from loadtests.bench.turns import Turn, in_flight, one_at_a_time, shortened
+from loadtests.peers import redis_plain
 from loadtests.peers.ray_actor import ActorRows
 from loadtests.peers.redis_rows import RedisRows
 
 PUSH = f"push of {ROWS:,} rows, {WINDOW} in flight"
 LOOKUP = f"lookup of {ROWS:,} rows, one at a time"
 PIPELINED_LOOKUP = f"lookup of {ROWS:,} rows, {WINDOW} in flight"
+_PLAIN_REDIS = f"{REDIS}, plain redis-py"
 
 
 def push(
@@ -25,10 +27,12 @@ def push(
     empty: str,
 ) -> None:
     table, values = ours.store.table.definition, ours.reference.values(ROWS)
+    plain = redis.pushing(partial(redis_plain.read_add_write, redis.store.server))
     with empty_pushes(empty, table, np.arange(ROWS), values) as ceiling:
         turns = {
             OURS: ours.pushing(ours.store.add_all),
-            **redis_pushes(redis, shorter=24),
+            **redis_pushes(redis, shorter=16),
+            _PLAIN_REDIS: shortened(plain, 32),
             ACTOR: actor.pushing(partial(actor.store.add_all, window=WINDOW)),
             EMPTY: ceiling.rate(WINDOW),
         }
@@ -59,8 +63,10 @@ def lookup(
             }
 
         own = ours.reading(one_at_a_time(ours.store.get))
-        bench.compare(LOOKUP, {OURS: own, **peers(1)}).speed_at_least(6, over=REDIS)
+        plain = redis.reading(one_at_a_time(partial(redis_plain.get, redis.store.server)))
+        single = bench.compare(LOOKUP, {OURS: own, _PLAIN_REDIS: shortened(plain, 16), **peers(1)})
         pipelined = bench.compare(PIPELINED_LOOKUP, shared_lookups(ours) | peers(WINDOW))
+    single.speed_at_least(6, over=REDIS)
     pipelined.speed_at_least(2, over=ACTOR)
     pipelined.speed_at_least(0.65, over=EMPTY)
 
