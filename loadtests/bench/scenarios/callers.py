@@ -7,7 +7,7 @@ import grpc
 from embedserve.core.dtypes import Array, Keys
 from embedserve.core.reads import Read
 from embedserve.v1 import cluster_pb2, rows_pb2
-from embedserve.wire.lookups import decode_result, encode_lookup
+from embedserve.wire.lookups import decode_results, encode_lookup
 from embedserve.wire.payload import parse
 from embedserve.wire.transport import CHANNEL_OPTIONS, PATHS, Address
 from loadtests.bench.bench import OURS, Bench
@@ -32,7 +32,7 @@ def callers(bench: Bench, ours: Subject[Ours]) -> None:
     async def get(keys: Keys) -> Array:
         read = Read(table, keys)
         reply, payload = parse(rows_pb2.LookupResponse, await call(encode_lookup(1, [read])))
-        return decode_result(read, reply.results[0], payload).rows
+        return decode_results([read], reply, payload)[0].rows
 
     turns = shared_lookups(ours, callers=_CALLERS)
     turns[_UNARY] = shortened(ours.reading(by_tasks(bench.loop, get, _CALLERS)), 2)
