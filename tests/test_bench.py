@@ -137,5 +137,6 @@ def test_sizing_takes_the_larger_of_memory_and_traffic():
     assert (sized["shards for memory"], sized["shards for traffic"], sized["shards"]) == (2, 3, 3)
     assert sized["cores a shard"] == pytest.approx(0.2 + 1 / 3)
     assert sized["cores in clients"] == pytest.approx(0.3)
+    assert sized["most M rows/s"] == pytest.approx(1.125)
     assert size(replace(deployment, rows=9_001), client, shard)["shards"] == 10
     assert replace(deployment, rows_a_call=250).shards_for_traffic(shard) is None

@@ -33,7 +33,7 @@ class Size:
     long_rounds: int
 
 
-FULL = Size(keys=5_000_000, batches=192, rounds=9, long_rounds=5)
+FULL = Size(keys=5_000_000, batches=128, rounds=9, long_rounds=5)
 QUICK = Size(keys=200_000, batches=48, rounds=3, long_rounds=2)
 
 

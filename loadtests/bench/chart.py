@@ -30,7 +30,7 @@ _PANELS = {
 }
 _KEYS = "uniform"
 # The background is clear, so each colour must show on white and on black.
-_INK, _BLUE = "#747d88", "#2f81f7"
+_INK, _BLUE = "#78818c", "#2f81f7"
 _BARS: dict[str, dict[str, Any]] = {
     OURS: {"color": _BLUE},
     REDIS: {"color": _INK},

@@ -80,11 +80,14 @@ class Deployment:
 def size(deployment: Deployment, client: Costs, shard: Costs) -> dict[str, object]:
     for_memory, for_traffic = deployment.shards_for_memory(), deployment.shards_for_traffic(shard)
     shards = max(for_memory, for_traffic or 0)
+    cores_a_shard = deployment.cores(shard, shards) / shards
+    most_rate = sum(deployment.rows_a_second.values()) * deployment.most_core_used / cores_a_shard
     return {
         "shards for memory": for_memory,
         "shards for traffic": for_traffic or "none suffice",
         "shards": shards,
         "GiB used": deployment.memory_bytes(shards) / GIB,
-        "cores a shard": deployment.cores(shard, shards) / shards,
+        "cores a shard": cores_a_shard,
         "cores in clients": deployment.cores(client, shards),
+        "most M rows/s": most_rate / 1e6,
     }

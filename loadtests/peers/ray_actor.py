@@ -1,9 +1,11 @@
 """A plain Ray actor holding a torch tensor. Keys are its row numbers, so it needs no index."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -11,7 +13,11 @@ import torch
 from embedserve import tune_allocator
 from embedserve.cluster.ray_session import private_ray
 from embedserve.core.dtypes import Array, Keys
+from embedserve.core.limits import MIB
 from loadtests.peers.pipelining import finish_all
+
+# A batch then travels inside its call, which is faster than through the object store.
+_TUNING = {"RAY_max_direct_call_object_size": str(2 * MIB)}
 
 
 class _Tensor:
@@ -52,7 +58,7 @@ class ActorRows:
 
 @contextmanager
 def ray_actor(row_count: int, dim: int) -> Iterator[ActorRows]:
-    with private_ray(1, {}):
+    with patch.dict(os.environ, _TUNING), private_ray(1, {}):
         import ray  # only now, since it reads the private environment when imported
 
         actor: Any = ray.remote(_Tensor)

@@ -18,13 +18,12 @@ _INSTALLED = Path(__file__).parents[2] / ".tools/redis/bin/redis-server"
 class RedisServer:
     def __init__(self, port: int) -> None:
         self._port = port
-        self.client = redis.Redis("127.0.0.1", port)
+        self._options = {"host": "127.0.0.1", "port": port, "protocol": 2, "socket_timeout": None}
+        self.client = redis.Redis(**self._options)
 
     def connect(self, database: int) -> redis.Connection:
         """A bare connection, which spares each call redis-py's pool, retries and callbacks."""
-        return redis.Connection(
-            host="127.0.0.1", port=self._port, db=database, protocol=2, socket_read_size=MIB
-        )
+        return redis.Connection(db=database, socket_read_size=MIB, **self._options)
 
     @contextmanager
     def append_log(self) -> Iterator[None]:
@@ -34,7 +33,8 @@ class RedisServer:
             state = self.client.info("persistence")
             return not (state["aof_rewrite_in_progress"] or state["aof_rewrite_scheduled"])
 
-        self.client.config_set("appendfsync", "everysec", "appendonly", "yes")
+        self.client.config_set("appendfsync", "everysec")
+        self.client.config_set("appendonly", "yes")
         wait_until(has_begun, "Redis has begun its log")
         yield
         self.client.config_set("appendonly", "no")

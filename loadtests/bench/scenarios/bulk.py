@@ -18,14 +18,11 @@ LOOKUP = f"lookup of {ROWS:,} rows, one at a time"
 PIPELINED_LOOKUP = f"lookup of {ROWS:,} rows, {WINDOW} in flight"
 _PLAIN_REDIS = f"{REDIS}, plain redis-py"
 
+_Redis = Subject[RedisRows]
+_Actor = Subject[ActorRows]
 
-def push(
-    bench: Bench,
-    ours: Subject[Ours],
-    redis: Subject[RedisRows],
-    actor: Subject[ActorRows],
-    empty: str,
-) -> None:
+
+def push(bench: Bench, ours: Subject[Ours], redis: _Redis, actor: _Actor, empty: str) -> None:
     table, values = ours.store.table.definition, ours.reference.values(ROWS)
     plain = redis.pushing(partial(redis_plain.read_add_write, redis.store.server))
     with empty_pushes(empty, table, np.arange(ROWS), values) as ceiling:
@@ -42,13 +39,7 @@ def push(
     pushes.speed_at_least(0.65, over=EMPTY)
 
 
-def lookup(
-    bench: Bench,
-    ours: Subject[Ours],
-    redis: Subject[RedisRows],
-    actor: Subject[ActorRows],
-    empty: str,
-) -> None:
+def lookup(bench: Bench, ours: Subject[Ours], redis: _Redis, actor: _Actor, empty: str) -> None:
     with empty_lookups(empty, ours.store.table.definition, np.arange(ROWS)) as ceiling:
 
         def peers(window: int) -> dict[str, Turn]:
@@ -71,7 +62,7 @@ def lookup(
     pipelined.speed_at_least(0.65, over=EMPTY)
 
 
-def redis_pushes(redis: Subject[RedisRows], shorter: int, name: str = REDIS) -> dict[str, Turn]:
+def redis_pushes(redis: _Redis, shorter: int, name: str = REDIS) -> dict[str, Turn]:
     by_script = partial(redis.store.add_by_script, window=WINDOW)
     return {
         f"{name}, read-add-write": shortened(redis.pushing(redis.store.read_add_write), shorter),

@@ -37,7 +37,7 @@ def callers(bench: Bench, ours: Subject[Ours]) -> None:
     turns = shared_lookups(ours, callers=_CALLERS)
     turns[_UNARY] = shortened(ours.reading(by_tasks(bench.loop, get, _CALLERS)), 2)
     title = f"{_CALLERS} callers of {_ROWS} rows each"
-    lookups = bench.compare(title, turns, rows=_ROWS, length=8)
+    lookups = bench.compare(title, turns, rows=_ROWS, length=12)
     lookups.speed_at_least(5, over=_UNARY, side=f"{OURS}, tasks")
     bench.loop.run(channel.close(None))
 

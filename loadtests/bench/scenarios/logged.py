@@ -31,11 +31,12 @@ def logged(bench: Bench, ours: Subject[Ours], redis: Subject[RedisRows]) -> None
             _MEMORY: ours.pushing(ours.store.add_all),
             f"{_DISK}, a sync in 16 batches": shortened(partial(append, 16), 2),
             f"{_DISK}, a sync a batch": shortened(partial(append, 1), 2),
-            **redis_pushes(redis, shorter=48, name=f"{REDIS} with appendonly"),
+            **redis_pushes(redis, shorter=64, name=f"{REDIS} with appendonly"),
         }
         stack.enter_context(redis.store.server.append_log())
         turns = {side: partial(_on_a_clean_disk, turn) for side, turn in turns.items()}
-        pushes = bench.compare(f"logged {PUSH}", turns, length=3, rounds=bench.size.long_rounds)
+        # Long enough that each distribution logs twice the table, which brings on a checkpoint.
+        pushes = bench.compare(f"logged {PUSH}", turns, length=4, rounds=bench.size.long_rounds)
     for keys, rounds in pushes.rounds.items():
         slower = max(_MEMORY, _DISK, key=rounds.median_s)
         what = f"{pushes.title}, {keys}: speed of {OURS} over {slower}"

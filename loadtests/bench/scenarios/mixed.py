@@ -53,5 +53,5 @@ def _tails(
         return tail_s
 
     turns = {_BUSY: busy, _IDLE: latency(ours.store.get, reference.check, _PERCENTILE)}
-    draw = partial(bench.draw, keys, 3 * bench.size.batches, rows)
+    draw = partial(bench.draw, keys, 4 * bench.size.batches, rows)
     return race(turns, draw, bench.size.long_rounds), statistics.median(loads)

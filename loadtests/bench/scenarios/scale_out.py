@@ -20,6 +20,7 @@ from loadtests.report import Report, Row
 
 _SHARDS = (1, 2, 4, 8)
 _BATCH_ROWS = (ROWS, ROWS // 8)  # two sizes tell a message's cost from a row's
+_IDLE_S = 3.0
 _OPERATIONS = _PUSH, _LOOKUP = "push", "lookup"
 _PLACES = _CLIENT, _SHARD = "client", "shards"
 _DEPLOYMENTS = [
@@ -42,7 +43,7 @@ def scale_out(bench: Bench) -> None:
                 seconds = _seconds_a_call(bench, ours, own, operation, rows)
                 for place, each in zip(_PLACES, seconds, strict=True):
                     usages[operation, place].append(Usage(shards, rows, each))
-            idle.append(_idle(psutil.Process(server.process.pid), own, bench.size.long_rounds))
+            idle.append(_idle(psutil.Process(server.process.pid), own))
     bench.report.table("processor time, ns a row", _by_shards(usages))
     bench.report.table("processor time when idle, % of a core", idle)
     _show_model(bench.report, usages)
@@ -68,10 +69,10 @@ def _seconds_a_call(
     return list(map(float, np.mean(turns, axis=0)))  # a mean evens out the clock's 10 ms ticks
 
 
-def _idle(gateway: psutil.Process, shards: Sequence[psutil.Process], seconds: float) -> Row:
+def _idle(gateway: psutil.Process, shards: Sequence[psutil.Process]) -> Row:
     ray = [process for process in gateway.children(recursive=True) if process not in shards]
     groups = {"all shards": shards, "gateway": [gateway], "Ray's processes": ray}
-    shares = _spent_s(list(groups.values()), partial(time.sleep, seconds)) / seconds
+    shares = _spent_s(list(groups.values()), partial(time.sleep, _IDLE_S)) / _IDLE_S
     return {"shards": len(shards), **dict(zip(groups, (100 * shares).tolist(), strict=True))}
 
 
@@ -120,7 +121,7 @@ def _show_model(report: Report, usages: _Usages) -> None:
 
 
 def _describe(deployment: Deployment) -> dict[str, object]:
-    rates = {f"{name}, million rows/s": n / 1e6 for name, n in deployment.rows_a_second.items()}
+    rates = {f"{name}, M rows/s": n / 1e6 for name, n in deployment.rows_a_second.items()}
     return {
         "million rows": deployment.rows // 10**6,
         **rates,
