@@ -40,7 +40,8 @@ class Capture:
         for id_, cut in self._cuts:
             # Only a sweep can finish a cut, so this thread may ask without the lock.
             while not cut.finished:
-                yield from _merged(Rows(id_, *chunk) for chunk in self._exclusively(cut.advance))
+                for chunk in _merged(self._exclusively(cut.advance)):
+                    yield Rows(id_, *chunk)
 
     def close(self) -> None:
         for _, cut in self._cuts:
@@ -64,9 +65,9 @@ def owned(rows: Iterable[Rows], shard: int, shard_count: int) -> Iterator[Rows]:
             yield Rows(some.table, some.keys[mine], arrays)
 
 
-def _merged(pieces: Iterable[Rows]) -> Iterator[Rows]:
+def _merged(pieces: Iterable[Chunk]) -> Iterator[Chunk]:
     """Small writes make a cut copy out a few rows at a time, which would be slow to load."""
-    gathered: list[Rows] = []
+    gathered: list[Chunk] = []
     size_bytes = 0
     for piece in pieces:
         if piece.size_bytes >= _RECORD_BYTES:
@@ -75,11 +76,7 @@ def _merged(pieces: Iterable[Rows]) -> Iterator[Rows]:
         gathered.append(piece)
         size_bytes += piece.size_bytes
         if size_bytes >= _RECORD_BYTES or len(gathered) == _PIECES_A_RECORD:
-            yield _joined(gathered)
+            yield joined(gathered)
             gathered, size_bytes = [], 0
     if gathered:
-        yield _joined(gathered)
-
-
-def _joined(pieces: list[Rows]) -> Rows:
-    return Rows(pieces[0].table, *joined([Chunk(piece.keys, piece.arrays) for piece in pieces]))
+        yield joined(gathered)

@@ -60,10 +60,6 @@ class Rows:
     keys: Keys
     arrays: dict[str, Array]
 
-    @property
-    def size_bytes(self) -> int:
-        return self.keys.nbytes + sum(array.nbytes for array in self.arrays.values())
-
 
 @dataclass
 class Summary:
