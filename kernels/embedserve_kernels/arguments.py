@@ -115,12 +115,14 @@ def viewed(tensor: Tensor, *shape: int) -> Tensor:
     return tensor if tensor.shape == shape else tensor.view(shape)
 
 
-def output(out: Tensor | None, source: Tensor, shape: Sequence[int]) -> Tensor:
-    """`out` once checked, or a new tensor like `source`."""
+def output(
+    out: Tensor | None, source: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None
+) -> Tensor:
+    """`out` once checked, or a new tensor like `source`, but for any `dtype`."""
     if out is None:
-        return source.new_empty(shape)
+        return source.new_empty(shape, dtype=dtype)
     check_tensors(input=source, out=out)
-    check_dtype("out", out, (source.dtype,))
+    check_dtype("out", out, (dtype or source.dtype,))
     check_shape("out", out, shape)
     return out
 

@@ -13,8 +13,8 @@ from embedserve_kernels.arguments import (
     check_per_index,
     check_range,
     check_rank,
-    check_shape,
     check_tensors,
+    output,
 )
 from embedserve_kernels.dispatch import backend_for
 
@@ -49,13 +49,7 @@ def pool_rows(
         check_per_index("weights", weights, (torch.float32,), indices)
     check_range(indices, source.shape[0])
     bounds = _bounds(offsets, indices.numel(), include_last_offset)
-    shape = (bounds.numel() - 1, source.shape[1])
-    if out is None:
-        out = source.new_empty(shape, dtype=torch.float32)
-    else:
-        check_tensors(source=source, out=out)
-        check_dtype("out", out, (torch.float32,))
-        check_shape("out", out, shape)
+    out = output(out, source, (bounds.numel() - 1, source.shape[1]), torch.float32)
     optional = () if weights is None else (weights,)
     with Writing(out, source, indices, bounds, *optional) as (sums, source, indices, bounds, *rest):
         backend.pool_rows(source, indices, bounds, sums, weights=rest[0] if rest else None)

@@ -11,11 +11,10 @@ from typing import get_args
 import torch
 from torch import Tensor
 
+from ..arguments import DTYPES, FLOATS
 from ..backend import Backend, Reduction, Rule
 from .tiles import COLUMN_BLOCK, MATMUL_DEPTHS, NARROWEST_ROW, ROW_TILE_COLUMNS
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-TYPES = (*FLOATS, torch.int32)
 _HEIGHT = 32
 # Just under each tile's size, so that every mask has something to cut off.
 _WIDTHS = tuple(columns - 1 for columns in (NARROWEST_ROW, *ROW_TILE_COLUMNS))
@@ -44,7 +43,7 @@ class Call:
 
 def sample_calls(index_type: torch.dtype = torch.int64) -> Iterator[Call]:
     """Their values are small integers, so that any order of summing gives the same bits."""
-    for dtype in TYPES:
+    for dtype in DTYPES:
         for width in _WIDTHS:
             yield from _row_calls(dtype, width, index_type)
         yield from _element_calls(dtype, index_type)

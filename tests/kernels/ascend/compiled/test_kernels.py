@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from embedserve_kernels import Rule
+from embedserve_kernels.arguments import DTYPES, FLOATS
 from embedserve_kernels.ascend import AscendBackend
 from embedserve_kernels.ascend.chips import CHIPS
 from embedserve_kernels.ascend.launch import Kernel
-from embedserve_kernels.ascend.samples import FLOATS, TYPES, sample_calls
+from embedserve_kernels.ascend.samples import sample_calls
 
 from . import reading
 from .compiler import compile_for, recorded_launches

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from embedserve_kernels.arguments import DTYPES, FLOATS
 from embedserve_kernels.ascend import AscendBackend
 from embedserve_kernels.ascend.chips import CHIPS, Chip
-from embedserve_kernels.ascend.samples import FLOATS, TYPES, Call
+from embedserve_kernels.ascend.samples import Call
 from embedserve_kernels.conformance.trial import Trial
 from embedserve_kernels.cpu.backend import CpuBackend
 
@@ -43,7 +44,7 @@ def assert_same_bits(chip, operator, *arguments, **options):
 
 
 @every_split
-@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_add(make, chip, count, width, dtype):
     table, values = make.numbers(dtype, 11, width), make.numbers(dtype, count, width)
     alpha = 0.7 if dtype in FLOATS else 77
