@@ -29,7 +29,8 @@ class _Watch(Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
-        ctx.on_gradient(gradient.detach())
+        # A copy: a parameter's `grad` may share this memory, and change before the pass ends.
+        ctx.on_gradient(gradient.detach().clone())
         return None, None, None
 
 

@@ -132,7 +132,7 @@ class Job:
     # The rest is for the modules.
 
     def enrol(self, table: Table) -> None:
-        """Make the table part of every step from now on."""
+        """Make the table part of every step from now on. It goes by its present name for good."""
         self._check_usable()
         if known := self._trained.get(table.name):
             if known.table.definition.id != table.definition.id:
@@ -145,20 +145,20 @@ class Job:
         self._writers.push(writer)
         self._trained[table.name] = _Trained(table, writer, Gradients.none(table.dim))
 
-    def flusher(self, table: Table) -> Callable[[], None]:
+    def flusher(self, table_name: str) -> Callable[[], None]:
         """What to call, on any thread, before a read that must see the steps so far."""
         check_not_forked()  # a child would wait for ever for a prefetch
-        if self._closed or table.name not in self._trained:
+        if self._closed or table_name not in self._trained:
             return lambda: None
         self._send()
-        return self._trained[table.name].writer.flush
+        return self._trained[table_name].writer.flush
 
-    def receiver(self, table: Table) -> Callable[[Gradients], None]:
+    def receiver(self, table_name: str) -> Callable[[Gradients], None]:
         """Call in forward. The result takes that call's gradients in backward."""
         self._check_usable()
         self._uses.expect()
         number = next(self._use_numbers)
-        return lambda gradients: self._uses.add(_Use(number, table.name, gradients))
+        return lambda gradients: self._uses.add(_Use(number, table_name, gradients))
 
     def _end_backward(self, uses: list[_Use]) -> None:
         by_table: dict[str, list[Gradients]] = {}

@@ -34,6 +34,7 @@ class TableModule(torch.nn.Module):
         self.num_embeddings, self.embedding_dim = table.definition.key_limit, table.dim
         self.padding_idx = None if padding_idx is None else _padding_key(table, padding_idx)
         self.dtype, self._frozen = dtype, freeze
+        self._table_name = table.name  # as the job knows it, also after a rename
         self._reader = Reader(table, self.job)
         if not freeze:
             self.job.enrol(table)
@@ -59,7 +60,7 @@ class TableModule(torch.nn.Module):
         rows = self._reader.read(request)
         if self._frozen or not (self.training and torch.is_grad_enabled()):
             return torch.from_numpy(rows)
-        receive, keys, bags = self.job.receiver(self.table), request.keys, request.bags
+        receive, keys, bags = self.job.receiver(self._table_name), request.keys, request.bags
         spread = () if bags is None else (bags.of_keys(), bags.weights)
         return watched(rows, lambda gradient: receive(Gradients.of(keys, gradient, *spread)))
 

@@ -51,19 +51,19 @@ class Reader:
     """A read sees every step that the job took before the read was asked for."""
 
     def __init__(self, table: Table, job: Job) -> None:
-        self._table, self._job = table, job
+        self._table, self._table_name, self._job = table, table.name, job
         self._ahead: deque[_Prefetch] = deque()
         self._thread = ThreadPoolExecutor(1, "embedserve-prefetch")
 
     def read(self, request: Request) -> Array:
-        flush = self._job.flusher(self._table)
+        flush = self._job.flusher(self._table_name)
         prefetched = self._take(request)
         return prefetched.result() if prefetched else self._read(flush, request)
 
     def prefetch(self, request: Request) -> None:
         if self._table.definition.deterministic:
             return  # which steps the read saw would depend on timing
-        flush = self._job.flusher(self._table)
+        flush = self._job.flusher(self._table_name)
         if len(self._ahead) == MAX_PREFETCHES:
             self._ahead.popleft().rows.cancel()
         rows = self._thread.submit(self._read, flush, request)

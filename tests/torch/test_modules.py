@@ -83,6 +83,30 @@ def test_keys_are_exact_and_kept_until_backward_and_padding_gets_no_row(counter)
     assert module.table.count() == 2
 
 
+def test_a_gradient_is_not_changed_with_a_parameters_that_shares_its_memory(counter):
+    """DistributedDataParallel, too, overwrites parameters' gradients before the pass ends."""
+    module, position = Embedding(counter()), torch.zeros(2, 1, requires_grad=True)
+    position.register_post_accumulate_grad_hook(lambda p: (p.grad.zero_(), None)[1])
+    with module.job:
+        summed = position.view(1, 2, 1) + module(tensor([[1, 2]]))
+        (summed * tensor([[[3.0], [4]]])).sum().backward()
+    assert module.table.get([1, 2]).tolist() == [[-3], [-4]]
+
+
+def test_training_goes_on_after_the_table_is_renamed(counter):
+    table = counter()
+    module, name = Embedding(table), table.name
+    with module.job:
+        table.rename(f"{name}-renamed")
+        try:
+            for expected in (0, -1):
+                output = module(tensor([1]))
+                assert output == expected
+                output.backward()
+        finally:
+            table.rename(name)
+
+
 @pytest.mark.parametrize("threads", [1, 4])
 def test_merging_adds_in_batch_order(threads):
     given, values = keys(5000).numpy(), torch.randn(5000, 32) * 10 ** torch.randn(5000, 1)
