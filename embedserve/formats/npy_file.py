@@ -54,12 +54,14 @@ def tensors_in(opener: Opener, name: str) -> dict[str, Tensor]:
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
         shape, by_column, dtype = read_header(file)
         offset = file.tell()
+    if any(size < 0 for size in shape):  # it would pass for an array without rows
+        raise InvalidArgument(f"{name!r} has the impossible shape {shape}")
 
     def blocks(field: str | None, step: int) -> Iterator[Array]:
         if dtype.hasobject:
             raise InvalidArgument(f"{name!r} holds pickled Python objects, which are never loaded")
         with opener() as file:
-            file.seek(offset)
+            file.read(offset)  # from Python 3.12 on, a seek turns off an archive's checksum
             for block in (_by_column if by_column else _by_row)(file, shape, dtype, step):
                 array = block if field is None else block[field]
                 if array.dtype == _OPAQUE:

@@ -52,6 +52,8 @@ def tensor_source(
     state = tensors.get("state") if rows_name == "rows" and not reading.no_state else None
     if state and (len(state.shape) != 2 or state.shape[0] != count):
         raise InvalidArgument(f"'state' has shape {state.shape}; expected {count} rows")
+    if state and not state.element.startswith(("float", "bfloat", "int", "uint")):
+        raise InvalidArgument(f"'state' must be numbers; got {state.element}")
     state_dim = state.shape[1] if state else 0
 
     def chunks(_dtype: str) -> Iterator[Chunk]:

@@ -50,6 +50,17 @@ def cut_short(path):
     return path
 
 
+def edited(path, old, new):
+    Path(path).write_bytes(Path(path).read_bytes().replace(old, new))
+    return path
+
+
+def long_npz():
+    """Stored, and longer than what zipfile reads ahead."""
+    np.savez("t.npz", rows=np.arange(4096, dtype=np.float32).reshape(4, -1))
+    return "t.npz"
+
+
 GOOD = {
     "matrix": (lambda: npy(ROWS), NUMBERED),
     "big-endian doubles": (lambda: npy(ROWS.astype(">f8")), NUMBERED),
@@ -67,6 +78,9 @@ GOOD = {
 BAD = {
     "row 4: values[0] is inf": lambda: npy(np.where(ROWS == 12, np.inf, ROWS)),
     "cut short: it has 3 of 5 rows": lambda: cut_short(npy(ROWS)),
+    "impossible shape (-5, 3)": lambda: edited(npy(ROWS), b"(5, 3), ", b"(-5, 3),"),
+    "Bad CRC-32": lambda: edited(long_npz(), np.float32(4095).tobytes(), bytes(4)),
+    "'state' must be numbers; got BOOL": lambda: tensors(rows=ROWS, state=ROWS > 0),
     "no array has the shape (rows, dim)": lambda: npy(KEYS),
     "got complex64": lambda: npy(ROWS.astype(np.complex64)),
     "must be integers; got float64": lambda: npz(keys=KEYS.astype(float), rows=ROWS),
