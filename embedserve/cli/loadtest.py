@@ -7,7 +7,14 @@ from typer import Option
 
 from embedserve import Client, DataLoss
 from embedserve.cli.options import AsJson, Dim, DType, Mode, Server, calls_server
-from embedserve.cli.output import console, count_of, grid, print_json, progress_bar
+from embedserve.cli.output import (
+    console,
+    count_of,
+    grid,
+    print_json,
+    progress_bar,
+    telling_what_is_left,
+)
 from embedserve.loadtest import WORKLOADS, Report, Settings, run
 
 _HEADINGS = ("operation", ">rows/s", ">requests/s", ">p50 ms", ">p99 ms", ">p99.9 ms", ">max ms")
@@ -62,7 +69,7 @@ def loadtest(
     """Measure a server on a scratch table, then verify that table against what was sent."""
     flags = locals()
     settings = Settings(**{name: flags[name] for name in asdict(Settings())})
-    with server.connect(direct=direct) as client:
+    with telling_what_is_left(), server.connect(direct=direct) as client:
         report = run_with_progress(client, settings)
     if as_json:
         print_json(asdict(report))

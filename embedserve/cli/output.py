@@ -32,6 +32,17 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
         yield lambda phase, done: bar.update(task, description=phase, completed=done, refresh=True)
 
 
+@contextmanager
+def telling_what_is_left() -> Iterator[None]:
+    """Print an interrupt's notes, which Typer would swallow with it."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        for note in getattr(interrupt, "__notes__", ()):
+            print("embedserve:", note, file=sys.stderr)
+        raise
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, allow_nan=False), flush=True)
 

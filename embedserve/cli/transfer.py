@@ -1,8 +1,5 @@
 """`embedserve import` and `embedserve export`."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +7,13 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from embedserve.cli.options import AsJson, SlowServer, TableName, calls_server
-from embedserve.cli.output import count_of, print_json, progress_bar, size_text
+from embedserve.cli.output import (
+    count_of,
+    print_json,
+    progress_bar,
+    size_text,
+    telling_what_is_left,
+)
 from embedserve.formats import Format, ImportMode, Reading, export_table, import_table
 
 _Format = Annotated[Format | None, Option(show_default="from the name", help="The file format.")]
@@ -64,7 +67,7 @@ def import_files(
         header=header,
         decimal_comma=decimal_comma,
     )
-    with _telling_what_is_left(), server.connect(direct=True) as client, progress_bar() as progress:
+    with telling_what_is_left(), server.connect(direct=True) as client, progress_bar() as progress:
         done = import_table(
             client,
             name,
@@ -113,16 +116,6 @@ def export(
         return
     print(f"exported {count_of(done.rows, 'row')} to {file} ({size_text(done.size_bytes)})")
     _print_digest(done.digest, done.state)
-
-
-@contextmanager
-def _telling_what_is_left() -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt as interrupt:
-        for note in getattr(interrupt, "__notes__", ()):
-            print("embedserve:", note, file=sys.stderr)
-        raise
 
 
 def _print_digest(digest: str, state: bool) -> None:

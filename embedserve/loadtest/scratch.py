@@ -29,11 +29,17 @@ def scratch_table(client: Client, settings: Settings, *, trained: bool) -> Itera
             optimizer=SGD(lr=1) if trained else None,  # the one whose steps are exact in any order
             deterministic=settings.deterministic,
         )
-    finally:
+    except BaseException as failure:
         try:
             client.drop_table(name, missing_ok=True)
-        except Error as error:
-            raise type(error)(f"the scratch table {name!r} is left behind: {error}") from None
+        except Error:
+            failure.add_note(f"the scratch table {name!r} may be left behind")
+        raise
+    try:
+        client.drop_table(name, missing_ok=True)
+    except Error as error:
+        error.add_note(f"the scratch table {name!r} is left behind")
+        raise
 
 
 class Scratch:

@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from embedserve import Table, Unavailable
+from embedserve import Client, PermissionDenied, Table, Unavailable
 from embedserve.loadtest.scratch import PROJECTION, Scratch
 from embedserve.loadtest.traffic import Traffic
 
@@ -110,6 +110,18 @@ def test_one_failing_worker_ends_the_run(loadtest, monkeypatch):
 
     monkeypatch.setattr(Traffic, "pushes", failing)
     assert "shard 1 is down" in loadtest("--warmup 0 --duration 1e6").complaint
+
+
+def test_a_table_that_cannot_be_dropped_does_not_hide_why_the_run_failed(loadtest, monkeypatch):
+    def refuse(call):
+        def refusing(*_, **__):
+            raise PermissionDenied(f"{call} is not allowed")
+
+        monkeypatch.setattr(Client, call, refusing)
+
+    refuse("create_table")
+    refuse("drop_table")
+    assert "create_table is not allowed; the scratch table" in loadtest().complaint
 
 
 def test_a_terminated_run_drops_its_table(server, client):
