@@ -67,7 +67,7 @@ groups:
 
       - alert: EmbedserveGroupStalled
         expr: embedserve_waiting_bytes > 0 and changes(embedserve_waiting_bytes[2m]) == 0
-        for: 10m
+        for: 5m # a shard lets such batches go after 10 minutes
         labels: { severity: warning }
         annotations:
           summary: A writer group is waiting for a member at shard {{ $labels.shard }}.

@@ -117,15 +117,15 @@ tests:
             exp_annotations:
               summary: Shard 0 will soon refuse new rows. Delete rows, or add shards.
 
-  - name: a group that stands still, one that moves, and none
+  - name: a group that stands still until its shard lets go, one that moves, and none
     interval: 1m
     input_series:
-      - { series: 'embedserve_waiting_bytes{shard="0"}', values: 4096x15 }
+      - { series: 'embedserve_waiting_bytes{shard="0"}', values: 0 4096x9 0x4 }
       - { series: 'embedserve_waiting_bytes{shard="1"}', values: 4096+64x15 }
       - { series: 'embedserve_waiting_bytes{shard="2"}', values: 0x15 }
     alert_rule_test:
       - alertname: EmbedserveGroupStalled
-        eval_time: 15m
+        eval_time: 9m
         exp_alerts:
           - exp_labels: { severity: warning, shard: "0" }
             exp_annotations: { summary: A writer group is waiting for a member at shard 0. }
