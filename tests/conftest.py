@@ -1,12 +1,20 @@
 """One real server, with three shards and a data directory, for all tests that do it no harm."""
 
+import gc
 import itertools
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from embedserve import Client
-from embedserve.cluster.local import LocalServer
+# Before NumPy and torch load, here and in every child: their idle threads would spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Each full collection walks all of torch and Numba.
+gc.set_threshold(100_000)
+
+from embedserve import Client  # noqa: E402
+from embedserve.cluster.local import LocalServer  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -18,6 +26,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _table_numbers = itertools.count()
+
+
+def pytest_unconfigure():
+    gc.freeze()  # or the exit would collect several times more
 
 
 @pytest.fixture(scope="session")
