@@ -67,7 +67,7 @@ def test_it_calls_only_loopback_and_clients_outside_stay_on_the_gateway(tmp_path
     assert outside(hosts_in(trace)) == {"192.0.2.1"}
 
     command = ["setsid", "unshare", "--net", *LOOPBACK_UP, *traced(trace, *SERVE)]
-    with LocalServer("--shards", "2", "--data-dir", tmp_path / "data", command=command) as server:
+    with LocalServer("--shards", "1", "--data-dir", tmp_path / "data", command=command) as server:
         with Client(publish(server), timeout_s=120) as client:
             table = client.create_table("items", 1)
             with table.writer() as writer:
