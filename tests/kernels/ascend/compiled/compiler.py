@@ -121,6 +121,7 @@ def _run_bishengir(variant, source, chip):
         Path(folder, "kernel.mlir").write_text(source)
         command = [BISHENGIR, "kernel.mlir", f"--target={chip.name}", *flags, "-o", "kernel"]
         command += ["--enable-print-memory-allocated-size", "--save-temps=temps"]
+        command += ["--mlir-disable-threading"]  # the same IR; the kernels already fill the cores
 
         def run(*more):
             done = subprocess.run([*command, *more], cwd=folder, capture_output=True, text=True)

@@ -66,12 +66,18 @@ def test_the_samples_launch_every_kernel():
     assert ours == {variant.function for variant in VARIANTS}
 
 
+def test_warming_up_launches_every_variant_that_a_server_can():
+    with recorded_launches() as launches:
+        AscendBackend(CHIPS[0], device="cpu").warm_up()
+    assert {variant for variant, _ in launches} == set(variants_of(sample_calls(torch.int64)))
+
+
 @pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: chip.name)
 def test_no_shape_picks_a_variant_that_the_samples_miss(chip):
     backend = AscendBackend(chip, device="cpu")
     widths = [1, *(2**power + over for power in range(2, 15) for over in (0, 1))]
     with recorded_launches() as launches:
-        for dtype, index_type, width, count in product(TYPES, INDEX_TYPES, widths, (1, 16, 100)):
+        for dtype, index_type, width, count in product(DTYPES, INDEX_TYPES, widths, (1, 16, 100)):
             call_every_operator(backend, torch.empty(count, width, dtype=dtype), index_type)
     assert {variant for variant, _ in launches} == set(VARIANTS)
     for variant, (cores,) in launches:

@@ -23,6 +23,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 COMPILER_OPTIONS = {"multibuffer", "compile_mode", "num_warps"}
+_OPERATORS = "add radd sub mul rmul floordiv mod lshift and or lt le gt ge eq ne"
 
 recent_launches = deque(maxlen=8)
 _core_order = random.Random(0)
@@ -83,6 +84,7 @@ def install():
     interpreter._patch_lang = lambda function: None
     interpreter._get_np_dtype = _remembered(interpreter._get_np_dtype)
     tl.max = tl.standard.max
+    _remember_scalar_results()
     interpreter.GridExecutor.__call__ = _launch
     tl.tensor.__index__ = lambda self: self.handle.data.item()
     tl.extract_slice, tl.insert_slice, tl.gather = _extract_slice, _insert_slice, _gather
@@ -116,6 +118,43 @@ def _argument(value, declared):
 def _remembered(numpy_type_of):
     of_scalar = functools.cache(numpy_type_of)
     return lambda dtype: np.dtype(np.uint64) if dtype.scalar.is_ptr() else of_scalar(dtype.scalar)
+
+
+def _remember_scalar_results():
+    """Most of a kernel's steps are sums on a few small integers. Triton does each of them once."""
+    for name in _OPERATORS.split():
+        setattr(tl.tensor, f"__{name}__", _once_for_scalars(getattr(tl.tensor, f"__{name}__")))
+    for owner, name in ((tl.tensor, "to"), (tl, "minimum"), (tl, "maximum"), (tl, "where")):
+        setattr(owner, name, _once_for_scalars(getattr(owner, name)))
+    tl.arange = _once_for_scalars(tl.arange)
+
+
+def _once_for_scalars(operation):
+    results = {}
+
+    @functools.wraps(operation)
+    def remembered(*operands, **options):
+        key = tuple(map(_identity, operands))
+        if options or None in key:
+            return operation(*operands, **options)
+        if key not in results:
+            results[key] = operation(*operands)
+        return results[key]
+
+    return remembered
+
+
+def _identity(operand):
+    """None for all but types and single small integers. Large ones seldom come again."""
+    kind = type(operand)
+    if kind is tl.tensor:
+        if type(operand.type) is not tl.dtype or not operand.type.is_int():
+            return None
+        value = operand.handle.data.item()
+        return (operand.type.name, value) if value <= 512 else None
+    if kind is tl.constexpr:
+        return _identity(operand.value)
+    return operand if kind is int else operand.name if kind is tl.dtype else None
 
 
 def _floats(handle):

@@ -17,8 +17,10 @@ from embedserve.core.updates import Operation, Update
 from embedserve.table.device import CpuDevice, as_array
 from embedserve.table.npu import NpuDevice
 from embedserve.table.table import Table
+from embedserve_kernels.ascend import AscendBackend
 
 from ..simulated_npu import SimulatedNpu
+from .test_against_cpu import SMALL
 
 KEYS = np.array([5, 9, 5, 2**40, -3, 9, 5])
 WIDE = 16_384  # 16 rows of float32 are a MiB
@@ -69,6 +71,10 @@ def test_each_push_is_one_copy_is_waited_for_and_gives_the_cpus_bytes(npu, dtype
                 assert rows.tobytes() == expected.tobytes()
             assert not npu.busy
     table.check_integrity()
+
+
+def test_the_start_up_check_passes():
+    NpuDevice(SimulatedNpu(AscendBackend(SMALL, "cpu"))).check()
 
 
 def test_staged_arrays_keep_their_types_shapes_and_bytes(npu):

@@ -11,6 +11,7 @@ from embedserve_kernels.ascend.self_check import self_check
 from embedserve_kernels.conformance import ConformanceError
 
 from .interpreter import recent_launches
+from .test_against_cpu import SMALL
 
 INDICES = torch.arange(120) % 7
 
@@ -106,6 +107,8 @@ def test_the_self_check_notices_a_projection_of_stale_rows(backend, monkeypatch)
     def project_stale_rows(a, *arguments, **options):
         project(before.get(a, a), *arguments, **options)
 
+    backend.chip = SMALL
+    monkeypatch.setattr("embedserve_kernels.ascend.self_check.sample_calls", list)
     monkeypatch.setattr(backend, "index_add_", add_and_remember)
     monkeypatch.setattr(backend, "gather_matmul_scatter", project_stale_rows)
     with pytest.raises(ConformanceError, match="add_then_project"):

@@ -22,7 +22,8 @@ def environment(tmp_path_factory):
         "torch_npu-0.dist-info/entry_points.txt": "[torch.backends]\nnpu = torch_npu:_autoload",
     }.items():
         (site / name).write_text(text)
-    return os.environ | {"PYTHONPATH": str(site), "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path, "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
 
 
 @pytest.fixture(scope="session")

@@ -25,9 +25,10 @@ def open_interpreted_npu():
     # Cores are interpreted one after another, so a few are quicker than 56.
     kernels = AscendBackend(Chip("interpreted", cube_cores=2, vector_cores=4), device="cpu")
     device = NpuDevice(SimulatedNpu(kernels, table_bytes=64 * 2**20))
-    device.check()
+    # There is nothing to compile, and the interpreted tests make the start-up check.
+    kernels.warm_up = lambda: None
     visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
-    logging.getLogger("embedserve").info("checked the kernels on NPU %s", visible)
+    logging.getLogger("embedserve").info("opened NPU %s", visible)
     return device
 
 
