@@ -76,7 +76,11 @@ class _Channel:
             raise broken(self._target, str(failure)) from None
 
     def stream(
-        self, path: str, on_reply: Callable[[bytes], None], on_end: Callable[[Error], None]
+        self,
+        path: str,
+        on_reply: Callable[[bytes], None],
+        on_end: Callable[[Error], None],
+        quick: bool,
     ) -> Callable[[Request], None]:
         requests: asyncio.Queue[Request] = asyncio.Queue()
         task = asyncio.create_task(self._run(path, requests, on_reply, on_end))

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -99,8 +100,9 @@ class Coalescer:
             try:
                 await trip.passengers[0].signal.wait(_LONGEST_BOARDING_S)
             finally:
-                with self._lock, suppress(ValueError):
-                    self._boarding.remove(trip)
+                with self._lock:
+                    if trip in self._boarding:
+                        self._boarding.remove(trip)
             if len(trip.passengers) > 1:
                 with suppress(Error):
                     await self._carry(trip.passengers, deadline)
@@ -135,9 +137,5 @@ def _kind(read: Read) -> tuple[object, ...]:
 
 def _divide(whole: Result, reads: Sequence[Read]) -> list[Result]:
     """Copies, so that no caller's result keeps the others' alive."""
-    results, start = [], 0
-    for read in reads:
-        own = slice(start, start := start + read.row_count)
-        found = None if whole.found is None else whole.found[own].copy()
-        results.append(Result(whole.rows[own].copy(), found, whole.projection_version))
-    return results
+    bounds = accumulate((read.row_count for read in reads), initial=0)
+    return [whole.copy(slice(start, end)) for start, end in pairwise(bounds)]

@@ -93,7 +93,7 @@ class Delivery:
         deadline: float | None = None,
     ) -> None:
         """Put one batch on its way, without waiting. If this raises, nothing was sent."""
-        parts = split_into_parts(updates)
+        parts = split_into_parts(updates, len(self._session.route))
         pipelined, sent_ms = self._pipelined or len(parts) > 1, now_ms()
         with self._lock:
             if self._ended:

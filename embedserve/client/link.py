@@ -28,6 +28,8 @@ class Link(Generic[R]):
     def __init__(self, channel: Channel, method: str, response: type[R]) -> None:
         self._channel, self._path = channel, PATHS[method]
         self._response: type[R] = response
+        # A lookup's reply only wakes its caller. A push's takes a lock that its writer may hold.
+        self._quick = response is rows_pb2.LookupResponse
         self._lock = threading.Lock()
         self._write: Callable[[Request], None] | None = None
         self._unsent: OrderedDict[int, tuple[bytes, float]] = OrderedDict()
@@ -46,7 +48,9 @@ class Link(Generic[R]):
         """
         with self._lock:
             if self._write is None:
-                self._write = self._channel.stream(self._path, self._on_reply, self._on_end)
+                self._write = self._channel.stream(
+                    self._path, self._on_reply, self._on_end, self._quick
+                )
             # Freed at once, or a stuck stream would gather them without bound.
             while self._unsent and next(iter(self._unsent.values()))[1] < time.monotonic():
                 self._unsent.popitem(last=False)

@@ -26,16 +26,17 @@ class Lookup:
         if keys.ndim != 1:
             self._shape, keys = keys.shape, keys.reshape(-1)
         projection = "" if self.projection is None else as_projection_name(self.projection)
-        return Read(table, keys, self.missing, projection, self.with_found, self.omit_rows)
+        flags = self.with_found, self.omit_rows
+        return Read(table, keys, self.missing, projection, *flags, allows_places=True)
 
-    def finish(self, result: Result) -> None:
-        """Make the result's arrays the caller's own, in the shape of the keys."""
+    def finish(self, result: Result) -> Result:
+        """In arrays of the caller's own, and in the shape of the keys."""
         if not result.rows.flags.writeable:
-            result.rows = result.rows.copy()
-            result.found = None if result.found is None else result.found.copy()
+            result = result.copy()
         if self._shape is not None:
             result.rows = result.rows.reshape(*self._shape, result.rows.shape[1])
             result.found = None if result.found is None else result.found.reshape(self._shape)
+        return result
 
 
 @dataclass(slots=True)

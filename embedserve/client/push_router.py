@@ -6,7 +6,12 @@ from embedserve.client.patience import as_timeout_ms
 from embedserve.client.route import Route, Tally, next_request_id
 from embedserve.core.errors import Error, ResourceExhausted
 from embedserve.core.hashing import part_of, positions_by_owner, shard_of
-from embedserve.core.limits import MAX_BATCHES_A_MESSAGE, MAX_MESSAGE_BYTES, PART_BYTES
+from embedserve.core.limits import (
+    LARGEST_PART_BYTES,
+    MAX_BATCHES_A_MESSAGE,
+    MAX_MESSAGE_BYTES,
+    PART_BYTES,
+)
 from embedserve.core.tickets import Push
 from embedserve.core.updates import Operation, Update
 from embedserve.wire.pushes import encode_push
@@ -17,15 +22,18 @@ _BATCHES_A_PART = MAX_BATCHES_A_MESSAGE // 2
 _ROWS_A_MATRIX = 8
 
 
-def split_into_parts(updates: Sequence[Update]) -> list[list[Update]]:
-    """At least one part. All updates of a key in a batch stay together, so no rounding changes."""
+def split_into_parts(updates: Sequence[Update], shard_count: int) -> list[list[Update]]:
+    """At least one part. All updates of a key in a batch stay together, so no rounding changes.
+
+    Parts grow with the shards that share them, since each shard pays for each message.
+    """
     parts: list[list[Update]] = [[]]
-    room = PART_BYTES
+    room = part_bytes = min(PART_BYTES * shard_count, LARGEST_PART_BYTES)
     for update in updates:
-        for piece, size_bytes in _pieces(update):
+        for piece, size_bytes in _pieces(update, part_bytes):
             if parts[-1] and (size_bytes > room or len(parts[-1]) == _BATCHES_A_PART):
                 parts.append([])
-                room = PART_BYTES
+                room = part_bytes
             parts[-1].append(piece)
             room -= size_bytes
     if len(parts) > 1:
@@ -70,14 +78,14 @@ def _mentions(whole: Sequence[Update], some: Sequence[Update]) -> list[Update]:
     return [Update(each.table, Operation.DELETE, each.keys[:0]) for each in lacking.values()]
 
 
-def _pieces(update: Update) -> Iterator[tuple[Update, int]]:
+def _pieces(update: Update, part_bytes: int) -> Iterator[tuple[Update, int]]:
     """Each piece, with what it costs in a part."""
-    cost_bytes, room_bytes = update.size_bytes, PART_BYTES
+    cost_bytes, room_bytes = update.size_bytes, part_bytes
     if update.matrix is not None:  # it is small to send, but its rows are all read and written
         cost_bytes = len(update.keys) * (update.keys.itemsize + update.matrix[0].nbytes)
-        room_bytes = max(PART_BYTES, _ROWS_A_MATRIX * update.matrix.nbytes)
+        room_bytes = max(part_bytes, _ROWS_A_MATRIX * update.matrix.nbytes)
     elif (
-        update.bags is not None and update.values is not None and update.values.nbytes > PART_BYTES
+        update.bags is not None and update.values is not None and update.values.nbytes > part_bytes
     ):
         cost_bytes += len(update.keys) * update.values[0].nbytes  # a piece may have a bag a key
     if cost_bytes <= room_bytes:

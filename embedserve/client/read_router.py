@@ -1,8 +1,9 @@
 """Splits reads over shards and puts their rows back in order, for the client and the gateway."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -23,17 +24,17 @@ _LARGEST_BAGS_A_REPLY_BYTE = 64
 
 
 class _Share(NamedTuple):
-    """One endpoint's part of a read, and where in the whole result it goes."""
+    """A part of one of the reads, and where in that read's result it goes."""
 
     read: Read
-    whole: Result
+    of: int
     positions: Positions | slice
 
 
 async def read_rows(
     runtime: Runtime, route: Route, reads: Sequence[Read], deadline: float | None
 ) -> list[Result]:
-    """One attempt at the reads, whose results may be read-only views of a reply.
+    """One attempt at the reads. A result may be a read-only view of a reply, and have `places`.
 
     `deadline` is on the monotonic clock.
     """
@@ -53,9 +54,7 @@ async def read_rows(
 def _fit_one_reply(reads: Sequence[Read]) -> bool:
     cost_bytes = 0
     for read in reads:
-        cost_bytes += read.row_count * read.bytes_a_row
-        if read.bags is not None:
-            cost_bytes += read.touched_bytes // _POOLED_BYTES_A_REPLY_BYTE
+        cost_bytes += read.row_count * _cost_a_row(read)
     return cost_bytes <= STREAMED_REPLY_BYTES and 0 < len(reads) <= MAX_BATCHES_A_MESSAGE
 
 
@@ -69,19 +68,54 @@ def _as_asked_of(route: Route, read: Read) -> Read:
 async def _gather(
     runtime: Runtime, route: Route, reads: Sequence[Read], deadline: float | None
 ) -> list[Result]:
-    """Sends requests small enough that each is answered in one message."""
-    results = [_empty_result(read) for read in reads]
-    underway: deque[tuple[Round, list[list[_Share]]]] = deque()
-    for pieces in reply_sized(reads, [_cost_a_row(read) for read in reads]):
+    results: dict[int, Result] = {}
+    underway: deque[tuple[Round, Sequence[Sequence[_Share]]]] = deque()
+
+    async def collect() -> None:
+        round_, messages = underway.popleft()
+        for shares, parts in zip(messages, await round_.results(), strict=True):
+            for share, part in zip(shares, parts, strict=True):
+                if share.read is reads[share.of]:  # neither split nor cut
+                    results[share.of] = part
+                    continue
+                if share.of not in results:
+                    results[share.of] = _empty_result(reads[share.of])
+                _fill(results[share.of], share, part.expanded())
+
+    for messages in zip_longest(*map(_in_messages, _share_out(reads, len(route))), fillvalue=()):
         if len(underway) == _ROUNDS_UNDERWAY:
-            await _collect(*underway.popleft())
-        if pieces:
-            shares = _share_out(reads, results, pieces, route)
-            asked = [[share.read for share in own] for own in shares]
-            underway.append((Round(runtime, route, asked, deadline), shares))
+            await collect()
+        asked = [[share.read for share in shares] for shares in messages]
+        underway.append((Round(runtime, route, asked, deadline), messages))
     while underway:
-        await _collect(*underway.popleft())
-    return results
+        await collect()
+    return [results[index] for index in range(len(reads))]
+
+
+def _share_out(reads: Sequence[Read], shard_count: int) -> list[list[_Share]]:
+    shares: list[list[_Share]] = [[] for _ in range(shard_count)]
+    for index, read in enumerate(reads):
+        if shard_count == 1 or not len(read.keys):  # an empty read still checks its table
+            shares[0].append(_Share(read, index, slice(None)))
+            continue
+        owners = positions_by_owner(shard_of(read.keys, shard_count), shard_count)
+        for own, positions in zip(shares, owners, strict=True):
+            if len(positions):
+                part, rows = read.take(positions)
+                own.append(_Share(part, index, rows))
+    return shares
+
+
+def _in_messages(shares: Sequence[_Share]) -> Iterator[list[_Share]]:
+    """One shard's shares, cut so that each message is answered by one."""
+    reads = [share.read for share in shares]
+    for pieces in reply_sized(reads, list(map(_cost_a_row, reads)), STREAMED_REPLY_BYTES):
+        yield [_between(shares[index], rows) for index, rows in pieces]
+
+
+def _between(share: _Share, rows: slice) -> _Share:
+    positions = rows if isinstance(share.positions, slice) else share.positions[rows]
+    return _Share(share.read.between(rows), share.of, positions)
 
 
 def _cost_a_row(read: Read) -> int:
@@ -101,37 +135,14 @@ def _empty_result(read: Read) -> Result:
     return Result(rows, found, read.projection_version)
 
 
-def _share_out(
-    reads: Sequence[Read], results: list[Result], pieces: list[tuple[int, slice]], route: Route
-) -> list[list[_Share]]:
-    shares: list[list[_Share]] = [[] for _ in route]
-    for index, piece in pieces:
-        read, result = reads[index].between(piece), results[index]
-        if len(route) == 1 or not len(read.keys):  # an empty read still checks its table
-            shares[0].append(_Share(read, result, piece))
-            continue
-        owners = positions_by_owner(shard_of(read.keys, len(route)), len(route))
-        for share, positions in zip(shares, owners, strict=True):
-            if len(positions):
-                part, rows = read.take(positions)
-                share.append(_Share(part, result, rows + piece.start if piece.start else rows))
-    return shares
-
-
-async def _collect(round_: Round, shares: list[list[_Share]]) -> None:
-    for own, parts in zip(shares, await round_.results(), strict=True):
-        for share, part in zip(own, parts, strict=True):
-            _fill(share, part)
-
-
-def _fill(share: _Share, part: Result) -> None:
+def _fill(whole: Result, share: _Share, part: Result) -> None:
     if share.read.bags is not None:
         with np.errstate(all="ignore"):
-            share.whole.rows[share.positions] += part.rows
+            whole.rows[share.positions] += part.rows
     elif part.rows.size:
-        _whole_rows(share.whole.rows)[share.positions] = _whole_rows(part.rows)
-    if share.whole.found is not None:
-        share.whole.found[share.positions] = part.found
+        _whole_rows(whole.rows)[share.positions] = _whole_rows(part.rows)
+    if whole.found is not None:
+        whole.found[share.positions] = part.found
 
 
 def _whole_rows(rows: Array) -> Array:

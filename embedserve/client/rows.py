@@ -48,9 +48,7 @@ class Rows:
             return self._coalescer.read(reads, patience.deadline)
 
         results = await session.with_tables(attempt, patience)
-        for lookup, result in zip(lookups.values(), results, strict=True):
-            lookup.finish(result)
-        return results
+        return list(map(Lookup.finish, lookups.values(), results))
 
     def pipeline(self, table_id: int) -> Delivery:
         delivery = Delivery(self.session, pipelined=True, unreported=self._unreported)

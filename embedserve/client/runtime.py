@@ -29,9 +29,16 @@ class Channel(Protocol):
         """One unary call. Raises only `Error`."""
 
     def stream(
-        self, path: str, on_reply: Callable[[bytes], None], on_end: Callable[[Error], None]
+        self,
+        path: str,
+        on_reply: Callable[[bytes], None],
+        on_end: Callable[[Error], None],
+        quick: bool,
     ) -> Callable[[Request], None]:
-        """Open a stream, and return the function that queues a request on it without blocking."""
+        """Open a stream, and return the function that queues a request on it without blocking.
+
+        A `quick` `on_reply` never waits, so it may run where it holds up the whole channel.
+        """
 
     async def close(self) -> None: ...
 

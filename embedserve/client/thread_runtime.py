@@ -77,21 +77,26 @@ class _Channel:
             raise broken(self._target, str(failure)) from None
 
     def stream(
-        self, path: str, on_reply: Callable[[bytes], None], on_end: Callable[[Error], None]
+        self,
+        path: str,
+        on_reply: Callable[[bytes], None],
+        on_end: Callable[[Error], None],
+        quick: bool,
     ) -> Callable[[Request], None]:
         requests: SimpleQueue[Request | None] = SimpleQueue()
 
-        def take(reply: bytes) -> bool:
+        def take(reply: bytes) -> bytes:
             """As the deserializer it runs on gRPC's own thread, which saves waking another."""
             on_reply(reply)
-            return True
+            return b""
 
         def read_all() -> None:
             error = broken(self._target, "the stream was closed")
             try:
-                method: Any = self._channel.stream_stream(path, response_deserializer=take)
-                for _ in method(_wanted(requests), metadata=self._metadata):
-                    pass
+                method: Any = self._channel.stream_stream(path, None, take if quick else None)
+                for reply in method(_wanted(requests), metadata=self._metadata):
+                    if not quick:
+                        on_reply(reply)
             except grpc.RpcError as failure:
                 error = from_rpc_error(failure, self._target)
             except ValueError:

@@ -23,6 +23,7 @@ from embedserve.core.errors import InvalidArgument
 
 # The smallest magnitudes that round to infinity in each type.
 _OVERFLOWS_AT = {FLOAT32: np.inf, FLOAT16: 65520.0, BFLOAT16: 2.0**128 - 2.0**119}
+_largest = np.maximum.reduce  # `max` goes through Python on its way there
 
 
 def as_keys(table: TableDefinition, given: Any) -> Keys:
@@ -54,12 +55,14 @@ def as_offsets(table: TableDefinition, given: Any, key_count: int, has_last: boo
         raise InvalidArgument(
             f"{table}: offsets must be a list of integers; got {array.dtype} of shape {array.shape}"
         )
-    offsets = np.asarray(array, np.int64, order="C")
-    if not has_last:
-        offsets = np.concatenate([offsets, [key_count]])
+    if has_last:
+        offsets = np.asarray(array, np.int64, order="C")
+    else:
+        offsets = np.empty(len(array) + 1, np.int64)
+        offsets[:-1], offsets[-1] = array, key_count
     if not len(offsets) or offsets[0] != 0 or offsets[-1] != key_count:
         raise InvalidArgument(f"{table}: offsets must run from 0 to the {key_count} keys")
-    if (falling := offsets[:-1] > offsets[1:]).any():
+    if np.count_nonzero(falling := offsets[:-1] > offsets[1:]):
         place = _first(table, "offsets", offsets[:-1], falling)
         raise InvalidArgument(f"{place}; expected at most what follows it, and at most {key_count}")
     return offsets
@@ -157,7 +160,7 @@ def _check_finite(
         return
     signed, unsigned, bound, sign = _finite_bits(values.dtype, kept_as)
     bits = values.view(unsigned)
-    if values.view(signed).max() >= bound or bits.max() >= bound + sign:
+    if _largest(values.view(signed), None) >= bound or _largest(bits, None) >= bound + sign:
         place = _first(table, what, given, bits & (sign - 1) >= bound)
         raise InvalidArgument(f"{place}; expected a number that is finite in {kept_as}")
 

@@ -17,8 +17,9 @@ MAX_ROWS_A_SHARD = 2**32 - 2
 MAX_MESSAGE_BYTES = 288 * MIB
 MAX_REPLY_BYTES = 256 * MIB
 MAX_BATCHES_A_MESSAGE = 4_096
-# Clients split pushes near this size, so that no one message holds a shard for long.
+# Clients split pushes near this size a shard, so that no one message holds a shard for long.
 PART_BYTES = 4 * MIB
+LARGEST_PART_BYTES = 128 * MIB
 # Under the 4 MiB that other languages' clients accept by default, with room for the framing.
 STREAMED_REPLY_BYTES = 3 * MIB + 512 * KIB
 # What a writer keeps on its way, unacknowledged.

@@ -10,7 +10,7 @@ from embedserve.core.bags import Bags
 from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import FLOAT32, Array, DType, Keys, Mask, Positions
 from embedserve.core.errors import InvalidArgument, MissingKey
-from embedserve.core.limits import MAX_BATCHES_A_MESSAGE, STREAMED_REPLY_BYTES
+from embedserve.core.limits import MAX_BATCHES_A_MESSAGE
 
 Missing: TypeAlias = Literal["initial", "zeros", "error"]
 _MISSING_CHOICES = get_args(Missing)
@@ -28,6 +28,7 @@ class Read:
     omit_rows: bool = False
     bags: Bags | None = None
     mean: bool = False
+    allows_places: bool = False
     plain: bool = False  # asked for, and to be answered, in repeated numbers
 
     # Of the result.
@@ -77,9 +78,8 @@ class Read:
 
     def _share(self, keys: Keys, bags: Bags | None) -> "Read":
         missing: Missing = "zeros" if self.missing == "error" else self.missing
-        return Read(
-            self.table, keys, missing, self.projection, self.needs_found, self.omit_rows, bags
-        )
+        flags = self.needs_found, self.omit_rows
+        return Read(self.table, keys, missing, self.projection, *flags, bags, allows_places=True)
 
     def check_found(self, found: Mask | None) -> None:
         if self.missing == "error" and found is not None and not found.all():
@@ -90,33 +90,51 @@ class Read:
 
 @dataclass(slots=True)
 class Result:
-    """`rows` is (n, dim) in the read's type; `found` is (n,), where the read needs it."""
+    """`rows` is (n, dim) in the read's type; `found` is (n,), where the read needs it.
+
+    With `places`, which is (n,), `rows` has no repeats, and key i's is `rows[places[i]]`.
+    """
 
     rows: Array
     found: Mask | None = None
     projection_version: int = 0
+    places: Array | None = None
 
-    def between(self, rows: slice) -> "Result":
-        found = None if self.found is None else self.found[rows]
-        return Result(self.rows[rows], found, self.projection_version)
+    def expanded(self) -> "Result":
+        return self if self.places is None else self.copy()
+
+    def copy(self, part: slice = slice(None)) -> "Result":
+        """Some of its rows, in new arrays, without `places`."""
+        places = self.places
+        rows = self.rows[part].copy() if places is None else self.rows.take(places[part], axis=0)
+        found = None if self.found is None else self.found[part].copy()
+        return Result(rows, found, self.projection_version)
+
+    def between(self, part: slice) -> "Result":
+        """The same, as views where that can be."""
+        if self.places is not None:
+            return self.copy(part)
+        found = None if self.found is None else self.found[part]
+        return Result(self.rows[part], found, self.projection_version)
 
 
 def reply_sized(
-    reads: Sequence[Read], row_bytes: Sequence[int]
+    reads: Sequence[Read], row_bytes: Sequence[int], reply_bytes: int
 ) -> Iterator[list[tuple[int, slice]]]:
-    """Cut reads into pieces, (read, rows), and group these to fill one streamed reply each."""
+    """Cut reads into pieces, (read, rows), and group these to fill one reply each."""
     pieces: list[tuple[int, slice]] = []
-    room = STREAMED_REPLY_BYTES
+    room = reply_bytes
     for index, (read, cost) in enumerate(zip(reads, row_bytes, strict=True)):
         start = 0
         while True:
             if room < cost or len(pieces) == MAX_BATCHES_A_MESSAGE:
                 yield pieces
-                pieces, room = [], STREAMED_REPLY_BYTES
+                pieces, room = [], reply_bytes
             end = min(read.row_count, start + room // cost)
             pieces.append((index, slice(start, end)))
             room -= (end - start) * cost
             start = end
             if end == read.row_count:
                 break
-    yield pieces
+    if pieces:
+        yield pieces

@@ -55,8 +55,11 @@ class Update:
 
     @property
     def size_bytes(self) -> int:
-        arrays = (self.keys, self.values, self.columns, self.matrix, self.bags)
-        return sum(array.nbytes for array in arrays if array is not None)
+        size_bytes = 0
+        for array in (self.keys, self.values, self.columns, self.matrix, self.bags):
+            if array is not None:
+                size_bytes += array.nbytes
+        return size_bytes
 
     def take(self, positions: Positions) -> "Update":
         """The update of the keys at ascending `positions` alone."""
@@ -138,7 +141,7 @@ def _as_state(table: TableDefinition, given: Any, key_shape: tuple[int, ...]) ->
 
 
 def _as_alpha(table: TableDefinition, operation: Operation, given: Any) -> float:
-    if type(given) is int and given == 1:
+    if type(given) in (int, float) and given == 1:
         return 1
     alpha = as_number(given, f"{table}: alpha")
     if alpha != 1 and operation not in _SCALED:

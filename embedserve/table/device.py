@@ -1,7 +1,8 @@
 """Where rows live. Table logic sees only this interface, so each device is one more class."""
 
 import warnings
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,8 +21,15 @@ TORCH_DTYPES = {
 }
 
 
+class RowType(NamedTuple):
+    width: int
+    dtype: DType
+
+
 class Column(Protocol):
     """A (slots, width) array on a device."""
+
+    row: RowType
 
     @property
     def tensor(self) -> Tensor:
@@ -44,6 +52,9 @@ class Device(Protocol):
     def fetch(self, tensor: Tensor) -> Array:
         """A tensor of the caller's own, on the host, once all work on it is done."""
 
+    def collect(self, launch: Callable[[Tensor], None], count: int, row: RowType) -> Array:
+        """The `count` rows that `launch` writes to the tensor that it is given, on the host."""
+
     def wait(self) -> None:
         """Return when every kernel launched so far has finished."""
 
@@ -58,10 +69,15 @@ class CpuDevice:
         return _HostColumn(width, dtype)
 
     def stage(self, *arrays: Array) -> list[Tensor]:
-        return [as_tensor(array) for array in arrays]
+        return list(map(as_tensor, arrays))
 
     def fetch(self, tensor: Tensor) -> Array:
         return as_array(tensor)
+
+    def collect(self, launch: Callable[[Tensor], None], count: int, row: RowType) -> Array:
+        rows = np.empty((count, row.width), row.dtype)  # several times cheaper than by torch
+        launch(as_tensor(rows))
+        return rows
 
     def wait(self) -> None:
         """CPU kernels have finished when they return."""
@@ -95,6 +111,7 @@ class HostArray:
 
 class _HostColumn:
     def __init__(self, width: int, dtype: DType) -> None:
+        self.row = RowType(width, dtype)
         self._rows = HostArray(dtype, (width,))
         self.tensor = as_tensor(self._rows.array)
 

@@ -29,10 +29,9 @@ class MemoryLimit:
     def check_push(self, updates: Sequence[Update]) -> None:
         store = self._store
         growing = [update for update in updates if update.operation not in REMOVALS]
-        self._room_bytes -= sum(
-            len(update.keys) * (store.table(update.table).slot_bytes + _KEY_BYTES)
-            for update in growing
-        )
+        for update in growing:
+            key_bytes = store.table(update.table).slot_bytes + _KEY_BYTES
+            self._room_bytes -= len(update.keys) * key_bytes
         if self._room_bytes < 0 or store.catalog is not self._catalog:
             self._catalog = store.catalog
             self._check(self._needed_bytes(growing))

@@ -1,5 +1,6 @@
 """Rows on an Ascend NPU. A shard sees one NPU, and queues all its work on that NPU's one stream."""
 
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Protocol
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from embedserve.core.dtypes import Array, DType
 from embedserve.core.limits import MIB
-from embedserve.table.device import TORCH_DTYPES, Column, as_array, as_tensor
+from embedserve.table.device import TORCH_DTYPES, Column, RowType, as_array, as_tensor
 from embedserve_kernels.ascend.self_check import self_check
 from embedserve_kernels.backend import Backend
 from embedserve_kernels.dispatch import backend_for
@@ -101,6 +102,12 @@ class NpuDevice:
         self.wait()
         return as_array(tensor.cpu())
 
+    def collect(self, launch: Callable[[Tensor], None], count: int, row: RowType) -> Array:
+        dtype, device = TORCH_DTYPES[row.dtype], self._runtime.device
+        rows = torch.empty((count, row.width), dtype=dtype, device=device)
+        launch(rows)
+        return self.fetch(rows)
+
     def wait(self) -> None:
         self._runtime.synchronize()
 
@@ -114,7 +121,7 @@ class _NpuColumn:
 
     def __init__(self, runtime: Runtime, width: int, dtype: DType) -> None:
         self._runtime = runtime
-        self._width, self._dtype = width, dtype
+        self.row = RowType(width, dtype)
         self._row_bytes = width * dtype.itemsize
         self._rows: Tensor | Array = np.empty((0, width), dtype)  # an array while on the host
 
@@ -137,14 +144,14 @@ class _NpuColumn:
         self._move(wanted)
 
     def _park_on_host(self) -> None:
-        parked = np.empty(self.tensor.shape, self._dtype)
+        parked = np.empty(self.tensor.shape, self.row.dtype)
         as_tensor(parked).copy_(self.tensor)
         self._rows = parked
 
     def _move(self, slots: int) -> Tensor:
         """Move to a new array on the device. If there is none, the rows stay where they are."""
         try:
-            new = self._runtime.allocate(slots, self._width, TORCH_DTYPES[self._dtype])
+            new = self._runtime.allocate(slots, self.row.width, TORCH_DTYPES[self.row.dtype])
         except torch.OutOfMemoryError as error:
             raise MemoryError(str(error)) from None
         old = self._rows if isinstance(self._rows, Tensor) else as_tensor(self._rows)

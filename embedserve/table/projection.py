@@ -4,11 +4,12 @@ import numpy as np
 from torch import Tensor
 
 from embedserve.core.dtypes import Array
+from embedserve.core.limits import MIB
 from embedserve.table.device import Device
 
 # About a millisecond of multiplying on a CPU core: the longest that a build holds up a request.
 _STEP_MULTIPLICATIONS = 32_000_000
-_STEP_BYTES = 4 * 1024 * 1024
+_STEP_BYTES = 4 * MIB
 
 
 class ProjectedRows:

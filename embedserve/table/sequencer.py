@@ -40,18 +40,18 @@ class Sequencer:
 
     def submit(self, push: Push) -> "Future[None] | None":
         """Returns nothing once the push is applied, or a future if it has to wait for others."""
-        ticket = push.ticket
+        ticket, time_ms = push.ticket, now_ms()
         if ticket is None:
-            self._commit(Commit(now_ms(), push.updates))
-        elif ticket.first_sent_ms > now_ms() + _CLOCK_SKEW_MS:
+            self._commit(Commit(time_ms, push.updates))
+        elif ticket.first_sent_ms > time_ms + _CLOCK_SKEW_MS:
             # Once its writer was forgotten, no one's retry could be placed until that time.
             raise InvalidArgument(f"first_sent_ms, {ticket.first_sent_ms}, is over a day ahead")
         elif self._store.ledger.has_applied(ticket):
             pass
         elif ticket.membership is None:
             self._store.ledger.check_turn(ticket)
-            self._store.ledger.check_room(ticket, now_ms())
-            self._commit(Commit(now_ms(), push.updates, [ticket]))
+            self._store.ledger.check_room(ticket, time_ms)
+            self._commit(Commit(time_ms, push.updates, [ticket]))
         else:
             return self._submit_for_member(push, ticket, ticket.membership)
         return None

@@ -1,7 +1,5 @@
 """All that one shard knows. Live requests and log replay change it through the same `apply`."""
 
-from collections import Counter
-
 from embedserve.core.catalog import Catalog, Matrices
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import DataLoss
@@ -39,12 +37,11 @@ class Store:
         for table in self.tables.values():
             table.meter = meter
 
-    def matrices(self, since_version: int = 0) -> Matrices:
+    def matrices(self) -> Matrices:
         return {
             (table.id, projection.name): self.tables[table.id].matrix(projection)
             for table in self.catalog.tables
             for projection in table.projections
-            if projection.version > since_version
         }
 
     def restores(self, catalog: Catalog) -> list[TableDefinition]:
@@ -54,11 +51,11 @@ class Store:
     def prepare(self, change: Change) -> None:
         """Take the memory that `change` needs, so that once it is logged it can be applied."""
         if isinstance(change, Commit):
-            new_keys: Counter[int] = Counter()
+            new_keys: dict[int, int] = {}
             for update in change.updates:
                 table = self.table(update.table)
                 if update.operation not in REMOVALS:
-                    pending = new_keys[update.table.id]
+                    pending = new_keys.get(update.table.id, 0)
                     new_keys[update.table.id] = table.reserve_for(update.keys, pending)
         elif isinstance(change, Install):
             self.prepare_tables(change)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import perf_counter
 from typing import ParamSpec, TypeVar
 
@@ -18,11 +19,12 @@ from embedserve.core.reads import Read, Result
 from embedserve.core.updates import REDUCTIONS, REMOVALS, Operation, Update
 from embedserve.table import operations
 from embedserve.table.cut import Chunk, Cut
-from embedserve.table.device import Column, Device
+from embedserve.table.device import Column, Device, RowType
 from embedserve.table.initial import initial_rows
 from embedserve.table.key_index import ABSENT, Placement
 from embedserve.table.meter import Meter
 from embedserve.table.projection import ProjectedRows
+from embedserve.table.repeats import without_repeats
 from embedserve.table.shapes import check_array, check_chunk
 from embedserve.table.sightings import Sightings
 from embedserve.table.slots import CHUNK_BYTES, Slots
@@ -33,6 +35,7 @@ T = TypeVar("T")
 _PRESUMED_BYTES = 32 * MIB
 _IGNORING_INITIAL = (Operation.SET, *REDUCTIONS)
 _ADMITTED_AT_ONCE = (Operation.SET, Operation.SET_STATE)
+_WRITTEN_BY = {"rows": Operation.SET, "state": Operation.SET_STATE}
 
 
 class Table:
@@ -54,16 +57,11 @@ class Table:
         self._state = device.column(definition.state_dim, FLOAT32) if definition.state_dim else None
         self._columns = {"rows": self._rows} | ({"state": self._state} if self._state else {})
         self._projections: dict[Projection, ProjectedRows] = {}
+        self._note_columns()
         self.reserve(0)
 
     def __len__(self) -> int:
         return len(self._index)
-
-    @property
-    def slot_bytes(self) -> int:
-        """What one row takes in all columns."""
-        width = self.definition.dim + sum(projection.dim for projection in self._projections)
-        return width * self.definition.numpy_dtype.itemsize + 4 * self.definition.state_dim
 
     @property
     def size_bytes(self) -> int:
@@ -82,6 +80,7 @@ class Table:
 
     def reserve(self, key_count: int) -> None:
         """Make room for so many new keys, so that `apply` cannot fail halfway."""
+        self._reserved_rows = 0
         try:
             slots = self.slots.reserve(key_count)
             for column in self._columns.values():
@@ -90,6 +89,8 @@ class Table:
                 projected.column.grow(slots)
             if self.sightings:
                 self.sightings.reserve(key_count)
+            else:
+                self._reserved_rows = len(self) + key_count
         except MemoryError as error:
             raise self._full(error) from None
 
@@ -98,6 +99,8 @@ class Table:
 
         Taking every key for new is quick, and will do unless that is costly, or too much.
         """
+        if len(self._index) + pending + len(keys) <= self._reserved_rows:
+            return pending + len(keys)
         if len(keys) * self.slot_bytes <= _PRESUMED_BYTES:
             with suppress(ResourceExhausted):
                 self.reserve(pending + len(keys))
@@ -132,7 +135,7 @@ class Table:
         if read.omit_rows:
             return Result(np.empty((len(slots), 0), read.dtype), found)
         projected = self._projected(read.projection)
-        column = projected.column if projected else self._rows
+        column, places = projected.column if projected else self._rows, None
         if self.definition.initializer and read.missing == "initial" and not slots.all():
             rows, absent = self._gather(column, slots), slots == ABSENT
             initial = self._initial(read.keys[absent])
@@ -142,9 +145,11 @@ class Table:
         elif read.bags is not None:
             rows = self._pool(column.tensor, slots, read.bags)
         else:
+            if read.allows_places:
+                slots, places = without_repeats(slots, read.bytes_a_row)
             rows = self._gather(column, slots)
         read.divide_sums(rows)
-        return Result(rows, found, read.projection_version)
+        return Result(rows, found, read.projection_version, places)
 
     def cut(self, projection: str = "", *, with_state: bool = True) -> Cut:
         """The rows, or a projection, as of now. Read the cut to its end, or abandon it."""
@@ -167,8 +172,8 @@ class Table:
             return
         self.reserve(len(chunk.keys))
         placement = self.slots.place_saved(chunk)
-        for name, operation in zip(self._columns, _ADMITTED_AT_ONCE, strict=False):
-            saved = Update(self.definition, operation, chunk.keys, chunk.arrays[name])
+        for name in self._columns:
+            saved = Update(self.definition, _WRITTEN_BY[name], chunk.keys, chunk.arrays[name])
             self._write(saved, placement)
             placement = placement._replace(created=placement.created[:0])
 
@@ -187,6 +192,7 @@ class Table:
         except MemoryError as error:
             raise self._full(error) from None
         self._projections[projection] = projected
+        self._note_columns()
 
     def build(self) -> bool:
         """Take a short step in building the prepared projections. Returns whether all are built."""
@@ -201,6 +207,7 @@ class Table:
         if _layout(definition) != _layout(self.definition):
             raise ValueError(f"{definition} does not fit the rows that it has")
         self._projections = {p: self._projections[p] for p in definition.projections}
+        self._note_columns()
         while not self.build():
             pass
         self.definition = definition
@@ -210,6 +217,11 @@ class Table:
         free = (~self._index.live_slots()).nonzero()[0]
         if any(self._gather(each, free).view(np.uint8).any() for each in self._columns.values()):
             raise AssertionError("a free slot is not zero")
+
+    def _note_columns(self) -> None:
+        columns = [*self._columns.values(), *(each.column for each in self._projections.values())]
+        self.slot_bytes = sum(width * dtype.itemsize for width, dtype in (c.row for c in columns))
+        self._reserved_rows = 0  # so many are known to fit
 
     def _admitted(self, update: Update, sightings: Sightings, time_ms: int) -> Update:
         """The update without the keys that have no row, and have yet to earn one."""
@@ -271,19 +283,17 @@ class Table:
         return self._projections[self.definition.projection(name)] if name else None
 
     def _gather(self, column: Column, slots: Positions) -> Array:
-        source = column.tensor
-        out = source.new_empty((len(slots), source.shape[1]))
-        (staged,) = self._device.stage(slots)
-        self._timed("gather_rows", self._device.kernels.gather_rows, source, staged, out)
-        return self._device.fetch(out)
+        device = self._device
+        gather = partial(device.kernels.gather_rows, column.tensor, *device.stage(slots))
+        return self._timed("gather_rows", device.collect, gather, len(slots), column.row)
 
     def _pool(self, source: Tensor, slots: Positions, bags: Bags) -> Array:
-        out = source.new_empty((len(bags), source.shape[1]), dtype=torch.float32)
-        given = () if bags.weights is None else (bags.weights,)
-        indices, offsets, *weights = self._device.stage(slots, bags.offsets, *given)
-        pool = self._device.kernels.pool_rows
-        self._timed("pool_rows", pool, source, indices, offsets, out, weights=[*weights, None][0])
-        return self._device.fetch(out)
+        device, given = self._device, () if bags.weights is None else (bags.weights,)
+        indices, offsets, *weights = device.stage(slots, bags.offsets, *given)
+        scales = weights[0] if weights else None
+        pool = partial(device.kernels.pool_rows, source, indices, offsets, weights=scales)
+        row = RowType(source.shape[1], FLOAT32)
+        return self._timed("pool_rows", device.collect, pool, len(bags), row)
 
     def _timed(self, operator: str, run: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         start = perf_counter()

@@ -10,6 +10,7 @@ from embedserve.table.device import Device
 from embedserve.table.digest import digest_rows
 from embedserve.table.eviction import evictions
 from embedserve.table.mixing import first_foreign
+from embedserve.table.repeats import without_repeats
 from embedserve.table.table import Table
 
 
@@ -18,6 +19,7 @@ def warm_up(device: Device) -> None:
     keys, values = np.arange(100), np.ones((100, 4), np.float32)
     first_foreign(keys, 0, 2)
     digest_rows(keys, values)
+    without_repeats(np.arange(1_000), row_bytes=1_000)
     for initializer in (Normal(seed=0), Uniform(seed=0)):
         definition = TableDefinition("warm-up", 4, initializer=initializer, max_rows=1)
         table = Table(definition, device)

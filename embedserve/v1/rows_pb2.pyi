@@ -156,7 +156,7 @@ class PushResponse(_message.Message):
     def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ...) -> None: ...
 
 class Read(_message.Message):
-    __slots__ = ("table", "keys", "packed_keys", "missing", "projection", "with_found", "omit_rows", "bags", "mean")
+    __slots__ = ("table", "keys", "packed_keys", "missing", "projection", "with_found", "omit_rows", "bags", "mean", "allow_places")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     PACKED_KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -166,6 +166,7 @@ class Read(_message.Message):
     OMIT_ROWS_FIELD_NUMBER: _ClassVar[int]
     BAGS_FIELD_NUMBER: _ClassVar[int]
     MEAN_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_PLACES_FIELD_NUMBER: _ClassVar[int]
     table: _common_pb2.TableRef
     keys: _containers.RepeatedScalarFieldContainer[int]
     packed_keys: _common_pb2.Packed
@@ -175,10 +176,11 @@ class Read(_message.Message):
     omit_rows: bool
     bags: Bags
     mean: bool
-    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., keys: _Optional[_Iterable[int]] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., projection: _Optional[str] = ..., with_found: bool = ..., omit_rows: bool = ..., bags: _Optional[_Union[Bags, _Mapping]] = ..., mean: bool = ...) -> None: ...
+    allow_places: bool
+    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., keys: _Optional[_Iterable[int]] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., projection: _Optional[str] = ..., with_found: bool = ..., omit_rows: bool = ..., bags: _Optional[_Union[Bags, _Mapping]] = ..., mean: bool = ..., allow_places: bool = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("read", "first_key", "dim", "rows", "packed_rows", "found", "packed_found", "projection_version")
+    __slots__ = ("read", "first_key", "dim", "rows", "packed_rows", "found", "packed_found", "projection_version", "packed_places")
     READ_FIELD_NUMBER: _ClassVar[int]
     FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
@@ -187,6 +189,7 @@ class Result(_message.Message):
     FOUND_FIELD_NUMBER: _ClassVar[int]
     PACKED_FOUND_FIELD_NUMBER: _ClassVar[int]
     PROJECTION_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PACKED_PLACES_FIELD_NUMBER: _ClassVar[int]
     read: int
     first_key: int
     dim: int
@@ -195,7 +198,8 @@ class Result(_message.Message):
     found: _containers.RepeatedScalarFieldContainer[bool]
     packed_found: _common_pb2.Packed
     projection_version: int
-    def __init__(self, read: _Optional[int] = ..., first_key: _Optional[int] = ..., dim: _Optional[int] = ..., rows: _Optional[_Iterable[float]] = ..., packed_rows: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., found: _Optional[_Iterable[bool]] = ..., packed_found: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., projection_version: _Optional[int] = ...) -> None: ...
+    packed_places: _common_pb2.Packed
+    def __init__(self, read: _Optional[int] = ..., first_key: _Optional[int] = ..., dim: _Optional[int] = ..., rows: _Optional[_Iterable[float]] = ..., packed_rows: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., found: _Optional[_Iterable[bool]] = ..., packed_found: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., projection_version: _Optional[int] = ..., packed_places: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
     __slots__ = ("payload", "id", "reads", "timeout_ms")

@@ -6,6 +6,7 @@ import numpy as np
 
 from embedserve.core.bags import as_bags
 from embedserve.core.definition import TableDefinition
+from embedserve.core.dtypes import INT32
 from embedserve.core.errors import Error, InvalidArgument, ResourceExhausted
 from embedserve.core.inputs import as_keys
 from embedserve.core.limits import MAX_REPLY_BYTES, STREAMED_REPLY_BYTES
@@ -31,7 +32,7 @@ _BOOL = np.dtype(np.bool_)
 def encode_lookup(request_id: int, reads: Sequence[Read], timeout_ms: int = 0) -> bytes:
     request, packer = rows_pb2.LookupRequest(id=request_id, timeout_ms=timeout_ms), Packer()
     for read in reads:
-        message = request.reads.add()
+        message = request.reads.add(allow_places=read.allows_places)
         refer_to(read.table, message.table)
         packer.add(read.keys, message.packed_keys)
         if read.missing != "initial":
@@ -80,7 +81,8 @@ def encode_replies(
         for index, read in enumerate(reads):
             _encode_result(read, results[index], reply.results.add(read=index), packer)
         return [packer.serialize(reply)]
-    replies, groups = [], list(reply_sized(reads, list(map(_row_bytes, reads))))
+    replies = []
+    groups = list(reply_sized(reads, list(map(_row_bytes, reads)), STREAMED_REPLY_BYTES))
     for pieces in groups:
         reply = rows_pb2.LookupResponse(id=request_id, more=pieces is not groups[-1])
         packer = Packer()
@@ -95,18 +97,11 @@ def decode_results(
     reads: Sequence[Read], reply: rows_pb2.LookupResponse, payload: memoryview
 ) -> list[Result]:
     """Views of the packed results of whole reads."""
-    results = []
     try:
-        for read, message in zip(reads, reply.results[:], strict=True):
-            rows = unpack(payload, message.packed_rows, read.dtype, read.table, "rows")
-            result = Result(rows.reshape(read.row_count, read.dim), None, read.projection_version)
-            if read.needs_found:
-                found = unpack(payload, message.packed_found, _BOOL, read.table, "found")
-                result.found = found.reshape(read.row_count)
-            results.append(result)
+        pairs = zip(reads, reply.results[:], strict=True)
+        return [_decode_result(read, message, payload) for read, message in pairs]
     except ValueError as fault:
         raise Error(f"a lookup's reply does not match its request: {fault}") from None
-    return results
 
 
 def _decode_read(message: rows_pb2.Read, payload: memoryview, table: TableDefinition) -> Read:
@@ -120,7 +115,19 @@ def _decode_read(message: rows_pb2.Read, payload: memoryview, table: TableDefini
     elif mean:
         raise InvalidArgument(f"{table}: a mean needs bags")
     flags, plain = (message.with_found, message.omit_rows), not message.HasField("packed_keys")
-    return Read(table, keys, missing, message.projection, *flags, bags, mean, plain)
+    allows_places = message.allow_places and not plain
+    return Read(table, keys, missing, message.projection, *flags, bags, mean, allows_places, plain)
+
+
+def _decode_result(read: Read, message: rows_pb2.Result, payload: memoryview) -> Result:
+    table, row_count, found, places = read.table, read.row_count, None, None
+    if read.needs_found:
+        found = unpack(payload, message.packed_found, _BOOL, table, "found").reshape(row_count)
+    if message.HasField("packed_places"):
+        places = unpack(payload, message.packed_places, INT32, table, "places").reshape(row_count)
+        row_count = -1
+    rows = unpack(payload, message.packed_rows, read.dtype, table, "rows")
+    return Result(rows.reshape(row_count, read.dim), found, read.projection_version, places)
 
 
 def _encode_result(read: Read, result: Result, message: rows_pb2.Result, packer: Packer) -> None:
@@ -133,6 +140,8 @@ def _encode_result(read: Read, result: Result, message: rows_pb2.Result, packer:
         packer.add(result.rows, message.packed_rows, typed=True)
         if result.found is not None:
             packer.add(result.found, message.packed_found)
+        if result.places is not None:
+            packer.add(result.places, message.packed_places)
 
 
 def _row_bytes(read: Read) -> int:

@@ -58,7 +58,7 @@ def decode_push(
     """The push, checked whole. Its arrays are views of the payload."""
     check_batch_count(request.updates)
     push, size_bytes = Push([]), 0
-    for message in request.updates:
+    for message in request.updates[:]:
         push.updates.append(_decode_update(message, payload, resolve))
         size_bytes += push.updates[-1].size_bytes
         if size_bytes > max_bytes:  # tensors may share bytes of the payload

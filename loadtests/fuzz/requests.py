@@ -27,6 +27,7 @@ _CATALOG = (
     .create(define_table("a", 2, initializer=Normal(), optimizer=Adam(), min_count=2, max_rows=9))
     .create(define_table("b", 2, "bfloat16", deterministic=True))
     .create(define_table("c", 2, "int32", key_limit=5))
+    .create(define_table("d", 8))
 )
 _CATALOG = _CATALOG.set_projection(_CATALOG.by_name["a"], "p", 3)
 
@@ -48,13 +49,13 @@ def run(data: bytes) -> None:
 
 def seeds() -> Iterator[bytes]:
     """A sound request of each kind."""
-    a, b, _ = (_CATALOG.by_name[name] for name in "abc")
+    a, b, c = (_CATALOG.by_name[name] for name in "abc")
     keys, rows, ticket = (
         np.array([1, 1]),
         np.ones((2, 2), int),
         Ticket(bytes(16), 1, first_sent_ms=1),
     )
-    for table in _CATALOG.tables:
+    for table in (a, b, c):
         for operation in (Operation.ADD, Operation.SET, Operation.MAX):
             yield encode_push(1, Push([checked_update(table, operation, keys, rows)], ticket))
         elements = checked_update(table, Operation.ADD_ELEMENTS, keys, keys, columns=keys)
@@ -65,6 +66,7 @@ def seeds() -> Iterator[bytes]:
     member = Membership(b, "g", 0, 1, "step", 0, 0)
     ticket = Ticket(bytes(16), 1, pipelined=True, first_sent_ms=1, membership=member)
     yield encode_push(1, Push([checked_update(b, Operation.TRANSFORM, keys, rows)], ticket))
+    yield encode_lookup(1, [Read(_CATALOG.by_name["d"], np.arange(512) % 2, allows_places=True)])
     bags = Bags(np.array([0, 0, 2]), np.ones(2, np.float32))
     yield encode_lookup(1, [Read(a, keys, projection="p", bags=bags), Read(b, keys, bags=bags)])
     plain = {"table": {"name": "c"}, "operation": "OPERATION_SET", "keys": [1], "values": [1, 2]}

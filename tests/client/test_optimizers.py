@@ -147,4 +147,4 @@ def test_many_bags_gradients_are_split_into_parts_that_fit():
     update = checked_gradients(
         table, np.arange(40_000).reshape(-1, 8), np.ones((5000, 256)), mode="sum"
     )
-    assert all(piece.size_bytes < 1.2 * PART_BYTES for (piece,) in split_into_parts([update]))
+    assert all(piece.size_bytes < 1.2 * PART_BYTES for (piece,) in split_into_parts([update], 1))

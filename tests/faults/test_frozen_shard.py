@@ -1,12 +1,20 @@
 """A shard that neither dies nor answers. A call that hung on it would never let it thaw."""
 
+import asyncio
 import os
 import signal
 
 import numpy as np
 import pytest
 
-from embedserve import Client, DeadlineExceeded, Incomplete, OutcomeUnknown, Unavailable
+from embedserve import (
+    AsyncClient,
+    Client,
+    DeadlineExceeded,
+    Incomplete,
+    OutcomeUnknown,
+    Unavailable,
+)
 from embedserve.core.hashing import shard_of
 from loadtests.durability.victim import wait_until
 from tests.support.checks import Scrape
@@ -94,3 +102,22 @@ def test_a_retry_after_a_restore_is_outcome_unknown(victim, tables, name):
         with pytest.raises(OutcomeUnknown):
             failure.retry()
     assert tables[0].count() == 0
+
+
+def test_a_small_read_does_not_wait_for_it_because_another_callers_does(victim, name):
+    victim.client.create_table(name, 1).add(KEYS, ONES)
+
+    async def main():
+        async with AsyncClient(victim.address, timeout_s=120) as client:
+            table = await client.table(name)
+            await table.get(KEYS)
+            with frozen(victim.shards()[1].pid):
+                stuck = [asyncio.create_task(table.get(KEYS)) for _ in range(3)]
+                driver_stuck = await asyncio.gather(*(table.get(ON_SHARD_0) for _ in range(3)))
+                driving = asyncio.create_task(table.get(ON_SHARD_0))
+                stuck.append(asyncio.create_task(table.get(KEYS)))
+                answered = [*driver_stuck, await driving]
+                assert not any(task.done() for task in stuck)
+            return answered + await asyncio.gather(*stuck)
+
+    assert all((rows == 1).all() for rows in asyncio.run(main()))

@@ -222,3 +222,14 @@ def test_every_page_of_a_scan_can_be_asked_for_again(raw, new_table):
 def test_a_ticket_from_the_far_future_is_refused(raw):
     request = PushRequest(ticket=ticket(os.urandom(16), 1, first_sent_ms=2**60))
     assert failure(raw.rows.Push, request)[0] == "INVALID_ARGUMENT"
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_a_shard_leaves_out_repeated_rows_only_if_allowed(raw, new_table, allowed):
+    table, keys = new_table(8), np.zeros(600, np.int64)
+    read = {"table": {"name": table.name}, "packed_keys": {"length": keys.nbytes}}
+    request = LookupRequest(payload=keys.tobytes(), reads=[read | {"allow_places": allowed}])
+    with raw.shard(shard_of(0, 3)) as shard:
+        (result,) = shard.rows.Lookup(request).results
+    sizes = result.packed_rows.length, result.packed_places.length
+    assert sizes == ((32, 4 * 600) if allowed else (32 * 600, 0))
