@@ -1,12 +1,15 @@
 """The ceiling: embedserve's gRPC, options and messages, with handlers that do nothing.
 
 The server does not even parse a request, and the client sends bytes that it packed beforehand.
+A request's last bytes say how many zeros to answer with.
 """
 
+import struct
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache, partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -17,31 +20,32 @@ from embedserve import tune_allocator
 from embedserve.wire.transport import CHANNEL_OPTIONS, SERVER_OPTIONS
 
 _PATH = "/empty/Stream"
+_REPLY_SIZE = struct.Struct("<I")
+
+
+def asking_for(reply_bytes: int, request: bytes) -> bytes:
+    return request + _REPLY_SIZE.pack(reply_bytes)
 
 
 class EmptyStream:
-    """Each request is answered with `reply_bytes` zeros."""
-
-    def __init__(self, address: str, reply_bytes: int) -> None:
-        self._reply_bytes = reply_bytes
+    def __init__(self, address: str) -> None:
         self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
         self._requests: SimpleQueue[bytes | None] = SimpleQueue()
         method: Any = self._channel.stream_stream(_PATH)
-        metadata = [("reply-bytes", str(reply_bytes))]
-        self._replies = method(iter(self._requests.get, None), metadata=metadata)
+        self._replies = method(iter(self._requests.get, None))
 
     def send(self, request: bytes) -> Callable[[], None]:
         """Returns what waits for the reply. Replies come in order."""
         self._requests.put(request)
-        return self._receive
+        return partial(self._receive, _reply_bytes(request))
 
     def close(self) -> None:
         self._requests.put(None)
         self._channel.close()
 
-    def _receive(self) -> None:
-        if (size := len(next(self._replies))) != self._reply_bytes:
-            raise ValueError(f"a reply has {size} bytes; expected {self._reply_bytes}")
+    def _receive(self, expected: int) -> None:
+        if (size := len(next(self._replies))) != expected:
+            raise ValueError(f"a reply has {size} bytes; expected {expected}")
 
 
 @contextmanager
@@ -55,10 +59,14 @@ def empty_server() -> Iterator[str]:
             process.terminate()
 
 
+def _reply_bytes(request: bytes) -> int:
+    return int(_REPLY_SIZE.unpack(request[-_REPLY_SIZE.size :])[0])
+
+
 async def _answer(requests: AsyncIterator[bytes], context: Any) -> None:
-    reply = bytes(int(dict(context.invocation_metadata())["reply-bytes"]))
-    async for _ in requests:
-        await context.write(reply)
+    zeros = lru_cache(1)(bytes)
+    async for request in requests:
+        await context.write(zeros(_reply_bytes(request)))
 
 
 async def _serve() -> None:

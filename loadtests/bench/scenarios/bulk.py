@@ -2,8 +2,6 @@
 
 from functools import partial
 
-import numpy as np
-
 from loadtests.bench.bench import ACTOR, EMPTY, OURS, REDIS, ROWS, WINDOW, Bench
 from loadtests.bench.ceiling import empty_lookups, empty_pushes
 from loadtests.bench.ours import Ours
@@ -25,7 +23,7 @@ _Actor = Subject[ActorRows]
 def push(bench: Bench, ours: Subject[Ours], redis: _Redis, actor: _Actor, empty: str) -> None:
     table, values = ours.store.table.definition, ours.reference.values(ROWS)
     plain = redis.pushing(partial(redis_plain.read_add_write, redis.store.server))
-    with empty_pushes(empty, table, np.arange(ROWS), values) as ceiling:
+    with empty_pushes(empty, table, values) as ceiling:
         turns = {
             OURS: ours.pushing(ours.store.add_all),
             **redis_pushes(redis, shorter=16),
@@ -40,7 +38,7 @@ def push(bench: Bench, ours: Subject[Ours], redis: _Redis, actor: _Actor, empty:
 
 
 def lookup(bench: Bench, ours: Subject[Ours], redis: _Redis, actor: _Actor, empty: str) -> None:
-    with empty_lookups(empty, ours.store.table.definition, np.arange(ROWS)) as ceiling:
+    with empty_lookups(empty, ours.store.table.definition) as ceiling:
 
         def peers(window: int) -> dict[str, Turn]:
             ways = {"MGET": redis.store.send_get, "distinct keys": redis.store.send_get_distinct}

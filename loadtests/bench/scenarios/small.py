@@ -1,7 +1,5 @@
 """Small calls from one caller, where a call's fixed cost is all that counts."""
 
-import numpy as np
-
 from loadtests.bench.bench import EMPTY, OURS, REDIS, Bench, Comparison
 from loadtests.bench.ceiling import empty_lookups
 from loadtests.bench.ours import Ours
@@ -16,7 +14,7 @@ ONE_ROW = "lookup of one row, median latency"
 
 def small(bench: Bench, ours: Subject[Ours], redis: Subject[RedisRows], empty: str) -> None:
     def look_up(title: str, rows: int) -> Comparison:
-        with empty_lookups(empty, ours.store.table.definition, np.arange(rows)) as ceiling:
+        with empty_lookups(empty, ours.store.table.definition) as ceiling:
             turns = {
                 OURS: latency(ours.store.get, ours.reference.check),
                 REDIS: latency(redis.store.get, redis.reference.check),
