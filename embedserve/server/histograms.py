@@ -39,7 +39,7 @@ class Histograms(Collector):
 
     def collect(self) -> Iterator[Metric]:
         family = HistogramMetricFamily(self._name, self._text, labels=self._labels)
-        bounds = [*map(floatToGoString, self._bounds), "+Inf"]  # type: ignore[no-untyped-call]
+        bounds = [*map(floatToGoString, self._bounds), "+Inf"]
         for labels, (*counts, total) in self._series.items():
             buckets = list(zip(bounds, accumulate(counts), strict=True))
             family.add_metric([self._shard, *map(str, labels)], buckets, total)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import secrets
 from functools import partial
 
@@ -19,6 +18,7 @@ from embedserve.server.request_metrics import RequestMetrics
 from embedserve.server.row_service import row_handlers
 from embedserve.server.rpc import RpcServer
 from embedserve.server.shard_metrics import ShardMeter
+from embedserve.server.shard_report import Reporter
 from embedserve.server.shard_rows import ShardRows
 from embedserve.server.turns import Turns
 from embedserve.storage import ShardStorage
@@ -55,6 +55,9 @@ class Shard:
         self._registry = CollectorRegistry()
         self._meter = ShardMeter(self._registry, str(settings.id), store)
         store.measure_with(self._meter)
+        self._reporter = Reporter(
+            settings.id, store, storage, self._registry, self._meter, self._memory, self._sequencer
+        )
         durable = storage.durable if storage else lambda: None
         self._rows = rows = ShardRows(settings, store, self._sequencer, self._turns, durable)
         self._instance = secrets.token_hex(8)
@@ -144,10 +147,10 @@ class Shard:
         await asyncio.to_thread(self._durably().save_snapshot, folder, self._turns.from_thread)
 
     async def status(self) -> ShardStatus:
-        return await self._turns.take(self._status)
+        return await self._turns.take(partial(self._reporter.status, self._node))
 
     async def metrics(self) -> list[Metric]:
-        return await self._turns.take(self._metrics)
+        return await self._turns.take(self._reporter.metrics)
 
     async def stop(self) -> None:
         await self._server.stop()
@@ -204,43 +207,6 @@ class Shard:
             except Exception as fault:
                 _log.warning("a snapshot failed: %s", fault, exc_info=not isinstance(fault, Error))
                 await asyncio.sleep(_CHECKPOINT_RETRY_S)
-
-    def _status(self) -> ShardStatus:
-        tables, storage = self._store.tables.values(), self._storage
-        lost = ", ".join(repr(self._store.catalog.by_id[id_].name) for id_ in self._store.lost)
-        return ShardStatus(
-            self._settings.id,
-            up=True,
-            pid=os.getpid(),
-            node=self._node,
-            device=self._store.device.name,
-            rows=sum(map(len, tables)),
-            size_bytes=sum(table.size_bytes for table in tables),
-            log_bytes=storage.log_bytes if storage else 0,
-            snapshot_ms=storage.snapshot_time_ms if storage else 0,
-            problem=(storage.failure or "") if storage else lost and f"lost the rows of {lost}",
-            rows_pushed=self._meter.rows_pushed,
-            rows_read=self._meter.rows_read,
-        )
-
-    def _metrics(self) -> list[Metric]:
-        gauge, waiting_bytes = self._meter.gauge, self._sequencer.waiting.size_bytes
-        families = [
-            *self._registry.collect(),
-            *self._meter.table_families(),
-            gauge("memory_limit_bytes", "What the tables may take.", self._memory.limit_bytes),
-            gauge("waiting_bytes", "Batches that wait for their group's step.", waiting_bytes),
-        ]
-        if storage := self._storage:
-            snapshot_s = storage.snapshot_time_ms / 1000
-            families += [
-                gauge("log_size_bytes", "The log that a restart would replay.", storage.log_bytes),
-                gauge("snapshot_timestamp_seconds", "The last snapshot's time, or 0.", snapshot_s),
-                gauge(
-                    "storage_failed", "1 while the log or a snapshot fails.", bool(storage.failure)
-                ),
-            ]
-        return families
 
 
 def _memory_limit_bytes(settings: ShardSettings, device: Device) -> int:

@@ -12,7 +12,7 @@ from embedserve.core.catalog import Catalog
 from embedserve.core.clock import now_ms
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import Error, FailedPrecondition, NotFound, Overloaded, Unavailable
-from embedserve.storage.capture import Capture, overlapping, owned
+from embedserve.storage.capture import Capture
 from embedserve.storage.disk import REAL_DISK, Disk, writing
 from embedserve.storage.entries import RestorePrepared, entry_of
 from embedserve.storage.image import Head, Rows, Summary, write_image
@@ -22,6 +22,7 @@ from embedserve.storage.layout import ROOT_MANIFEST, SERVER_LOCK, Layout, shard_
 from embedserve.storage.locks import token_in
 from embedserve.storage.records import UNFINISHED_SUFFIX, making_sense_of, read_manifest
 from embedserve.storage.recovery import Recovery, check_prepared, replay_cost
+from embedserve.storage.saved_rows import saved_rows
 from embedserve.storage.schedule import Backoff, allowed_surplus_bytes, row_bytes
 from embedserve.storage.shard_folder import ShardFolder
 from embedserve.storage.snapshots import SnapshotFolder
@@ -202,7 +203,8 @@ class ShardStorage:
             tables = {t.id: guarded(partial(Table, t, store.device)) for t in definitions}
 
             def loading() -> Iterator[Rows]:
-                for rows in self._saved_rows(snapshot, definitions):
+                own = self._folder.manifest
+                for rows in saved_rows(snapshot, definitions, own.shard, own.layout.shard_count):
                     guarded(partial(tables[rows.table].load, Chunk(rows.keys, rows.arrays)))
                     yield rows
 
@@ -252,25 +254,6 @@ class ShardStorage:
         if catalog.version > self.store.catalog.version + 1:
             raise Unavailable(f"catalog {catalog.version - 1} has not reached this shard yet")
         return self.store.restores(catalog)
-
-    def _saved_rows(
-        self, snapshot: SnapshotFolder, definitions: list[TableDefinition]
-    ) -> Iterator[Rows]:
-        """This shard's rows of the tables' namesakes in the snapshot, under the tables' ids."""
-        images, own = snapshot.manifest().images, self._folder.manifest
-        for source in overlapping(own.shard, own.layout.shard_count, len(images)):
-            with closing(snapshot.image(images[source])) as image:
-                saved = image.summary.head.catalog.by_name
-                ids = {}
-                for table in definitions:
-                    namesake = saved.get(table.name)
-                    if not namesake or (namesake.dim, namesake.dtype) != (table.dim, table.dtype):
-                        raise NotFound(f"{snapshot.path} holds no such {table}")
-                    ids[namesake.id] = table.id
-                wanted = (
-                    Rows(ids[r.table], r.keys, r.arrays) for r in image.rows if r.table in ids
-                )
-                yield from owned(wanted, own.shard, own.layout.shard_count)
 
     def _log_restore(self, restore: RestorePrepared, tables: dict[int, Table]) -> None:
         if restore.version != self.store.catalog.version + 1:
