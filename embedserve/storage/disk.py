@@ -5,7 +5,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -13,11 +13,14 @@ import numpy as np
 
 from embedserve.core.dtypes import Array
 from embedserve.core.errors import Error, FailedPrecondition, ResourceExhausted
+from embedserve.core.limits import MIB
 
 Bytes: TypeAlias = bytes | Array
 
 _MAX_BUFFERS_A_CALL = os.sysconf("SC_IOV_MAX")
 _FULL_OR_FAILED = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+# In whole steps, or the next append would have to read its page back.
+_UNCACHED_BYTES = 2 * MIB
 # macOS has no fdatasync.
 _sync_data = getattr(os, "fdatasync", os.fsync)
 
@@ -30,6 +33,7 @@ class File:
         self._name = os.fsencode(path)
         self._fd = os.open(path, os.O_RDWR | flags, 0o666)
         self._opened = os.fstat(self._fd)
+        self._written_to = self._uncached_to = 0
 
     def write(self, offset: int, buffers: Sequence[Bytes], size_bytes: int) -> None:
         """Hand all of `buffers`, which add up to `size_bytes`, to the system."""
@@ -38,6 +42,7 @@ class File:
             written = os.pwritev(self._fd, rest[:_MAX_BUFFERS_A_CALL], offset)
             offset, size_bytes = offset + written, size_bytes - written
             if not size_bytes:
+                self._written_to = offset
                 return
             rest = _after(rest, written)
 
@@ -45,7 +50,16 @@ class File:
         os.ftruncate(self._fd, size_bytes)
 
     def sync(self) -> None:
+        """What is on the disk then leaves the page cache, since only a restart reads it.
+
+        Later writes reuse those pages, which is far cheaper than taking ever new ones.
+        """
+        start, end = self._uncached_to, self._written_to // _UNCACHED_BYTES * _UNCACHED_BYTES
         _sync_data(self._fd)
+        if end > start and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):  # it is only advice
+                os.posix_fadvise(self._fd, start, end - start, os.POSIX_FADV_DONTNEED)
+            self._uncached_to = end
 
     def try_lock(self) -> bool:
         """Take the lock, which lasts until the file is closed or the process dies."""

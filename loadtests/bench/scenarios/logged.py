@@ -2,7 +2,7 @@
 
 import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import psutil
 from embedserve.cluster.local import LocalServer
 from embedserve.core.dtypes import Array, Keys
 from embedserve.core.limits import MIB
+from embedserve.storage.disk import REAL_DISK
 from loadtests.bench.bench import DIM, OURS, REDIS, ROWS, Bench
 from loadtests.bench.ours import Ours, connected
 from loadtests.bench.scenarios.bulk import PUSH, redis_pushes
@@ -75,12 +76,14 @@ def _seconds_to_settle(shard: psutil.Process) -> float:
 
 
 def _append(path: Path, values: Array, batches_a_sync: int, batches: Keys) -> float:
-    with path.open("wb", buffering=0) as file:
+    """With the log's own calls to the system, and nothing else."""
+    size_bytes = batches[0].nbytes + values.nbytes
+    with closing(REAL_DISK.create(path)) as file:
         start = time.perf_counter()
-        for number, keys in enumerate(batches, 1):
-            os.writev(file.fileno(), [keys.data, values.data])
-            if number % batches_a_sync == 0 or number == len(batches):
-                os.fdatasync(file.fileno())
+        for done, keys in enumerate(batches, 1):
+            file.write((done - 1) * size_bytes, [keys, values], size_bytes)
+            if done % batches_a_sync == 0 or done == len(batches):
+                file.sync()
         seconds = time.perf_counter() - start
     if path.stat().st_size != batches.nbytes + len(batches) * values.nbytes:
         raise OSError(f"{path} was not written whole")
