@@ -26,7 +26,7 @@ _PLACES = _CLIENT, _SHARD = "client", "shards"
 _DEPLOYMENTS = [
     Deployment(rows, {_PUSH: pushed, _LOOKUP: 2 * pushed}, rows_a_call)
     for rows, pushed in ((200_000_000, 1e6), (10_000_000_000, 4e6))
-    for rows_a_call in (ROWS, 3 * ROWS)  # 3 MiB still goes as one message a shard
+    for rows_a_call in (ROWS, 16 * ROWS)
 ]
 
 _Usages = Mapping[tuple[str, str], list[Usage]]  # by operation and place
