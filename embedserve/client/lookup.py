@@ -31,7 +31,7 @@ class Lookup:
 
     def finish(self, result: Result) -> Result:
         """In arrays of the caller's own, and in the shape of the keys."""
-        if not result.rows.flags.writeable:
+        if result.places is not None or not result.rows.flags.writeable:
             result = result.copy()
         if self._shape is not None:
             result.rows = result.rows.reshape(*self._shape, result.rows.shape[1])

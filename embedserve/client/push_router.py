@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from embedserve.client.patience import as_timeout_ms
 from embedserve.client.route import Route, Tally, next_request_id
 from embedserve.core.errors import Error, ResourceExhausted
@@ -25,15 +27,17 @@ _ROWS_A_MATRIX = 8
 def split_into_parts(updates: Sequence[Update], shard_count: int) -> list[list[Update]]:
     """At least one part. All updates of a key in a batch stay together, so no rounding changes.
 
-    Parts grow with the shards that share them, since each shard pays for each message.
+    A part's size counts for the shard that gets most of it, since each pays for each message.
     """
     parts: list[list[Update]] = [[]]
-    room = part_bytes = min(PART_BYTES * shard_count, LARGEST_PART_BYTES)
+    room = PART_BYTES
+    is_shared = shard_count > 1 and sum(update.size_bytes for update in updates) > PART_BYTES
     for update in updates:
-        for piece, size_bytes in _pieces(update, part_bytes):
+        share = _largest_share(update, shard_count) if is_shared else 1
+        for piece, size_bytes in _pieces(update, share):
             if parts[-1] and (size_bytes > room or len(parts[-1]) == _BATCHES_A_PART):
                 parts.append([])
-                room = part_bytes
+                room = PART_BYTES
             parts[-1].append(piece)
             room -= size_bytes
     if len(parts) > 1:
@@ -78,14 +82,22 @@ def _mentions(whole: Sequence[Update], some: Sequence[Update]) -> list[Update]:
     return [Update(each.table, Operation.DELETE, each.keys[:0]) for each in lacking.values()]
 
 
-def _pieces(update: Update, part_bytes: int) -> Iterator[tuple[Update, int]]:
+def _largest_share(update: Update, shard_count: int) -> float:
+    """The most of an update that one shard gets. Each may get a whole matrix, or every bag."""
+    if update.matrix is not None or update.bags is not None or not len(update.keys):
+        return 1
+    counts = np.bincount(shard_of(update.keys, shard_count).view(np.int64))
+    return max(int(counts.max()) / len(update.keys), PART_BYTES / LARGEST_PART_BYTES)
+
+
+def _pieces(update: Update, share: float) -> Iterator[tuple[Update, int]]:
     """Each piece, with what it costs in a part."""
-    cost_bytes, room_bytes = update.size_bytes, part_bytes
+    cost_bytes, room_bytes = int(share * update.size_bytes), PART_BYTES
     if update.matrix is not None:  # it is small to send, but its rows are all read and written
         cost_bytes = len(update.keys) * (update.keys.itemsize + update.matrix[0].nbytes)
-        room_bytes = max(part_bytes, _ROWS_A_MATRIX * update.matrix.nbytes)
+        room_bytes = max(PART_BYTES, _ROWS_A_MATRIX * update.matrix.nbytes)
     elif (
-        update.bags is not None and update.values is not None and update.values.nbytes > part_bytes
+        update.bags is not None and update.values is not None and update.values.nbytes > PART_BYTES
     ):
         cost_bytes += len(update.keys) * update.values[0].nbytes  # a piece may have a bag a key
     if cost_bytes <= room_bytes:
@@ -101,4 +113,4 @@ def _pieces(update: Update, part_bytes: int) -> Iterator[tuple[Update, int]]:
                 f"over the limit of {MAX_MESSAGE_BYTES} bytes"
             )
         if len(positions):
-            yield piece, max(piece.size_bytes, cost_bytes // count)
+            yield piece, max(int(share * piece.size_bytes), cost_bytes // count)

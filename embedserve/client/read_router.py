@@ -19,6 +19,7 @@ from embedserve.core.reads import Read, Result, reply_sized
 # Enough to keep the wire busy, and few enough that a large read cannot overload a server alone.
 _ROUNDS_UNDERWAY = 2
 _POOLED_BYTES_A_REPLY_BYTE = 8
+_KEY_AND_WEIGHT_BYTES = 12
 # Even a request of nothing but its largest bags is under the default max_reply_bytes.
 _LARGEST_BAGS_A_REPLY_BYTE = 64
 
@@ -119,14 +120,15 @@ def _between(share: _Share, rows: slice) -> _Share:
 
 
 def _cost_a_row(read: Read) -> int:
-    """A bag costs its sum in the reply, and its keys' rows in the shard's time."""
+    """A bag costs its sum in the reply, its keys in the request, and their rows in time."""
     if read.bags is None:
         return read.bytes_a_row
-    share_of_work = read.touched_bytes // max(1, read.row_count) // _POOLED_BYTES_A_REPLY_BYTE
-    largest = 0
-    if read.touched_bytes > _POOLED_BYTES_A_REPLY_BYTE * STREAMED_REPLY_BYTES:
+    key_bytes = max(read.bytes_a_row // _POOLED_BYTES_A_REPLY_BYTE, _KEY_AND_WEIGHT_BYTES)
+    cost_bytes = len(read.keys) * key_bytes
+    share, largest = cost_bytes // max(1, read.row_count), 0
+    if cost_bytes > STREAMED_REPLY_BYTES and read.row_count:
         largest = int(read.bags.sizes.max()) * read.bytes_a_row // _LARGEST_BAGS_A_REPLY_BYTE
-    return min(STREAMED_REPLY_BYTES, read.bytes_a_row + max(share_of_work, largest))
+    return min(STREAMED_REPLY_BYTES, read.bytes_a_row + max(share, largest))
 
 
 def _empty_result(read: Read) -> Result:

@@ -43,8 +43,7 @@ class Rows:
         session, patience = self.session, self.session.patience(timeout_s)
 
         def attempt() -> Awaitable[list[Result]]:
-            resolve = session.catalog.resolve
-            reads = [lookup.read(resolve(ref)) for ref, lookup in lookups.items()]
+            reads = [lookup.read(session.current(ref)) for ref, lookup in lookups.items()]
             return self._coalescer.read(reads, patience.deadline)
 
         results = await session.with_tables(attempt, patience)

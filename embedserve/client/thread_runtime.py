@@ -39,7 +39,7 @@ class ThreadRuntime:
         return _Signal()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        threading.Thread(target=run, args=(work,), name="embedserve-retry", daemon=True).start()
+        threading.Thread(target=run, args=(work,), name="embedserve-task", daemon=True).start()
 
     def expose(self, work: Coroutine[Any, Any, None]) -> None:
         run(work)

@@ -15,7 +15,7 @@ from embedserve.server.admission import Budget
 OVERHEAD_BYTES = 4 * KIB
 # A deadline counts from when its request is read, so reading goes on while one waits its turn.
 _READ_AHEAD_BYTES = 2 * MIB
-# A small request's caller is waiting for it. Behind a large one, the next had better be arriving.
+# A small request is answered first, for its latency. Behind a large one, the next read goes first.
 _ANSWERED_FIRST_BYTES = 16 * KIB
 
 

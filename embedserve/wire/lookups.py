@@ -114,9 +114,19 @@ def _decode_read(message: rows_pb2.Read, payload: memoryview, table: TableDefini
         bags = as_bags(table, keys.shape, *given, mode="mean" if mean else "sum")
     elif mean:
         raise InvalidArgument(f"{table}: a mean needs bags")
-    flags, plain = (message.with_found, message.omit_rows), not message.HasField("packed_keys")
-    allows_places = message.allow_places and not plain
-    return Read(table, keys, missing, message.projection, *flags, bags, mean, allows_places, plain)
+    plain = not message.HasField("packed_keys")
+    return Read(
+        table,
+        keys,
+        missing,
+        message.projection,
+        with_found=message.with_found,
+        omit_rows=message.omit_rows,
+        bags=bags,
+        mean=mean,
+        allows_places=message.allow_places and not plain,
+        plain=plain,
+    )
 
 
 def _decode_result(read: Read, message: rows_pb2.Result, payload: memoryview) -> Result:

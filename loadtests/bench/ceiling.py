@@ -1,6 +1,8 @@
 """The empty gRPC server's turns. Requests are embedserve's own, packed before the clock starts."""
 
+import asyncio
 import statistics
+import time
 from collections.abc import Callable
 from contextlib import closing
 from itertools import repeat
@@ -13,43 +15,69 @@ from embedserve.core.updates import Operation, Update
 from embedserve.table.repeats import without_repeats
 from embedserve.wire.lookups import encode_lookup
 from embedserve.wire.pushes import encode_push
+from loadtests.bench.bench import EMPTY
 from loadtests.bench.turns import Turn, timed
-from loadtests.peers.empty_grpc import EmptyStream, asking_for
+from loadtests.peers.empty_grpc import AsyncEmptyStream, EmptyStream, asking_for
 from loadtests.peers.pipelining import finish_all
 
 _ACKNOWLEDGEMENT_BYTES = 2
+_BLOCKING, _ASYNCIO = f"{EMPTY}, blocking", f"{EMPTY}, asyncio"
 
 
 class Ceiling:
-    """One long-lived stream, as a client has. It repeats the request for a turn's first batch."""
+    """A long-lived stream on each of gRPC's clients. A turn repeats its first batch's request."""
 
-    def __init__(self, address: str, request_for: Callable[[Keys], bytes]) -> None:
-        self._stream, self._request_for = EmptyStream(address), request_for
+    def __init__(
+        self, address: str, loop: asyncio.Runner, request_for: Callable[[Keys], bytes]
+    ) -> None:
+        async def connect() -> AsyncEmptyStream:
+            return AsyncEmptyStream(address)
 
-    def rate(self, window: int) -> Turn:
-        def turn(batches: Keys) -> float:
-            calls = map(self._stream.send, repeat(self._request_for(batches[0]), len(batches)))
+        self._loop, self._request_for = loop, request_for
+        self._blocking, self._async = EmptyStream(address), loop.run(connect())
+
+    def rates(self, window: int) -> dict[str, Turn]:
+        def blocking(batches: Keys) -> float:
+            calls = map(self._blocking.send, repeat(self._request_for(batches[0]), len(batches)))
             return timed(finish_all, calls, window) / len(batches)
 
-        return turn
+        def on_asyncio(batches: Keys) -> float:
+            exchange = self._async.exchange(self._request_for(batches[0]), len(batches), window)
+            return timed(self._loop.run, exchange) / len(batches)
 
-    def latency(self, batches: Keys) -> float:
-        request = self._request_for(batches[0])
-        return statistics.median(timed(lambda: self._stream.send(request)()) for _ in batches)
+        return {_BLOCKING: blocking, _ASYNCIO: on_asyncio}
+
+    def latencies(self) -> dict[str, Turn]:
+        def blocking(batches: Keys) -> float:
+            request = self._request_for(batches[0])
+            return statistics.median(timed(lambda: self._blocking.send(request)()) for _ in batches)
+
+        async def on_asyncio(batches: Keys) -> float:
+            request, seconds = self._request_for(batches[0]), []
+            for _ in batches:
+                start = time.perf_counter()
+                await self._async.exchange(request, 1, 1)
+                seconds.append(time.perf_counter() - start)
+            return statistics.median(seconds)
+
+        return {_BLOCKING: blocking, _ASYNCIO: lambda batches: self._loop.run(on_asyncio(batches))}
 
     def close(self) -> None:
-        self._stream.close()
+        self._blocking.close()
+        self._loop.run(self._async.close())
 
 
-def empty_pushes(address: str, table: TableDefinition, values: Array) -> "closing[Ceiling]":
+def empty_pushes(
+    address: str, loop: asyncio.Runner, table: TableDefinition, values: Array
+) -> "closing[Ceiling]":
     def request_for(keys: Keys) -> bytes:
         request = encode_push(1, Push([Update(table, Operation.ADD, keys, values)]))
         return asking_for(_ACKNOWLEDGEMENT_BYTES, request)
 
-    return closing(Ceiling(address, request_for))
+    return closing(Ceiling(address, loop, request_for))
 
 
-def empty_lookups(address: str, table: TableDefinition) -> "closing[Ceiling]":
+def empty_lookups(address: str, loop: asyncio.Runner, table: TableDefinition) -> "closing[Ceiling]":
     def request_for(keys: Keys) -> bytes:
         """The reply is as small as a shard's, which leaves out the rows that repeat."""
         row_bytes = table.dim * table.numpy_dtype.itemsize
@@ -57,4 +85,4 @@ def empty_lookups(address: str, table: TableDefinition) -> "closing[Ceiling]":
         reply_bytes = len(sent) * row_bytes + (0 if places is None else places.nbytes)
         return asking_for(reply_bytes, encode_lookup(1, [Read(table, keys)]))
 
-    return closing(Ceiling(address, request_for))
+    return closing(Ceiling(address, loop, request_for))

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 Turn: TypeAlias = Callable[[Keys], float]  # gives seconds a call
 Take: TypeAlias = Callable[[int, Array], None]  # takes a batch's number and its rows
+Send: TypeAlias = Callable[[Keys], Callable[[], Array]]  # gives what waits for the rows
 Reader: TypeAlias = Callable[[Keys, Take], None]
 
 # To keep every reply until the clock stops would time the page faults of keeping them.
@@ -24,14 +25,15 @@ class Sample(Generic[T]):
 
     def __init__(self, batches: Keys) -> None:
         self._batches = batches
+        self._numbers = {*range(0, len(batches), _REPLIES_A_CHECK), len(batches) - 1}
         self._kept: dict[int, T] = {}
 
     def take(self, number: int, rows: T) -> None:
-        if number % _REPLIES_A_CHECK == 0:
+        if number in self._numbers:
             self._kept[number] = rows
 
     def check(self, check: Callable[[Keys, T], None]) -> None:
-        for number in range(0, len(self._batches), _REPLIES_A_CHECK):
+        for number in self._numbers:
             check(self._batches[number], self._kept[number])
 
 
@@ -75,7 +77,16 @@ def one_at_a_time(get: Callable[[Keys], Array]) -> Reader:
     return read
 
 
-def in_flight(send: Callable[[Keys], Callable[[], Array]], window: int) -> Reader:
+def each_key_once(send: Send) -> Send:
+    def send_distinct(keys: Keys) -> Callable[[], Array]:
+        distinct, places = np.unique(keys, return_inverse=True)
+        rows = send(distinct)
+        return lambda: rows().take(places, axis=0)
+
+    return send_distinct
+
+
+def in_flight(send: Send, window: int) -> Reader:
     def read(batches: Keys, take: Take) -> None:
         for number, rows in enumerate(pipelined(map(send, batches), window)):
             take(number, rows)

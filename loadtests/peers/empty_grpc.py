@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from queue import SimpleQueue
 from typing import Any
 
@@ -28,6 +28,8 @@ def asking_for(reply_bytes: int, request: bytes) -> bytes:
 
 
 class EmptyStream:
+    """On gRPC's blocking client."""
+
     def __init__(self, address: str) -> None:
         self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
         self._requests: SimpleQueue[bytes | None] = SimpleQueue()
@@ -37,15 +39,30 @@ class EmptyStream:
     def send(self, request: bytes) -> Callable[[], None]:
         """Returns what waits for the reply. Replies come in order."""
         self._requests.put(request)
-        return partial(self._receive, _reply_bytes(request))
+        return lambda: _check(request, next(self._replies))
 
     def close(self) -> None:
         self._requests.put(None)
         self._channel.close()
 
-    def _receive(self, expected: int) -> None:
-        if (size := len(next(self._replies))) != expected:
-            raise ValueError(f"a reply has {size} bytes; expected {expected}")
+
+class AsyncEmptyStream:
+    """On gRPC's asyncio client. Make it on the loop that will use it."""
+
+    def __init__(self, address: str) -> None:
+        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self._call: Any = self._channel.stream_stream(_PATH)()
+
+    async def exchange(self, request: bytes, count: int, window: int) -> None:
+        """Send it `count` times, with up to `window` unanswered."""
+        for step in range(count + window - 1):
+            if step < count:
+                await self._call.write(request)
+            if step >= window - 1:
+                _check(request, await self._call.read())
+
+    async def close(self) -> None:
+        await self._channel.close(None)
 
 
 @contextmanager
@@ -61,6 +78,11 @@ def empty_server() -> Iterator[str]:
 
 def _reply_bytes(request: bytes) -> int:
     return int(_REPLY_SIZE.unpack(request[-_REPLY_SIZE.size :])[0])
+
+
+def _check(request: bytes, reply: bytes) -> None:
+    if len(reply) != _reply_bytes(request):
+        raise ValueError(f"a reply has {len(reply)} bytes; expected {_reply_bytes(request)}")
 
 
 async def _answer(requests: AsyncIterator[bytes], context: Any) -> None:

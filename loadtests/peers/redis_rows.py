@@ -54,11 +54,6 @@ class RedisRows:
 
         return rows
 
-    def send_get_distinct(self, keys: Keys) -> Callable[[], Array]:
-        distinct, places = np.unique(keys, return_inverse=True)
-        rows = self.send_get(distinct)
-        return lambda: rows().take(places, axis=0)
-
     def read_add_write(self, batches: Iterable[Keys], values: Array) -> None:
         """Safe for one writer only. A batch's reads follow the last one's writes without a wait."""
         written: Callable[[], object] = list

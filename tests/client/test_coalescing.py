@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from embedserve import AsyncClient, Client, InvalidArgument, MissingKey, Normal
+from embedserve.client import coalescer
+from embedserve.client.read_router import read_rows
 from tests.support.checks import Scrape
 
 KEYS = np.arange(1_000)
@@ -81,11 +83,31 @@ def test_a_cancelled_caller_takes_no_other_with_it(together, turns):
         tasks = [asyncio.create_task(table.get(key)) for key in range(8)]
         for _ in range(turns):
             await asyncio.sleep(0)
-        tasks.pop(2).cancel()  # the first to find two underway, and so the driver
+        tasks.pop(2).cancel()  # the first to find two underway
         return await asyncio.gather(*tasks)
 
     (rows,) = together(lambda _, table: [read(table)])
     np.testing.assert_array_equal(rows, ROWS[[0, 1, 3, 4, 5, 6, 7]])
+
+
+def test_a_slow_trip_still_answers_those_who_have_also_gone_alone(together, monkeypatch):
+    async def read(table):
+        release, sizes = asyncio.Event(), []
+
+        async def held(runtime, route, reads, deadline):
+            sizes.append(len(reads[0].keys))
+            if len(sizes) == 2 + 1 + 3:
+                release.set()
+            await (asyncio.Future() if len(sizes) > 2 + 1 else release.wait())
+            return await read_rows(runtime, route, reads, deadline)
+
+        monkeypatch.setattr(coalescer, "read_rows", held)
+        monkeypatch.setattr(coalescer, "_SLOW_S", 0.05)
+        rows = await asyncio.gather(*map(table.get, range(5)))
+        assert sizes == [1, 1, 3, 1, 1, 1]
+        return rows
+
+    np.testing.assert_array_equal(together(lambda _, table: [read(table)])[0], ROWS[:5])
 
 
 def test_each_thread_reads_what_it_has_just_written(table):

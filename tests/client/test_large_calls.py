@@ -4,6 +4,12 @@ import numpy as np
 import pytest
 
 from embedserve import Normal
+from embedserve.client.link import Link
+from embedserve.client.push_router import split_into_parts
+from embedserve.core.definition import define_table
+from embedserve.core.hashing import shard_of
+from embedserve.core.limits import PART_BYTES
+from embedserve.core.updates import Operation, checked_update
 from tests.support.checks import Scrape, assert_same_bits
 
 
@@ -28,3 +34,20 @@ def test_shards_get_full_messages_however_many_share_a_call(server, new_table, c
     for method in ("PushStream", "LookupStream"):
         sent = [s.total("requests_total", shard="0", method=method) for s in (before, after)]
         assert sent[1] - sent[0] == (1 if client.is_direct else 3), method
+
+
+def test_keys_that_all_belong_to_one_shard_still_go_in_small_messages():
+    table, keys = define_table("t", 64), np.arange(200_000)
+    keys = keys[shard_of(keys, 3) == 1]
+    update = checked_update(table, Operation.SET, keys, np.ones((len(keys), 64), np.float32))
+    parts = split_into_parts([update], 3)
+    assert max(piece.size_bytes for (piece,) in parts) < 1.1 * PART_BYTES
+    assert sum(len(piece.keys) for (piece,) in parts) == len(keys)
+
+
+def test_narrow_rows_in_large_bags_go_in_small_messages(new_table, monkeypatch):
+    table, sizes, send = new_table(1), [], Link.send
+    table.set([0], [[1]])
+    monkeypatch.setattr(Link, "send", lambda *given: (sizes.append(len(given[2])), send(*given)))
+    assert (table.pool(np.zeros((1_000, 1_000), int)) == 1_000).all()
+    assert max(sizes) < PART_BYTES

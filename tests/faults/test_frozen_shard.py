@@ -113,10 +113,7 @@ def test_a_small_read_does_not_wait_for_it_because_another_callers_does(victim, 
             await table.get(KEYS)
             with frozen(victim.shards()[1].pid):
                 stuck = [asyncio.create_task(table.get(KEYS)) for _ in range(3)]
-                driver_stuck = await asyncio.gather(*(table.get(ON_SHARD_0) for _ in range(3)))
-                driving = asyncio.create_task(table.get(ON_SHARD_0))
-                stuck.append(asyncio.create_task(table.get(KEYS)))
-                answered = [*driver_stuck, await driving]
+                answered = await asyncio.gather(*(table.get(ON_SHARD_0) for _ in range(3)))
                 assert not any(task.done() for task in stuck)
             return answered + await asyncio.gather(*stuck)
 

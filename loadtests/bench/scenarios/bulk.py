@@ -1,12 +1,13 @@
 """Batches of 4,096 rows through one in-memory shard, against every peer."""
 
 from functools import partial
+from typing import Any
 
 from loadtests.bench.bench import ACTOR, EMPTY, OURS, REDIS, ROWS, WINDOW, Bench
 from loadtests.bench.ceiling import empty_lookups, empty_pushes
 from loadtests.bench.ours import Ours
 from loadtests.bench.subject import Subject
-from loadtests.bench.turns import Turn, in_flight, one_at_a_time, shortened
+from loadtests.bench.turns import Send, Turn, each_key_once, in_flight, one_at_a_time, shortened
 from loadtests.peers import redis_plain
 from loadtests.peers.ray_actor import ActorRows
 from loadtests.peers.redis_rows import RedisRows
@@ -23,13 +24,13 @@ _Actor = Subject[ActorRows]
 def push(bench: Bench, ours: Subject[Ours], redis: _Redis, actor: _Actor, empty: str) -> None:
     table, values = ours.store.table.definition, ours.reference.values(ROWS)
     plain = redis.pushing(partial(redis_plain.read_add_write, redis.store.server))
-    with empty_pushes(empty, table, values) as ceiling:
+    with empty_pushes(empty, bench.loop, table, values) as ceiling:
         turns = {
             OURS: ours.pushing(ours.store.add_all),
             **redis_pushes(redis, shorter=16),
             _PLAIN_REDIS: shortened(plain, 32),
             ACTOR: actor.pushing(partial(actor.store.add_all, window=WINDOW)),
-            EMPTY: ceiling.rate(WINDOW),
+            **ceiling.rates(WINDOW),
         }
         pushes = bench.compare(PUSH, turns)
     pushes.speed_at_least(20, over=REDIS)
@@ -38,17 +39,19 @@ def push(bench: Bench, ours: Subject[Ours], redis: _Redis, actor: _Actor, empty:
 
 
 def lookup(bench: Bench, ours: Subject[Ours], redis: _Redis, actor: _Actor, empty: str) -> None:
-    with empty_lookups(empty, ours.store.table.definition) as ceiling:
+    with empty_lookups(empty, bench.loop, ours.store.table.definition) as ceiling:
 
         def peers(window: int) -> dict[str, Turn]:
-            ways = {"MGET": redis.store.send_get, "distinct keys": redis.store.send_get_distinct}
+            def reading(peer: Subject[Any], send: Send, shorter: int) -> Turn:
+                return shortened(peer.reading(in_flight(send, window)), shorter)
+
+            from_redis, from_actor = redis.store.send_get, actor.store.send_get
             return {
-                **{
-                    f"{REDIS}, {way}": shortened(redis.reading(in_flight(send, window)), 8)
-                    for way, send in ways.items()
-                },
-                ACTOR: shortened(actor.reading(in_flight(actor.store.send_get, window)), 2),
-                EMPTY: ceiling.rate(window),
+                f"{REDIS}, MGET": reading(redis, from_redis, 8),
+                f"{REDIS}, distinct keys": reading(redis, each_key_once(from_redis), 8),
+                f"{ACTOR}, all keys": reading(actor, from_actor, 2),
+                f"{ACTOR}, distinct keys": reading(actor, each_key_once(from_actor), 2),
+                **ceiling.rates(window),
             }
 
         own = ours.reading(one_at_a_time(ours.store.get))

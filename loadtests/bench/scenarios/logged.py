@@ -1,6 +1,7 @@
 """What the log costs a push, beside the disk's own rate and Redis with its append log."""
 
 import os
+import sys
 import time
 from contextlib import ExitStack, closing
 from functools import partial
@@ -31,6 +32,7 @@ def logged(bench: Bench, ours: Subject[Ours], redis: Subject[RedisRows]) -> None
             _ALWAYS: _logged_pushes(bench, stack, "always"),
             _MEMORY: ours.pushing(ours.store.add_all),
             f"{_DISK}, a sync in 16 batches": shortened(partial(append, 16), 2),
+            f"{_DISK}, one sync": shortened(partial(append, sys.maxsize), 2),
             f"{_DISK}, a sync a batch": shortened(partial(append, 1), 2),
             **redis_pushes(redis, shorter=64, name=f"{REDIS} with appendonly"),
         }

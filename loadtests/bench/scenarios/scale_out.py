@@ -66,7 +66,7 @@ def _seconds_a_call(
         return seconds / len(batches)
 
     _warm_up, *turns = (turn(bench.draw("uniform", bench.size.batches, rows)) for _ in range(4))
-    return list(map(float, np.mean(turns, axis=0)))  # a mean evens out the clock's 10 ms ticks
+    return list(map(float, np.mean(turns, axis=0)))
 
 
 def _idle(gateway: psutil.Process, shards: Sequence[psutil.Process]) -> Row:
@@ -87,9 +87,9 @@ def _spent_s(groups: Sequence[Sequence[psutil.Process]], work: Callable[[], obje
 def _so_far_s(processes: Sequence[psutil.Process]) -> dict[int, float]:
     seconds = {}
     for process in processes:
-        with suppress(psutil.NoSuchProcess):  # Ray ends its idle workers
-            times = process.cpu_times()
-            seconds[process.pid] = times.user + times.system
+        with suppress(OSError):  # Ray ends its idle workers
+            # Linux's clock for a process, which counts nanoseconds where /proc counts 10 ms.
+            seconds[process.pid] = time.clock_gettime(~process.pid << 3 | 2)
     return seconds
 
 

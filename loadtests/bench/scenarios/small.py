@@ -14,11 +14,11 @@ ONE_ROW = "lookup of one row, median latency"
 
 def small(bench: Bench, ours: Subject[Ours], redis: Subject[RedisRows], empty: str) -> None:
     def look_up(title: str, rows: int) -> Comparison:
-        with empty_lookups(empty, ours.store.table.definition) as ceiling:
+        with empty_lookups(empty, bench.loop, ours.store.table.definition) as ceiling:
             turns = {
                 OURS: latency(ours.store.get, ours.reference.check),
                 REDIS: latency(redis.store.get, redis.reference.check),
-                EMPTY: ceiling.latency,
+                **ceiling.latencies(),
             }
             return bench.compare(title, turns, rows=rows)
 
