@@ -18,8 +18,8 @@ from embedserve.core.reads import Read, Result
 
 _SMALL_BYTES = 128 * KIB
 _TRIP_BYTES = MIB
-# One at the server, and one on its way there or back.
-_TRIPS_UNDERWAY = 2
+# With fewer callers' reads underway, a trip would cost more than it saves.
+_BUSY_AT = 8
 _LONGEST_BOARDING_S = 0.002
 _SLOW_S = 1.0
 
@@ -41,7 +41,7 @@ class _Trip:
 
 
 class Coalescer:
-    """A small read goes at once, unless others are underway. Then it boards the next trip.
+    """A small read goes at once, unless many are underway. Then it boards the next trip.
 
     A trip leaves after its last passenger has called, so each sees all that it would have alone.
     Another's keys may make a trip fail, or wait for a shard that is stuck. So then each passenger
@@ -60,31 +60,41 @@ class Coalescer:
             size_bytes += read.touched_bytes
             if read.bags is not None or size_bytes > _SMALL_BYTES:
                 return await read_rows(self._runtime, self._session.route, reads, deadline)
-        with self._lock:
-            if is_busy := bool(reads) and self._underway >= _TRIPS_UNDERWAY:
-                passenger = self._board(reads, size_bytes, deadline)
-        return await (self._await_answer(passenger) if is_busy else self._go(reads, deadline))
+        if reads and (passenger := self._board(reads, size_bytes, deadline)):
+            return await self._await_answer(passenger)
+        return await self._go(reads, deadline)
 
-    async def _go(self, reads: Sequence[Read], deadline: float) -> list[Result]:
+    @property
+    def _is_busy(self) -> bool:
+        return self._underway >= _BUSY_AT or bool(self._boarding)
+
+    async def _go(self, reads: Sequence[Read], deadline: float, callers: int = 1) -> list[Result]:
         with self._lock:
-            self._underway += 1
+            self._underway += callers
         try:
             return await read_rows(self._runtime, self._session.route, reads, deadline)
         finally:
             with self._lock:
-                self._underway -= 1
-                if self._boarding:
+                self._underway -= callers
+                # To leave sooner would make trips of two or three.
+                if self._boarding and len(self._boarding[0].passengers) > 2 * self._underway:
                     self._boarding.popleft().may_leave.set()
 
-    def _board(self, reads: Sequence[Read], size_bytes: int, deadline: float) -> _Passenger:
-        if not self._boarding or self._boarding[-1].size_bytes > _TRIP_BYTES:
-            trip = _Trip(self._runtime.signal())
+    def _board(self, reads: Sequence[Read], size_bytes: int, deadline: float) -> _Passenger | None:
+        if not self._is_busy:
+            return None
+        passenger = _Passenger(reads, deadline, self._runtime.signal())
+        with self._lock:
+            if not self._is_busy:
+                return None
+            if is_new := not self._boarding or self._boarding[-1].size_bytes > _TRIP_BYTES:
+                self._boarding.append(_Trip(self._runtime.signal()))
+            trip = self._boarding[-1]
+            trip.passengers.append(passenger)
+            trip.size_bytes += size_bytes
+        if is_new:
             self._runtime.spawn(self._travel(trip))
-            self._boarding.append(trip)
-        trip = self._boarding[-1]
-        trip.passengers.append(_Passenger(reads, deadline, self._runtime.signal()))
-        trip.size_bytes += size_bytes
-        return trip.passengers[-1]
+        return passenger
 
     async def _await_answer(self, passenger: _Passenger) -> list[Result]:
         if not await passenger.answered.wait(min(_SLOW_S, _left_s(passenger) / 2)):
@@ -108,9 +118,10 @@ class Coalescer:
         for passenger in trip.passengers:
             for read in passenger.reads:
                 alike.setdefault(_kind(read), []).append(read)
+        merged = list(map(_merge, alike.values()))
         deadline = max(passenger.deadline for passenger in trip.passengers)
         try:
-            results = await self._go(list(map(_merge, alike.values())), deadline)
+            results = await self._go(merged, deadline, len(trip.passengers))
         except Error:
             for passenger in trip.passengers:
                 self._send_alone(passenger)

@@ -15,6 +15,11 @@ KEYS = np.arange(1_000)
 ROWS = np.arange(2_000, dtype=np.float32).reshape(-1, 2)
 
 
+@pytest.fixture(autouse=True)
+def soon_busy(monkeypatch):
+    monkeypatch.setattr(coalescer, "_BUSY_AT", 2)
+
+
 @pytest.fixture
 def client(server):
     with Client(server.address, timeout_s=60) as client:

@@ -112,7 +112,7 @@ def test_a_small_read_does_not_wait_for_it_because_another_callers_does(victim, 
             table = await client.table(name)
             await table.get(KEYS)
             with frozen(victim.shards()[1].pid):
-                stuck = [asyncio.create_task(table.get(KEYS)) for _ in range(3)]
+                stuck = [asyncio.create_task(table.get(KEYS)) for _ in range(12)]
                 answered = await asyncio.gather(*(table.get(ON_SHARD_0) for _ in range(3)))
                 assert not any(task.done() for task in stuck)
             return answered + await asyncio.gather(*stuck)
