@@ -27,7 +27,7 @@ class Cluster:
             ]
             for shard in self.shards:
                 if shard.store.catalog.version < self.catalog.version:
-                    matrices = self.shards[0].store.matrices(shard.store.catalog.version)
+                    matrices = self.shards[0].store.matrices()
                     self.commit(shard, Install(self.catalog, matrices))
             self.close = stack.pop_all().close
 
