@@ -47,12 +47,8 @@ def test_the_values_tell_the_order():
     assert (summed(RANKS) != summed([0, 1, 3, 2])).mean() > 0.25
 
 
-@pytest.mark.parametrize(
-    ("victim", "kills"),
-    [({"--shards": "3"}, False), *(({"--shards": count}, True) for count in "321")],
-    ids=["3-calm", "3-kills", "2-kills", "1-kills"],
-    indirect=["victim"],
-)
+@pytest.mark.parametrize("kills", [False, True], ids=["calm", "kills"])
+@pytest.mark.parametrize("victim", [{"--shards": n} for n in "321"], ids=list("321"), indirect=True)
 def test_one_digest(victim, start_member, digests, name, kills):
     table = victim.client.create_table(name, DIM, deterministic=True)
     members = [start_member(table, rank) for rank in RANKS if rank != 2 or not kills]
