@@ -1,13 +1,12 @@
 """One lookup message to each of some endpoints, and the wait for their replies."""
 
-import threading
 import time
 from collections.abc import Sequence
 from functools import partial
 
 from embedserve.client.link import Outcome
 from embedserve.client.patience import as_timeout_ms
-from embedserve.client.route import Route, next_request_id
+from embedserve.client.route import Route, Tally, next_request_id
 from embedserve.client.runtime import Runtime
 from embedserve.core.errors import DeadlineExceeded, Error
 from embedserve.core.reads import Read, Result
@@ -28,13 +27,14 @@ class Round:
         self._reads, self._deadline = reads, deadline
         self._replies: dict[int, tuple[LookupResponse, memoryview]] = {}
         self._failure: Error | None = None
-        self._awaited = sum(map(bool, reads))
-        self._lock, self._ended = threading.Lock(), runtime.signal()
+        self._ended = runtime.signal()
+        tally = Tally(sum(map(bool, reads)), self._end, impatient=True)
         request_id, timeout_ms = next_request_id(), as_timeout_ms(deadline)
         for index, own in enumerate(reads):
             if own:
                 request = encode_lookup(request_id, own, timeout_ms)
-                route[index].lookups.send(request_id, request, partial(self._note, index), deadline)
+                answered = partial(self._note, tally, index)
+                route[index].lookups.send(request_id, request, answered, deadline)
 
     async def results(self) -> list[list[Result]]:
         """By endpoint, as views of its reply. The first failure ends the wait."""
@@ -50,14 +50,11 @@ class Round:
             for index, own in enumerate(self._reads)
         ]
 
-    def _note(self, index: int, outcome: Outcome[LookupResponse]) -> None:
-        with self._lock:
-            if not self._awaited:
-                return
-            if isinstance(outcome, Error):
-                self._failure, self._awaited = outcome, 0
-            else:
-                self._replies[index] = outcome
-                self._awaited -= 1
-            if not self._awaited:
-                self._ended.set()
+    def _note(self, tally: Tally, index: int, outcome: Outcome[LookupResponse]) -> None:
+        if not isinstance(outcome, Error):
+            self._replies[index] = outcome
+        tally.add(outcome)
+
+    def _end(self, failure: Error | None) -> None:
+        self._failure = failure
+        self._ended.set()

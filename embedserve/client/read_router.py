@@ -110,7 +110,7 @@ def _share_out(reads: Sequence[Read], shard_count: int) -> list[list[_Share]]:
 def _in_messages(shares: Sequence[_Share]) -> Iterator[list[_Share]]:
     """One shard's shares, cut so that each message is answered by one."""
     reads = [share.read for share in shares]
-    for pieces in reply_sized(reads, list(map(_cost_a_row, reads)), STREAMED_REPLY_BYTES):
+    for pieces in reply_sized(reads, list(map(_cost_a_row, reads))):
         yield [_between(shares[index], rows) for index, rows in pieces]
 
 

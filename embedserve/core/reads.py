@@ -10,7 +10,7 @@ from embedserve.core.bags import Bags
 from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import FLOAT32, Array, DType, Keys, Mask, Positions
 from embedserve.core.errors import InvalidArgument, MissingKey
-from embedserve.core.limits import MAX_BATCHES_A_MESSAGE
+from embedserve.core.limits import MAX_BATCHES_A_MESSAGE, STREAMED_REPLY_BYTES
 
 Missing: TypeAlias = Literal["initial", "zeros", "error"]
 _MISSING_CHOICES = get_args(Missing)
@@ -119,17 +119,17 @@ class Result:
 
 
 def reply_sized(
-    reads: Sequence[Read], row_bytes: Sequence[int], reply_bytes: int
+    reads: Sequence[Read], row_bytes: Sequence[int]
 ) -> Iterator[list[tuple[int, slice]]]:
-    """Cut reads into pieces, (read, rows), and group these to fill one reply each."""
+    """Cut reads into pieces, (read, rows), and group these to fill one streamed reply each."""
     pieces: list[tuple[int, slice]] = []
-    room = reply_bytes
+    room = STREAMED_REPLY_BYTES
     for index, (read, cost) in enumerate(zip(reads, row_bytes, strict=True)):
         start = 0
         while True:
             if room < cost or len(pieces) == MAX_BATCHES_A_MESSAGE:
                 yield pieces
-                pieces, room = [], reply_bytes
+                pieces, room = [], STREAMED_REPLY_BYTES
             end = min(read.row_count, start + room // cost)
             pieces.append((index, slice(start, end)))
             room -= (end - start) * cost

@@ -74,7 +74,6 @@ class Method:
         self._request: Any = GetMessageClass(descriptor.input_type)
         self._response: Any = GetMessageClass(descriptor.output_type)
         self._handle, self._door = handle, door
-        self._has_timeout = "timeout_ms" in descriptor.input_type.fields_by_name
 
     async def serve_unary(self, _requests: Any, context: Any) -> bytes:
         """Served as a stream of one, so that no byte is taken from a caller who is not let in."""
@@ -145,7 +144,7 @@ class Method:
     def _run(
         self, request: Any, payload: memoryview, arrival: float, timeout_s: float | None
     ) -> Awaitable[Answer | Message]:
-        if self._has_timeout and (timeout_ms := request.timeout_ms):
+        if timeout_ms := getattr(request, "timeout_ms", 0):
             timeout_s = timeout_ms / 1000
         until = None if timeout_s is None else arrival + timeout_s
         admission.check_in_time(until)
@@ -183,13 +182,11 @@ class _Visit:
 
     async def waiting_for(self, later: Later) -> Sequence[bytes]:
         if later.size_bytes is None:  # or waiting batches could keep out the one they wait for
-            self._door.memory.used -= self._charged_bytes
-            self._charged_bytes = 0
+            self._discharge()
         return await later.replies
 
     def end(self, failure: BaseException | None) -> None:
-        self._door.memory.used -= self._charged_bytes
-        self._charged_bytes = 0
+        self._discharge()
         self._door.metrics.answered(self._method, time.perf_counter() - self._began_s, failure)
 
     def fail(self, fault: BaseException) -> Error:
@@ -203,3 +200,7 @@ class _Visit:
             fault.maybe_applied = True
         self.end(fault)
         return fault
+
+    def _discharge(self) -> None:
+        self._door.memory.release(self._charged_bytes)
+        self._charged_bytes = 0

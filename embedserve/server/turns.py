@@ -14,24 +14,23 @@ class Turns:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._lock = asyncio.Lock()
-        self._takers = 0  # who hold the lock, or wait for it
+        self._waiting = 0  # the lock looks free while it passes to the next in line
         self._worker = ThreadPoolExecutor(1, "embedserve-turn")
 
     async def take(self, work: Callable[[], T], *, heavy: bool = False) -> T:
         """Light work runs on the event loop, since handing it to a thread would cost more."""
-        if not (heavy or self._takers):
+        if not (heavy or self._waiting or self._lock.locked()):
             return work()
-        self._takers += 1
+        self._waiting += 1
         try:
             await self._lock.acquire()
         finally:
-            self._takers -= 1
+            self._waiting -= 1
         if not heavy:
             try:
                 return work()
             finally:
                 self._lock.release()
-        self._takers += 1
         running = self._loop.run_in_executor(self._worker, work)
         running.add_done_callback(self._release)  # not before, even if this caller is cancelled
         return await asyncio.shield(running)
@@ -41,5 +40,4 @@ class Turns:
 
     def _release(self, running: "asyncio.Future[T]") -> None:
         running.exception()  # seen, in case its caller has gone
-        self._takers -= 1
         self._lock.release()

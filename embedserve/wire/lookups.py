@@ -82,7 +82,7 @@ def encode_replies(
             _encode_result(read, results[index], reply.results.add(read=index), packer)
         return [packer.serialize(reply)]
     replies = []
-    groups = list(reply_sized(reads, list(map(_row_bytes, reads)), STREAMED_REPLY_BYTES))
+    groups = list(reply_sized(reads, list(map(_row_bytes, reads))))
     for pieces in groups:
         reply = rows_pb2.LookupResponse(id=request_id, more=pieces is not groups[-1])
         packer = Packer()
