@@ -22,8 +22,8 @@ from embedserve.cluster.local import LocalServer
 from embedserve.core.limits import MIB
 from embedserve.core.tickets import Push
 from embedserve.core.updates import Operation, Update
-from embedserve.wire.pushes import encode_push
-from embedserve.wire.transport import CHANNEL_OPTIONS, PATHS
+from embedserve.wire.addresses import CHANNEL_OPTIONS, PATHS
+from embedserve.wire.messages.pushes import encode_push
 from loadtests.report import Report
 
 _ROWS, _DIM, _PROJECTED_DIM = 128, 512, 16_384

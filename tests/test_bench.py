@@ -139,4 +139,4 @@ def test_sizing_takes_the_larger_of_memory_and_traffic():
     assert sized["cores in clients"] == pytest.approx(0.3)
     assert sized["most M rows/s"] == pytest.approx(1.125)
     assert size(replace(deployment, rows=9_001), client, shard)["shards"] == 10
-    assert replace(deployment, rows_a_call=250).shards_for_traffic(shard) is None
+    assert replace(deployment, rows_per_call=250).shards_for_traffic(shard) is None

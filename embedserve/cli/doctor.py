@@ -11,10 +11,10 @@ from typer import Exit
 
 from embedserve.cli.options import AsJson
 from embedserve.cli.output import print_json
-from embedserve.table.npu_stack import Finding, Machine
+from embedserve.engine.device.npu_stack import Finding, Machine
 
 if TYPE_CHECKING:
-    from embedserve.table.npu import Runtime
+    from embedserve.engine.device.npu import Runtime
 
 _FAILURES_SHOWN = 5
 
@@ -50,7 +50,7 @@ def examine(machine: Machine, open_npu: "Callable[[], Runtime]") -> list[Finding
 def _open_npu() -> "Runtime":
     # Loaded by `import torch`, a broken torch_npu would hide its own error behind torch's.
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
-    from embedserve.table.npu import TorchNpu
+    from embedserve.engine.device.npu import TorchNpu
 
     return TorchNpu()
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from embedserve import Client, Tls
-from embedserve.wire.transport import DEFAULT_ADDRESS
+from embedserve.wire.addresses import DEFAULT_ADDRESS
 
 
 def _positive(seconds: float) -> float:

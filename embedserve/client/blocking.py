@@ -7,11 +7,11 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from embedserve.client.client import AsyncClient
 from embedserve.client.pushing import AsyncPushing
 from embedserve.client.table import AsyncTable
-from embedserve.client.thread_runtime import ThreadRuntime, run
 from embedserve.client.writer import AsyncWriter
 from embedserve.core.definition import TableDefinition
+from embedserve.wire.addresses import DEFAULT_ADDRESS
 from embedserve.wire.credentials import Tls
-from embedserve.wire.transport import DEFAULT_ADDRESS
+from embedserve.wire.runtime.threads import ThreadRuntime, run
 
 P = ParamSpec("P")
 T = TypeVar("T")

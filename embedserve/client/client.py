@@ -6,12 +6,10 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Literal, Self
 
-from embedserve.client.asyncio_runtime import AsyncioRuntime
 from embedserve.client.forks import forked_after_connecting
 from embedserve.client.lookup import Lookup, Pooling
 from embedserve.client.pushing import operation_named
 from embedserve.client.rows import Rows
-from embedserve.client.runtime import Runtime
 from embedserve.client.session import Session
 from embedserve.client.table import AsyncTable
 from embedserve.core.catalog import TableRef
@@ -26,10 +24,12 @@ from embedserve.core.reports import ShardStatus, Snapshot, Status
 from embedserve.core.scalars import as_flag, as_name
 from embedserve.core.updates import REDUCTIONS, Operation, Update, checked_update
 from embedserve.v1 import cluster_pb2, snapshots_pb2, tables_pb2
+from embedserve.wire.addresses import DEFAULT_ADDRESS, Address
 from embedserve.wire.credentials import Credentials, Tls
-from embedserve.wire.definitions import decode_table, encode_table
-from embedserve.wire.reports import decode_report
-from embedserve.wire.transport import DEFAULT_ADDRESS, Address
+from embedserve.wire.messages.definitions import decode_table, encode_table
+from embedserve.wire.messages.reports import decode_report
+from embedserve.wire.runtime.event_loop import AsyncioRuntime
+from embedserve.wire.runtime.interface import Runtime
 
 _ROW_OPERATIONS = (Operation.ADD, Operation.SET, *REDUCTIONS, Operation.GRADIENTS)
 

@@ -9,12 +9,12 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from embedserve.client.read_router import read_rows
-from embedserve.client.runtime import Signal
 from embedserve.client.session import Session
 from embedserve.core.errors import DeadlineExceeded, Error
 from embedserve.core.limits import KIB, MIB
 from embedserve.core.reads import Read, Result
+from embedserve.routing.reads import read_rows
+from embedserve.wire.runtime.interface import Signal
 
 _SMALL_BYTES = 128 * KIB
 _TRIP_BYTES = MIB

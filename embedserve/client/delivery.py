@@ -8,13 +8,10 @@ from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 
-from embedserve.client.patience import Patience
-from embedserve.client.push_router import send_push, split_into_parts
-from embedserve.client.route import RETRYABLE
-from embedserve.client.runtime import Signal
 from embedserve.client.session import Session
 from embedserve.core.catalog import TableRef
 from embedserve.core.clock import now_ms
+from embedserve.core.deadline import Deadline
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import (
     DeadlineExceeded,
@@ -26,9 +23,12 @@ from embedserve.core.errors import (
 )
 from embedserve.core.tickets import WRITER_BYTES, Membership, Push, Ticket
 from embedserve.core.updates import Update
+from embedserve.routing.pushes import send_push, split_into_parts
+from embedserve.routing.route import RETRYABLE
 from embedserve.v1 import rows_pb2
-from embedserve.wire.payload import parse
-from embedserve.wire.pushes import decode_push
+from embedserve.wire.messages.payload import parse
+from embedserve.wire.messages.pushes import decode_push
+from embedserve.wire.runtime.interface import Signal
 
 # Sending again at once would not help, but the caller may ask for it later.
 _STALLING = (ResourceExhausted, DeadlineExceeded, Internal)
@@ -66,7 +66,7 @@ class Delivery:
         self._window_bytes = 0
         self._waiters: list[Signal] = []
         self._timeout_s = session.timeout_s
-        self._patience: Patience | None = None  # since the first failure without an ack after it
+        self._patience: Deadline | None = None  # since the first failure without an ack after it
         self._last_error: Error | None = None
         self._resending = self._stalled = False
         self._ended: Error | None = None
@@ -106,7 +106,7 @@ class Delivery:
                 self._window.append(_Part(ticket))
                 self._transmit(self._window[-1], part_updates, deadline)
 
-    async def wait(self, patience: Patience, until: Callable[[], bool] | None = None) -> None:
+    async def wait(self, patience: Deadline, until: Callable[[], bool] | None = None) -> None:
         """Wait `until`, by default until all that has been sent so far is acknowledged."""
         last = self._sequence
         self._timeout_s = max(patience.timeout_s, self._session.timeout_s)
@@ -152,7 +152,7 @@ class Delivery:
         self._unreported.discard(self)
         return error
 
-    def _give_up(self, patience: Patience) -> Error:
+    def _give_up(self, patience: Deadline) -> Error:
         self._stalled = True
         cause = self._last_error or DeadlineExceeded(
             f"a push was not acknowledged within {patience.timeout_s:g} s"
@@ -196,7 +196,7 @@ class Delivery:
             self._end(error)
         elif not isinstance(error, RETRYABLE) or not self._resending:
             self._last_error = error
-            self._patience = self._patience or Patience(self._timeout_s)
+            self._patience = self._patience or Deadline(self._timeout_s)
             pause_s = self._patience.next_pause_s(error.retry_after_s)
             if pause_s is None or not isinstance(error, RETRYABLE):
                 self._stalled = True
@@ -214,7 +214,7 @@ class Delivery:
         await self._session.runtime.sleep(pause_s)
         failure = None
         try:
-            await self._session.refresh(Patience(_REFRESH_TIMEOUT_S))
+            await self._session.refresh(Deadline(_REFRESH_TIMEOUT_S))
         except DeadlineExceeded:
             pass  # the shards may still answer
         except Error as error:

@@ -3,13 +3,13 @@
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
-from embedserve.client.patience import Patience
 from embedserve.client.session import Session
+from embedserve.core.deadline import Deadline
 from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import Array
 from embedserve.core.errors import Error
 from embedserve.v1.rows_pb2 import ScanRequest, ScanResponse
-from embedserve.wire.scans import decode_page
+from embedserve.wire.messages.scans import decode_page
 
 _ABANDON_TIMEOUT_S = 1.0
 
@@ -33,4 +33,4 @@ async def scan_pages(
         if request.cursor.scan:
             request.abandon = True
             with suppress(Error):  # the shard will time it out
-                await session.fetch("Scan", request, ScanResponse, Patience(_ABANDON_TIMEOUT_S))
+                await session.fetch("Scan", request, ScanResponse, Deadline(_ABANDON_TIMEOUT_S))

@@ -9,10 +9,8 @@ from typing import TypeVar
 from google.protobuf.message import Message
 
 from embedserve.client.forks import check_not_forked, forked_after_connecting, note_connection
-from embedserve.client.patience import Patience
-from embedserve.client.route import RETRYABLE, Endpoint, Route, reroute
-from embedserve.client.runtime import Runtime
 from embedserve.core.catalog import Catalog, TableRef
+from embedserve.core.deadline import Deadline
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import (
     DeadlineExceeded,
@@ -25,11 +23,13 @@ from embedserve.core.errors import (
 )
 from embedserve.core.reports import ShardAddress
 from embedserve.core.scalars import as_number
+from embedserve.routing.route import RETRYABLE, Endpoint, Route, reroute
 from embedserve.v1 import cluster_pb2, tables_pb2
-from embedserve.wire.definitions import decode_table
-from embedserve.wire.payload import parse
-from embedserve.wire.reports import decode_report
-from embedserve.wire.transport import PATHS, Address
+from embedserve.wire.addresses import PATHS, Address
+from embedserve.wire.messages.definitions import decode_table
+from embedserve.wire.messages.payload import parse
+from embedserve.wire.messages.reports import decode_report
+from embedserve.wire.runtime.interface import Runtime
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
@@ -60,10 +60,10 @@ class Session:
         self._gateway: Endpoint | None = None
         self._lock = threading.Lock()
 
-    def patience(self, timeout_s: float | None) -> Patience:
+    def patience(self, timeout_s: float | None) -> Deadline:
         """Begin a user's call."""
         self.check_usable()
-        return Patience(self.timeout_s if timeout_s is None else _as_timeout(timeout_s))
+        return Deadline(self.timeout_s if timeout_s is None else _as_timeout(timeout_s))
 
     def check_usable(self) -> None:
         if self.closed:
@@ -76,7 +76,7 @@ class Session:
         method: str,
         request: Message | bytes,
         response: type[M],
-        patience: Patience,
+        patience: Deadline,
         *,
         repeatable: bool = True,
     ) -> M:
@@ -87,7 +87,7 @@ class Session:
         return (await self.fetch(method, request, response, patience))[0]
 
     async def fetch(
-        self, method: str, request: Message | bytes, response: type[M], patience: Patience
+        self, method: str, request: Message | bytes, response: type[M], patience: Deadline
     ) -> tuple[M, memoryview]:
         """A repeatable call, whose response has a payload."""
         data = await self.persist(
@@ -96,7 +96,7 @@ class Session:
         return parse(response, data)
 
     async def persist(
-        self, attempt: Callable[[], Awaitable[T]], patience: Patience, *, refresh: bool
+        self, attempt: Callable[[], Awaitable[T]], patience: Deadline, *, refresh: bool
     ) -> T:
         """Repeat `attempt` for as long as its failures may pass, and there is time."""
         failure: Error | None = None
@@ -115,7 +115,7 @@ class Session:
                     raise
             await self.runtime.sleep(pause_s)
 
-    async def with_tables(self, work: Callable[[], Awaitable[T]], patience: Patience) -> T:
+    async def with_tables(self, work: Callable[[], Awaitable[T]], patience: Deadline) -> T:
         """Run `work`, and once more on a fresh catalog if the cached one may be why it failed."""
         if not self.route:
             return await self.persist(work, patience, refresh=True)
@@ -124,7 +124,7 @@ class Session:
             return await self.persist(work, patience, refresh=True)
         except (NotFound, InvalidArgument) as error:
             with suppress(Unavailable, DeadlineExceeded):
-                await self._fetch_catalog(Patience(min(patience.left_s, _PROBE_TIMEOUT_S)))
+                await self._fetch_catalog(Deadline(min(patience.left_s, _PROBE_TIMEOUT_S)))
             if error.maybe_applied or self.catalog.by_id == known.by_id:
                 raise
         return await self.persist(work, patience, refresh=True)
@@ -146,7 +146,7 @@ class Session:
             self._catalog_as_of = self._clock()
             self.catalog = Catalog(tables=tuple(t for t in self.catalog.tables if t.name != name))
 
-    async def refresh(self, patience: Patience) -> None:
+    async def refresh(self, patience: Deadline) -> None:
         """Fetch the tables and the shard map again, in one attempt."""
         await self._fetch_catalog(patience)
         shards = await self._fetch_shards(patience) if self._wants_direct else []
@@ -172,11 +172,11 @@ class Session:
         return self._gateway
 
     async def _call_once(
-        self, method: str, request: Message | bytes, response: type[M], patience: Patience
+        self, method: str, request: Message | bytes, response: type[M], patience: Deadline
     ) -> M:
         return parse(response, await self._send(method, request, patience))[0]
 
-    async def _send(self, method: str, request: Message | bytes, patience: Patience) -> bytes:
+    async def _send(self, method: str, request: Message | bytes, patience: Deadline) -> bytes:
         with self._lock:
             gateway = self._connect()
         data = request if isinstance(request, bytes) else request.SerializeToString()
@@ -184,7 +184,7 @@ class Session:
         self._is_patient = True
         return reply
 
-    async def _fetch_catalog(self, patience: Patience) -> None:
+    async def _fetch_catalog(self, patience: Deadline) -> None:
         """Afterwards the catalog is no older than this call."""
         begun = self._clock()
         while self._listed_as_of < begun:
@@ -203,7 +203,7 @@ class Session:
                     self.catalog = Catalog(tables=tuple(tables))
                     self._catalog_as_of = self._listed_as_of = asked
 
-    async def _fetch_shards(self, patience: Patience) -> list[ShardAddress]:
+    async def _fetch_shards(self, patience: Deadline) -> list[ShardAddress]:
         reply = await self._call_once("GetShardMap", b"", cluster_pb2.GetShardMapResponse, patience)
         return [decode_report(ShardAddress, shard) for shard in reply.shards]
 
@@ -213,7 +213,7 @@ class Session:
             self.route, unused = reroute(self.runtime, self.route, shards, self.address.host)
         await _close(unused)
 
-    async def _try_direct(self, shards: Sequence[ShardAddress], patience: Patience) -> None:
+    async def _try_direct(self, shards: Sequence[ShardAddress], patience: Deadline) -> None:
         """Leave the gateway if every shard can be reached from here."""
         self._probed = shards
         # A shard on the server's loopback is not at that address here, whatever else may be.

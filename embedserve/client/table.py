@@ -21,8 +21,8 @@ from embedserve.core.scalars import as_integer, as_name
 from embedserve.core.tickets import Membership
 from embedserve.core.updates import as_matrix
 from embedserve.v1 import tables_pb2
-from embedserve.wire.payload import Packer
-from embedserve.wire.reports import decode_report
+from embedserve.wire.messages.payload import Packer
+from embedserve.wire.messages.reports import decode_report
 
 M = TypeVar("M", bound=Message)
 

@@ -9,10 +9,10 @@ from typing import Self
 
 from embedserve.client.delivery import shut_out
 from embedserve.client.forks import forked_after_connecting
-from embedserve.client.patience import Patience
 from embedserve.client.pushing import AsyncPushing, Build
 from embedserve.client.rows import Rows
 from embedserve.core.catalog import TableRef
+from embedserve.core.deadline import Deadline
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import DeadlineExceeded, Error, FailedPrecondition, Incomplete
 from embedserve.core.limits import WINDOW_BYTES
@@ -97,7 +97,7 @@ class AsyncWriter(AsyncPushing):
         self._send("step", [build(self._table())])
         await self._wait(patience, for_all=False)
 
-    async def _begin(self, patience: Patience) -> None:
+    async def _begin(self, patience: Deadline) -> None:
         if self._restored_version is not None:
             return
         session = self._session
@@ -129,7 +129,7 @@ class AsyncWriter(AsyncPushing):
     def _has_room(self) -> bool:
         return self._delivery.fits(self._window - 1, WINDOW_BYTES)
 
-    async def _wait(self, patience: Patience, *, for_all: bool) -> None:
+    async def _wait(self, patience: Deadline, *, for_all: bool) -> None:
         self._delivery.resume()
         try:
             await self._delivery.wait(patience, None if for_all else self._has_room)
@@ -139,13 +139,13 @@ class AsyncWriter(AsyncPushing):
                 raise Incomplete(cause, failure.retry) from None
             raise
 
-    async def _who_is_missing(self, member: Membership, patience: Patience) -> Error | None:
+    async def _who_is_missing(self, member: Membership, patience: Deadline) -> Error | None:
         with suppress(Error):
             listed = await self._session.call(
                 "ListGroups",
                 tables_pb2.ListGroupsRequest(table=self._ref._asdict()),
                 tables_pb2.ListGroupsResponse,
-                Patience(_DIAGNOSIS_TIMEOUT_S),
+                Deadline(_DIAGNOSIS_TIMEOUT_S),
             )
             for group in listed.groups:
                 if group.name == member.group and group.missing:

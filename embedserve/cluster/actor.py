@@ -15,10 +15,10 @@ from ray.exceptions import RayError, RayTaskError
 from embedserve.cluster.devices import DeviceChoice
 from embedserve.core.allocator import tune_allocator
 from embedserve.core.errors import Error, FailedPrecondition, Internal, Unavailable
-from embedserve.server.control import ShardSettings
+from embedserve.server.shard.control import ShardSettings
 
 if TYPE_CHECKING:
-    from embedserve.server.shard import Shard
+    from embedserve.server.shard.server import Shard
 
 # A shard can keep a core busy. It claims less, so that there is room for it when its node dies.
 _CPUS = 0.25
@@ -61,7 +61,7 @@ class ShardActor:
             return FailedPrecondition(f"cannot open the {self._device.name}: {fault}")
         import torch
 
-        from embedserve.server.shard import Shard
+        from embedserve.server.shard.server import Shard
 
         torch.set_num_threads(1)  # a shard is one core's work; more cores take more shards
         try:

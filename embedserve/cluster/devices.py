@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from embedserve.core.errors import FailedPrecondition
-from embedserve.table.npu_stack import Machine
+from embedserve.engine.device.npu_stack import Machine
 
 if TYPE_CHECKING:  # these load torch, which only the shards need
-    from embedserve.table.device import Device
+    from embedserve.engine.device.interface import Device
 
 
 class DeviceChoice(NamedTuple):
@@ -43,7 +43,7 @@ def choose_in_cluster(wanted: str, npu_count: int) -> DeviceChoice:
 
 
 def open_cpu() -> "Device":
-    from embedserve.table.device import CpuDevice
+    from embedserve.engine.device.interface import CpuDevice
 
     return CpuDevice()
 
@@ -51,7 +51,7 @@ def open_cpu() -> "Device":
 def open_npu() -> "Device":
     if missing := Machine().missing():
         raise FailedPrecondition(f"the NPU cannot be used: {missing}")
-    from embedserve.table.npu import NpuDevice, TorchNpu
+    from embedserve.engine.device.npu import NpuDevice, TorchNpu
 
     device = NpuDevice(TorchNpu())
     device.check()

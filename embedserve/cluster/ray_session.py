@@ -14,7 +14,7 @@ from typing import Any
 
 from embedserve.core.errors import Unavailable
 from embedserve.core.limits import MIB
-from embedserve.wire.transport import Address
+from embedserve.wire.addresses import Address
 
 # Only matrices pass through the object store.
 _OBJECT_STORE_BYTES = 256 * MIB

@@ -15,14 +15,14 @@ from embedserve.cluster.ray_session import joined_ray, private_ray
 from embedserve.cluster.signals import STOP_SIGNALS, exit_on_stop_signals
 from embedserve.core.allocator import tune_allocator
 from embedserve.core.errors import FailedPrecondition, ResourceExhausted
-from embedserve.server.access import Access, load_access
+from embedserve.engine.storage import DataDirectory
 from embedserve.server.config import Config
-from embedserve.server.control import ShardControl, ShardSettings
-from embedserve.server.gateway import Gateway
-from embedserve.server.rpc import check_port
-from embedserve.storage import DataDirectory
+from embedserve.server.gateway.gateway import Gateway
+from embedserve.server.rpc.access import Access, load_access
+from embedserve.server.rpc.grpc_port import check_port
+from embedserve.server.shard.control import ShardControl, ShardSettings
+from embedserve.wire.addresses import Address
 from embedserve.wire.credentials import Credentials
-from embedserve.wire.transport import Address
 
 _STOP_TIMEOUT_S = 60.0
 _MOST_DEFAULT_SHARDS = 8

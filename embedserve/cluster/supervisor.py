@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from embedserve.cluster.actor import RemoteShard
 from embedserve.core.errors import Error, Unavailable
-from embedserve.server.coordinator import Coordinator
-from embedserve.server.seats import Seat
+from embedserve.server.gateway.coordinator import Coordinator
+from embedserve.server.gateway.registry import ShardEntry
 
 _AFTER_DEATH_S = 0.1
 _AFTER_REFUSAL_S = 2.0
@@ -21,7 +21,7 @@ async def start_shards(shards: Sequence[RemoteShard], coordinator: Coordinator) 
         await coordinator.admit(seat)
 
 
-async def supervise(shard: RemoteShard, seat: Seat, coordinator: Coordinator) -> None:
+async def supervise(shard: RemoteShard, seat: ShardEntry, coordinator: Coordinator) -> None:
     """Pass on a running shard's log, and bring it back whenever it dies. Never returns."""
     while True:
         try:
@@ -32,7 +32,7 @@ async def supervise(shard: RemoteShard, seat: Seat, coordinator: Coordinator) ->
 
 
 async def _bring_back(
-    shard: RemoteShard, seat: Seat, coordinator: Coordinator, error: Error
+    shard: RemoteShard, seat: ShardEntry, coordinator: Coordinator, error: Error
 ) -> None:
     while True:
         if seat.problem != str(error):

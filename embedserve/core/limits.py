@@ -11,12 +11,12 @@ MAX_TABLES = 1_024
 MAX_PROJECTIONS = 16
 MAX_MATRIX_BYTES = 64 * MIB
 MAX_SHARDS = 1_024
-MAX_ROWS_A_SHARD = 2**32 - 2
+MAX_ROWS_PER_SHARD = 2**32 - 2
 
 # Room for a 256 MiB batch of one key, which cannot be split.
 MAX_MESSAGE_BYTES = 288 * MIB
 MAX_REPLY_BYTES = 256 * MIB
-MAX_BATCHES_A_MESSAGE = 4_096
+MAX_BATCHES_PER_MESSAGE = 4_096
 # Clients split pushes near this size a shard, so that no one message holds a shard for long.
 PART_BYTES = 4 * MIB
 LARGEST_PART_BYTES = 128 * MIB
@@ -33,7 +33,7 @@ SCAN_IDLE_S = 600
 # The rows that a shard keeps for its scans because they changed before these got to them.
 SCAN_BACKLOG_BYTES = 1_024 * MIB
 # With `max_rows`, how many keys may be on their way to `min_count`, for each row allowed.
-SIGHTINGS_A_ROW = 4
+COUNTED_KEYS_PER_ROW = 4
 
 MAX_REMEMBERED_WRITERS = 65_536
 MAX_GROUPS = 256

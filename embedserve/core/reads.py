@@ -10,7 +10,7 @@ from embedserve.core.bags import Bags
 from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import FLOAT32, Array, DType, Keys, Mask, Positions
 from embedserve.core.errors import InvalidArgument, MissingKey
-from embedserve.core.limits import MAX_BATCHES_A_MESSAGE, STREAMED_REPLY_BYTES
+from embedserve.core.limits import MAX_BATCHES_PER_MESSAGE, STREAMED_REPLY_BYTES
 
 Missing: TypeAlias = Literal["initial", "zeros", "error"]
 _MISSING_CHOICES = get_args(Missing)
@@ -38,7 +38,7 @@ class Read:
     needs_found: bool = field(init=False)
     projection_version: int = field(init=False)
     # What one row of the result costs at most, in the request or in the reply.
-    bytes_a_row: int = field(init=False)
+    bytes_per_row: int = field(init=False)
     # What a shard reads and writes for it.
     touched_bytes: int = field(init=False)
 
@@ -57,8 +57,8 @@ class Read:
         if self.needs_found and bags is not None:
             raise InvalidArgument(f"{table}: a pooled read cannot report missing keys")
         self.projection_version = projection.version if projection else 0
-        self.bytes_a_row = max(8, self.dim * self.dtype.itemsize + 1)
-        self.touched_bytes = max(key_count, self.row_count) * self.bytes_a_row
+        self.bytes_per_row = max(8, self.dim * self.dtype.itemsize + 1)
+        self.touched_bytes = max(key_count, self.row_count) * self.bytes_per_row
 
     def between(self, rows: slice) -> "Read":
         """The read of some rows of the result. Missing keys and means are left to the whole."""
@@ -127,7 +127,7 @@ def reply_sized(
     for index, (read, cost) in enumerate(zip(reads, row_bytes, strict=True)):
         start = 0
         while True:
-            if room < cost or len(pieces) == MAX_BATCHES_A_MESSAGE:
+            if room < cost or len(pieces) == MAX_BATCHES_PER_MESSAGE:
                 yield pieces
                 pieces, room = [], STREAMED_REPLY_BYTES
             end = min(read.row_count, start + room // cost)

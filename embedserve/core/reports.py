@@ -11,6 +11,7 @@ class ShardAddress:
     port: int
     instance: str
     up: bool
+    stream_port: int = 0
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def export_table(
     expected, rows, digest = table.count(), 0, 0
 
     def pages() -> Iterator[tuple[Array, ...]]:
-        from embedserve.table.digest import digest_rows  # loads Numba and torch
+        from embedserve.engine.table.digest import digest_rows  # loads Numba and torch
 
         nonlocal rows, digest
         for page in table.scan(projection=projection, state=state):

@@ -6,7 +6,7 @@ from google.protobuf import json_format
 
 from embedserve import InvalidArgument, TableDefinition
 from embedserve.v1 import tables_pb2
-from embedserve.wire.definitions import decode_new_table, encode_table
+from embedserve.wire.messages.definitions import decode_new_table, encode_table
 
 METADATA_KEY = "embedserve.table"
 

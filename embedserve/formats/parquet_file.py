@@ -21,7 +21,7 @@ from embedserve.formats.source import (
     Reading,
     Source,
     Target,
-    rows_a_chunk,
+    rows_per_chunk,
     table_dtype,
 )
 
@@ -45,7 +45,7 @@ def read(path: Path, reading: Reading) -> Source:
     def chunks(_dtype: str) -> Iterator[Chunk]:
         start, names = 0, [field.name for field in keys + rows + state]
         with _opened(path) as file:
-            for batch in _batches(file, rows_a_chunk(dim + state_dim), names):
+            for batch in _batches(file, rows_per_chunk(dim + state_dim), names):
                 try:
                     yield Chunk(
                         _keys(batch[keys[0].name]) if keys else None,

@@ -115,7 +115,7 @@ def table_dtype(element: str) -> str:
     raise InvalidArgument(f"rows must be floats of 16 to 64 bits, or integers; got {element}")
 
 
-def rows_a_chunk(width: int) -> int:
+def rows_per_chunk(width: int) -> int:
     return max(1, PART_BYTES // (8 + 4 * width))
 
 

@@ -19,7 +19,7 @@ from embedserve.formats.source import (
     Reading,
     Source,
     Target,
-    rows_a_chunk,
+    rows_per_chunk,
     table_dtype,
 )
 
@@ -57,7 +57,7 @@ def tensor_source(
     state_dim = state.shape[1] if state else 0
 
     def chunks(_dtype: str) -> Iterator[Chunk]:
-        step = rows_a_chunk(dim + state_dim)
+        step = rows_per_chunk(dim + state_dim)
         blocks = [each.blocks(step) if each else repeat(None) for each in (keys, rows, state)]
         for start in range(0, count, step):
             some_keys, some_rows, some_state = map(next, blocks)

@@ -15,7 +15,7 @@ from embedserve.loadtest.traffic import Traffic
 Advance: TypeAlias = Callable[[float], None]  # is told what share of a phase is done
 
 PROJECTION = "loadtest"
-_ELEMENTS_A_STEP = 2**20
+_ELEMENTS_PER_STEP = 2**20
 
 
 @contextmanager
@@ -47,7 +47,7 @@ class Scratch:
         self.table, self.settings, self._in_bags = table, settings, in_bags
         self.traffic = Traffic(settings, in_bags=in_bags)
         self._matrix: Array | None = None
-        self._step = _ELEMENTS_A_STEP // max(settings.dim, settings.projection_dim)
+        self._step = _ELEMENTS_PER_STEP // max(settings.dim, settings.projection_dim)
 
     def project(self) -> None:
         shape = (self.settings.dim, self.settings.projection_dim)

@@ -20,7 +20,7 @@ import numpy as np
 from embedserve.core.dtypes import DTYPES, FLOAT32, Array, Keys, Positions
 from embedserve.loadtest.settings import Settings
 
-_DRAWS_A_KEY = 2  # uniform draws then reach 86% of the keys
+_DRAWS_PER_KEY = 2  # uniform draws then reach 86% of the keys
 _MOST_DRAWS = 2**23
 _FIRST_ROW_KINDS = 251
 _SCATTERING_PRIME = 2_654_435_761
@@ -98,7 +98,7 @@ class Traffic:
 
 
 def _draw_keys(settings: Settings, random: np.random.Generator) -> Keys:
-    draws = min(_DRAWS_A_KEY * settings.keys, _MOST_DRAWS)
+    draws = min(_DRAWS_PER_KEY * settings.keys, _MOST_DRAWS)
     shape = (max(settings.concurrency, draws // settings.batch), settings.batch)
     if settings.distribution == "uniform":
         return random.integers(0, settings.keys, shape)

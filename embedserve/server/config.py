@@ -21,7 +21,7 @@ from pydantic import (
 
 from embedserve.core.errors import InvalidArgument
 from embedserve.core.limits import MAX_SHARDS, MIB, Limits
-from embedserve.wire.transport import DEFAULT_ADDRESS, Address
+from embedserve.wire.addresses import DEFAULT_ADDRESS, Address
 
 _PREFIX = "EMBEDSERVE_"
 

@@ -6,26 +6,30 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ShardAddress(_message.Message):
-    __slots__ = ("host", "port", "instance", "up")
+    __slots__ = ("host", "port", "instance", "up", "stream_port")
     HOST_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     UP_FIELD_NUMBER: _ClassVar[int]
+    STREAM_PORT_FIELD_NUMBER: _ClassVar[int]
     host: str
     port: int
     instance: str
     up: bool
-    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., instance: _Optional[str] = ..., up: bool = ...) -> None: ...
+    stream_port: int
+    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., instance: _Optional[str] = ..., up: bool = ..., stream_port: _Optional[int] = ...) -> None: ...
 
 class GetShardMapRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class GetShardMapResponse(_message.Message):
-    __slots__ = ("shards",)
+    __slots__ = ("shards", "capabilities")
     SHARDS_FIELD_NUMBER: _ClassVar[int]
+    CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
     shards: _containers.RepeatedCompositeFieldContainer[ShardAddress]
-    def __init__(self, shards: _Optional[_Iterable[_Union[ShardAddress, _Mapping]]] = ...) -> None: ...
+    capabilities: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, shards: _Optional[_Iterable[_Union[ShardAddress, _Mapping]]] = ..., capabilities: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ShardStatus(_message.Message):
     __slots__ = ("id", "up", "pid", "node", "device", "rows", "size_bytes", "log_bytes", "snapshot_ms", "problem", "rows_pushed", "rows_read")

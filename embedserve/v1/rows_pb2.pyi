@@ -84,7 +84,7 @@ class Update(_message.Message):
     def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., operation: _Optional[_Union[Operation, str]] = ..., keys: _Optional[_Iterable[int]] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., values: _Optional[_Iterable[float]] = ..., packed_values: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., alpha: _Optional[float] = ..., columns: _Optional[_Iterable[int]] = ..., packed_columns: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., bags: _Optional[_Union[Bags, _Mapping]] = ...) -> None: ...
 
 class Ticket(_message.Message):
-    __slots__ = ("writer", "sequence", "part", "last_part", "pipelined", "follows_unacknowledged", "retry", "first_sent_ms", "membership")
+    __slots__ = ("writer", "sequence", "part", "last_part", "pipelined", "follows_unacknowledged", "retry", "first_sent_ms", "membership", "client", "epoch")
     WRITER_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +94,8 @@ class Ticket(_message.Message):
     RETRY_FIELD_NUMBER: _ClassVar[int]
     FIRST_SENT_MS_FIELD_NUMBER: _ClassVar[int]
     MEMBERSHIP_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
     writer: bytes
     sequence: int
     part: int
@@ -103,7 +105,9 @@ class Ticket(_message.Message):
     retry: bool
     first_sent_ms: int
     membership: Membership
-    def __init__(self, writer: _Optional[bytes] = ..., sequence: _Optional[int] = ..., part: _Optional[int] = ..., last_part: bool = ..., pipelined: bool = ..., follows_unacknowledged: bool = ..., retry: bool = ..., first_sent_ms: _Optional[int] = ..., membership: _Optional[_Union[Membership, _Mapping]] = ...) -> None: ...
+    client: int
+    epoch: int
+    def __init__(self, writer: _Optional[bytes] = ..., sequence: _Optional[int] = ..., part: _Optional[int] = ..., last_part: bool = ..., pipelined: bool = ..., follows_unacknowledged: bool = ..., retry: bool = ..., first_sent_ms: _Optional[int] = ..., membership: _Optional[_Union[Membership, _Mapping]] = ..., client: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class Membership(_message.Message):
     __slots__ = ("table", "group", "rank", "world_size", "action", "step", "start_step")

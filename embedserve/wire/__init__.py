@@ -1,1 +1,1 @@
-"""Between core types and the messages of protos/. Decoding checks, so servers need not."""
+"""What travels between processes, and how."""

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import grpc
 
 from embedserve.core.errors import InvalidArgument
-from embedserve.wire.transport import CHANNEL_OPTIONS
+from embedserve.wire.addresses import CHANNEL_OPTIONS
 
 AUTHORIZATION_KEY = "authorization"
 

@@ -45,10 +45,10 @@ class Comparison:
     title: str
     rounds: Mapping[str, Rounds]
 
-    def show(self, rows_a_call: int | None) -> "Comparison":
-        """Without `rows_a_call` there are no rates, as befits a tail latency."""
+    def show(self, rows_per_call: int | None) -> "Comparison":
+        """Without `rows_per_call` there are no rates, as befits a tail latency."""
         rows = [
-            {"keys": keys, **_describe(rounds, side, rows_a_call)}
+            {"keys": keys, **_describe(rounds, side, rows_per_call)}
             for keys, rounds in self.rounds.items()
             for side in rounds.seconds
         ]
@@ -95,11 +95,11 @@ class Bench:
         return Comparison(self.report, title, results).show(rows)
 
 
-def _describe(rounds: Rounds, side: str, rows_a_call: int | None) -> Row:
+def _describe(rounds: Rounds, side: str, rows_per_call: int | None) -> Row:
     first, seconds = family(next(iter(rounds.seconds))), rounds.median_s(side)
     row = {"side": side, "µs a call": 1e6 * seconds}
-    if rows_a_call:
-        row["million rows/s"] = rows_a_call / seconds / 1e6
+    if rows_per_call:
+        row["million rows/s"] = rows_per_call / seconds / 1e6
     if family(side) == first:
         return row
     speedups = rounds.speedups(first, side)

@@ -12,9 +12,9 @@ from embedserve.core.dtypes import Array, Keys
 from embedserve.core.reads import Read
 from embedserve.core.tickets import Push
 from embedserve.core.updates import Operation, Update
-from embedserve.table.repeats import without_repeats
-from embedserve.wire.lookups import encode_lookup
-from embedserve.wire.pushes import encode_push
+from embedserve.engine.table.repeats import without_repeats
+from embedserve.wire.messages.lookups import encode_lookup
+from embedserve.wire.messages.pushes import encode_push
 from loadtests.bench.bench import EMPTY
 from loadtests.bench.turns import Turn, timed
 from loadtests.peers.empty_grpc import AsyncEmptyStream, EmptyStream, asking_for

@@ -10,7 +10,7 @@ from embedserve.core.dtypes import Array, Keys
 
 _PATTERNS = 4_093
 _STEPS = np.array([-2, -1, 1, 2], np.float32)
-_MOST_ROWS_A_BATCH = 4_096
+_MOST_ROWS_PER_BATCH = 4_096
 
 
 class WrongResult(Exception):
@@ -30,7 +30,7 @@ class Reference:
         random = np.random.default_rng(0)
         self._patterns = random.integers(-9, 10, (_PATTERNS, dim)).astype(np.float32)
         self._direction = random.choice(_STEPS, dim)
-        self._multiples = random.choice(_STEPS, _MOST_ROWS_A_BATCH)
+        self._multiples = random.choice(_STEPS, _MOST_ROWS_PER_BATCH)
         self._added = np.zeros(key_count, np.float32)
 
     def values(self, row_count: int) -> Array:

@@ -48,19 +48,19 @@ Costs = Mapping[str, Cost]  # by operation
 
 @dataclass(frozen=True)
 class Deployment:
-    """`rows_a_second` is by operation. A shard is taken to have one core, as its Python has."""
+    """`rows_per_second` is by operation. A shard is taken to have one core, as its Python has."""
 
     rows: int
-    rows_a_second: Mapping[str, float]
-    rows_a_call: int
+    rows_per_second: Mapping[str, float]
+    rows_per_call: int
     shard_bytes: int = 64 * GIB
     most_memory_used: float = 0.75
     most_core_used: float = 0.6
 
     def cores(self, costs: Costs, shards: int) -> float:
         return sum(
-            rate / self.rows_a_call * costs[operation].call_s(shards, self.rows_a_call)
-            for operation, rate in self.rows_a_second.items()
+            rate / self.rows_per_call * costs[operation].call_s(shards, self.rows_per_call)
+            for operation, rate in self.rows_per_second.items()
         )
 
     def memory_bytes(self, shards: int) -> int:
@@ -80,14 +80,16 @@ class Deployment:
 def size(deployment: Deployment, client: Costs, shard: Costs) -> dict[str, object]:
     for_memory, for_traffic = deployment.shards_for_memory(), deployment.shards_for_traffic(shard)
     shards = max(for_memory, for_traffic or 0)
-    cores_a_shard = deployment.cores(shard, shards) / shards
-    most_rate = sum(deployment.rows_a_second.values()) * deployment.most_core_used / cores_a_shard
+    cores_per_shard = deployment.cores(shard, shards) / shards
+    most_rate = (
+        sum(deployment.rows_per_second.values()) * deployment.most_core_used / cores_per_shard
+    )
     return {
         "shards for memory": for_memory,
         "shards for traffic": for_traffic or "none suffice",
         "shards": shards,
         "GiB used": deployment.memory_bytes(shards) / GIB,
-        "cores a shard": cores_a_shard,
+        "cores a shard": cores_per_shard,
         "cores in clients": deployment.cores(client, shards),
         "most M rows/s": most_rate / 1e6,
     }

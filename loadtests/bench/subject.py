@@ -12,8 +12,8 @@ from loadtests.bench.turns import Reader, Turn, reading, timed
 
 Pusher: TypeAlias = Callable[[Keys, Array], None]  # adds the same values to each of the batches
 
-_ELEMENTS_A_FILL = 2**21
-_KEYS_A_CHECK = 61
+_ELEMENTS_PER_FILL = 2**21
+_KEYS_PER_CHECK = 61
 
 
 class Store(Protocol):
@@ -26,7 +26,7 @@ S = TypeVar("S", bound=Store)
 
 
 def fill(store: Store, reference: Reference, keys: range, dim: int) -> None:
-    step = _ELEMENTS_A_FILL // dim
+    step = _ELEMENTS_PER_FILL // dim
     for first in keys[::step]:
         some = np.arange(first, min(first + step, keys.stop))
         store.set(some, reference.first_rows(some))
@@ -60,5 +60,5 @@ class Subject(Generic[S]):
     def check_pushed(self, batches: Keys) -> None:
         """Reads back some keys of every batch."""
         self.reference.record(batches)
-        keys = batches[:, ::_KEYS_A_CHECK].flatten()
+        keys = batches[:, ::_KEYS_PER_CHECK].flatten()
         self.reference.check(keys, self.store.get(keys))

@@ -17,7 +17,7 @@ Send: TypeAlias = Callable[[Keys], Callable[[], Array]]  # gives what waits for 
 Reader: TypeAlias = Callable[[Keys, Take], None]
 
 # To keep every reply until the clock stops would time the page faults of keeping them.
-_REPLIES_A_CHECK = 17
+_REPLIES_PER_CHECK = 17
 
 
 class Sample(Generic[T]):
@@ -25,7 +25,7 @@ class Sample(Generic[T]):
 
     def __init__(self, batches: Keys) -> None:
         self._batches = batches
-        self._numbers = {*range(0, len(batches), _REPLIES_A_CHECK), len(batches) - 1}
+        self._numbers = {*range(0, len(batches), _REPLIES_PER_CHECK), len(batches) - 1}
         self._kept: dict[int, T] = {}
 
     def take(self, number: int, rows: T) -> None:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from embedserve.core.limits import MIB
-from embedserve.storage.schedule import allowed_surplus_bytes
+from embedserve.engine.storage.schedule import allowed_surplus_bytes
 from loadtests.durability.batches import DIM, ROWS, VALUES, fill
 from loadtests.durability.victim import Victim
 from loadtests.report import Report

@@ -13,8 +13,8 @@ from embedserve import AsyncClient, Client
 from loadtests.durability.victim import PATIENCE_S, wait_until
 
 _KEYS, _DIM = 4_096, 8
-_OWN_KEYS, _SHARED_KEYS_A_BATCH = 16, 240
-_PAIRS_A_BURST = 4
+_OWN_KEYS, _SHARED_KEYS_PER_BATCH = 16, 240
+_PAIRS_PER_BURST = 4
 
 
 class Writers:
@@ -39,7 +39,7 @@ class Writers:
 
     @property
     def batches(self) -> int:
-        return sum(writer.bursts for writer in self._writers) * 2 * _PAIRS_A_BURST
+        return sum(writer.bursts for writer in self._writers) * 2 * _PAIRS_PER_BURST
 
     def await_progress(self) -> None:
         """Return once each has had a burst acknowledged, or raise what ended it."""
@@ -93,8 +93,8 @@ class _Writer:
             raise AssertionError(f"a writer with direct={direct} took the other route")
 
     async def _burst(self, target: Any) -> None:
-        for _ in range(_PAIRS_A_BURST):
-            shared = self._random.integers(4 * _OWN_KEYS, _KEYS, _SHARED_KEYS_A_BATCH)
+        for _ in range(_PAIRS_PER_BURST):
+            shared = self._random.integers(4 * _OWN_KEYS, _KEYS, _SHARED_KEYS_PER_BATCH)
             keys = np.concatenate([self._own, shared])
             values = self._random.integers(1, 1_000, (len(keys), _DIM), np.int32)
             await _result(target.add(keys, values))

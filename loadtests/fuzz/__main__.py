@@ -8,7 +8,7 @@ from pathlib import Path
 
 import atheris
 
-_WITH_KERNELS = ("probing", "recency", "initial", "digest", "mixing")
+_WITH_KERNELS = ("index", "device", "table.initial", "table.digest", "table.repeats")
 
 
 def main() -> None:
@@ -18,7 +18,7 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ["NUMBA_BOUNDSCHECK"] = "1"  # for the key index, which works on arrays
     # Numba compiles from bytecode, so the modules with kernels cannot be instrumented.
-    kernels = [f"embedserve.table.{name}" for name in _WITH_KERNELS]
+    kernels = [f"embedserve.engine.{name}" for name in _WITH_KERNELS]
     with atheris.instrument_imports(include=["embedserve"], exclude=kernels):
         target = importlib.import_module(f"loadtests.fuzz.{arguments.target}")
     with tempfile.TemporaryDirectory() as corpus:

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from embedserve.table.device import CpuDevice, Device
+from embedserve.engine.device.interface import CpuDevice, Device
 from embedserve_kernels.backend import Backend
 
 

@@ -13,13 +13,13 @@ from embedserve.core.gradients import checked_gradients
 from embedserve.core.reads import Read
 from embedserve.core.tickets import Membership, Push, Ticket
 from embedserve.core.updates import Operation, checked_update
-from embedserve.table.changes import Install
-from embedserve.table.sequencer import Sequencer
-from embedserve.table.store import Store
+from embedserve.engine.changes import Install
+from embedserve.engine.ordering.sequencer import Sequencer
+from embedserve.engine.store import Store
 from embedserve.v1.rows_pb2 import LookupRequest, PushRequest
-from embedserve.wire.lookups import decode_lookup, encode_lookup, encode_replies
-from embedserve.wire.payload import parse
-from embedserve.wire.pushes import decode_push, encode_push
+from embedserve.wire.messages.lookups import decode_lookup, encode_lookup, encode_replies
+from embedserve.wire.messages.payload import parse
+from embedserve.wire.messages.pushes import decode_push, encode_push
 from loadtests.fuzz.guard import guarded_device
 
 _CATALOG = (

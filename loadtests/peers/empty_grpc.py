@@ -17,7 +17,7 @@ import grpc
 import uvloop
 
 from embedserve import tune_allocator
-from embedserve.wire.transport import CHANNEL_OPTIONS, SERVER_OPTIONS
+from embedserve.wire.addresses import CHANNEL_OPTIONS, SERVER_OPTIONS
 
 _PATH = "/empty/Stream"
 _REPLY_SIZE = struct.Struct("<I")

@@ -16,7 +16,7 @@ from embedserve.core.dtypes import Array, Keys
 from loadtests.peers.pipelining import finish_all
 from loadtests.peers.redis_server import RedisServer
 
-_KEYS_A_COMMAND = 512
+_KEYS_PER_COMMAND = 512
 
 # The columns are spelled out as locals, which Lua adds faster than the elements of a table.
 _ADD_SCRIPT = """
@@ -90,7 +90,7 @@ class RedisRows:
 
 
 def _parts(keys: Keys) -> Iterator[slice]:
-    return (slice(at, at + _KEYS_A_COMMAND) for at in range(0, len(keys), _KEYS_A_COMMAND))
+    return (slice(at, at + _KEYS_PER_COMMAND) for at in range(0, len(keys), _KEYS_PER_COMMAND))
 
 
 def as_bytes(items: Array) -> list[bytes]:

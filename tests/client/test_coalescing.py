@@ -8,7 +8,7 @@ import pytest
 
 from embedserve import AsyncClient, Client, InvalidArgument, MissingKey, Normal
 from embedserve.client import coalescer
-from embedserve.client.read_router import read_rows
+from embedserve.routing.reads import read_rows
 from tests.support.checks import Scrape
 
 KEYS = np.arange(1_000)

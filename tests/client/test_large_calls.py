@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from embedserve import Normal
-from embedserve.client.link import Link
-from embedserve.client.push_router import split_into_parts
 from embedserve.core.definition import define_table
 from embedserve.core.hashing import shard_of
 from embedserve.core.limits import PART_BYTES
 from embedserve.core.updates import Operation, checked_update
+from embedserve.routing.link import Link
+from embedserve.routing.pushes import split_into_parts
 from tests.support.checks import Scrape, assert_same_bits
 
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from embedserve import SGD, Adagrad, Adam, Client, InvalidArgument, Normal, RowwiseAdagrad
-from embedserve.client.push_router import split_into_parts
 from embedserve.core.definition import define_table
 from embedserve.core.gradients import checked_gradients
 from embedserve.core.limits import PART_BYTES
+from embedserve.routing.pushes import split_into_parts
 from tests.support.checks import assert_same_bits, refused
 
 KEYS = np.arange(6)

@@ -8,16 +8,16 @@ from functools import partial
 import numpy as np
 import pytest
 
-from embedserve.client.asyncio_runtime import AsyncioRuntime
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import DataLoss, Unavailable
-from embedserve.server.control import ShardSettings
-from embedserve.server.coordinator import Coordinator, Proposal
-from embedserve.server.seats import Seats
-from embedserve.server.shard import Shard
-from embedserve.storage import DataDirectory
-from embedserve.table.device import CpuDevice
-from embedserve.wire.transport import Address
+from embedserve.engine.device.interface import CpuDevice
+from embedserve.engine.storage import DataDirectory
+from embedserve.server.gateway.coordinator import Coordinator, Proposal
+from embedserve.server.gateway.registry import ShardRegistry
+from embedserve.server.shard.control import ShardSettings
+from embedserve.server.shard.server import Shard
+from embedserve.wire.addresses import Address
+from embedserve.wire.runtime.event_loop import AsyncioRuntime
 
 MATRIX = np.ones((2, 3), np.float32)
 
@@ -77,7 +77,7 @@ class Cluster:
         self.shards = [Mortal(ShardSettings(id_, 2, listen, *stored)) for id_ in range(2)]
 
     async def start(self):
-        seats = Seats(self.shards, AsyncioRuntime(), "127.0.0.1")
+        seats = ShardRegistry(self.shards, AsyncioRuntime(), "127.0.0.1")
         self.coordinator = Coordinator(seats, in_memory=self.in_memory)
         for id_ in range(2):
             await self.bring_back(id_)

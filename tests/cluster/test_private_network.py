@@ -14,7 +14,7 @@ import numpy as np
 
 from embedserve import Client
 from embedserve.cluster.local import SERVE, LocalServer
-from embedserve.wire.transport import Address
+from embedserve.wire.addresses import Address
 from tests.support.system import LOOPBACK_UP, assert_nothing_is_left_of, isolated, require_strace
 
 CALLS = "trace=connect,sendto,sendmsg,sendmmsg"

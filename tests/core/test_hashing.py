@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from embedserve.core.hashing import key_hashes, part_of, positions_by_owner, shard_of
-from embedserve.table.mixing import first_foreign
+from embedserve.engine.index.hashing import first_foreign
 from tests.support import model
 
 COUNT = 60_000

@@ -9,7 +9,7 @@ import pytest
 
 from embedserve import AsyncClient
 from embedserve.cli.app import run
-from embedserve.wire.transport import SERVICES
+from embedserve.wire.addresses import SERVICES
 from tests.support.authority import Authority
 from tests.support.checks import refused
 from tests.support.raw import failure

@@ -8,7 +8,7 @@ import socketserver
 import threading
 from contextlib import contextmanager, suppress
 
-from embedserve.wire.transport import Address
+from embedserve.wire.addresses import Address
 from tests.deploy.tools import ROOT, TOOLS, run
 from tests.support.system import require
 

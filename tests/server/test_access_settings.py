@@ -5,9 +5,9 @@ import pytest
 
 from embedserve import InvalidArgument
 from embedserve.cli.logs import LineFormatter
-from embedserve.server.access import load_access
 from embedserve.server.config import load_config
-from embedserve.wire.transport import Address
+from embedserve.server.rpc.access import load_access
+from embedserve.wire.addresses import Address
 from tests.support.authority import Authority
 
 SECRET = "s3cret-s3cret-s3cret"

@@ -7,14 +7,14 @@ import time
 import pytest
 
 from embedserve import DeadlineExceeded
-from embedserve.client.link import Link
 from embedserve.core.catalog import Catalog
 from embedserve.core.definition import define_table
-from embedserve.server.control import ShardSettings
-from embedserve.server.shard import Shard
-from embedserve.table.device import CpuDevice
+from embedserve.engine.device.interface import CpuDevice
+from embedserve.routing.link import Link
+from embedserve.server.shard.control import ShardSettings
+from embedserve.server.shard.server import Shard
 from embedserve.v1.rows_pb2 import PushRequest, PushResponse
-from embedserve.wire.transport import Address
+from embedserve.wire.addresses import Address
 from tests.support.raw import RawClient
 
 

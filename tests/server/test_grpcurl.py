@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from embedserve.wire.transport import DEFAULT_ADDRESS
+from embedserve.wire.addresses import DEFAULT_ADDRESS
 from tests.deploy.tools import ROOT, run
 
 

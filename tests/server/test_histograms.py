@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Histogram
 
-from embedserve.server.histograms import SECONDS_BUCKETS, Histograms
+from embedserve.server.metrics.histograms import SECONDS_BUCKETS, Histograms
 
 seconds = st.sampled_from(SECONDS_BUCKETS) | st.floats(0, 100)
 

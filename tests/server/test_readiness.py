@@ -3,9 +3,9 @@ import urllib.request
 
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from embedserve.server.access import load_access
 from embedserve.server.config import Config
-from embedserve.server.gateway import Gateway
+from embedserve.server.gateway.gateway import Gateway
+from embedserve.server.rpc.access import load_access
 from embedserve.v1.tables_pb2 import ListTablesRequest
 from tests.support.raw import RawClient, failure
 

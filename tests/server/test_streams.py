@@ -3,8 +3,8 @@ import asyncio
 import grpc
 
 from embedserve.core.limits import MIB, STREAM_BACKLOG_BYTES
-from embedserve.server.admission import Budget
-from embedserve.server.streams import Later, Stream
+from embedserve.server.rpc.budget import Budget
+from embedserve.server.rpc.stream import Later, Stream
 
 
 class Peer:

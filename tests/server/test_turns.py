@@ -1,7 +1,7 @@
 import asyncio
 import threading
 
-from embedserve.server.turns import Turns
+from embedserve.server.shard.turns import Turns
 
 
 def test_light_work_neither_runs_beside_heavy_work_nor_jumps_the_queue():

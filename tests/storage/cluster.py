@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from embedserve.core.hashing import shard_of
-from embedserve.storage import DataDirectory, ShardStorage
-from embedserve.storage.disk import REAL_DISK
-from embedserve.storage.jobs import directly
-from embedserve.table.changes import Commit, Install
-from tests.table.helpers import DEVICE, defined, rows_of, update
+from embedserve.engine.changes import Commit, Install
+from embedserve.engine.storage import DataDirectory, ShardStorage
+from embedserve.engine.storage.disk import REAL_DISK
+from embedserve.engine.storage.jobs import directly
+from tests.engine.helpers import DEVICE, defined, rows_of, update
 
 ROOT = Path("/volume/data")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from embedserve.storage import locks, log
+from embedserve.engine.storage import locks, log
 from tests.storage.simulated_disk import SimulatedDisk
 
 

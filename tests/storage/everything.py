@@ -5,9 +5,9 @@ import numpy as np
 from embedserve.core.dtypes import BFLOAT16
 from embedserve.core.initializers import Normal, Uniform
 from embedserve.core.tickets import Membership
-from embedserve.table.changes import DropGroup
-from embedserve.table.groups import GroupKey
-from tests.table.helpers import read, ticket
+from embedserve.engine.changes import DropGroup
+from embedserve.engine.ordering.groups import GroupKey
+from tests.engine.helpers import read, ticket
 
 KEYS = [0, 1, 2, 3, -1, 2**62, -(2**63), 1]
 
@@ -68,6 +68,6 @@ def knowledge(cluster):
             for store in stores
             for id_, name in store.matrices()
         ],
-        "ledgers": [(s.ledger.forgotten_ms, list(s.ledger.positions.items())) for s in stores],
+        "ledgers": [(s.dedup.forgotten_ms, list(s.dedup.positions.items())) for s in stores],
         "groups": [store.groups for store in stores],
     }

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embedserve.storage.records import FORMAT_VERSION
+from embedserve.engine.storage.records import FORMAT_VERSION
 from tests.storage.cluster import Cluster
 from tests.storage.everything import write_everything
 from tests.storage.training import digests_with_state, train

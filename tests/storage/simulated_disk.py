@@ -6,7 +6,7 @@ import os
 import threading
 from pathlib import Path
 
-from embedserve.storage.disk import Disk
+from embedserve.engine.storage.disk import Disk
 
 SECTOR = 512
 

@@ -10,11 +10,11 @@ import pytest
 
 from embedserve.core.errors import Error
 from embedserve.core.initializers import Normal
-from embedserve.storage.jobs import directly
+from embedserve.engine.storage.jobs import directly
+from tests.engine.helpers import rows_of_model, ticket
 from tests.storage.cluster import Cluster, count, counted, total, total_on
 from tests.storage.simulated_disk import SimulatedDisk, drop_unsynced, keep_some, keep_unsynced
 from tests.support.model import ModelTable, shard_of
-from tests.table.helpers import rows_of_model, ticket
 
 TABLES = {"wide": (40, "float32", None), "half": (3, "bfloat16", Normal(seed=5))}
 
@@ -132,11 +132,11 @@ def share_of(tables, shard, shard_count):
 
 
 def check_recovery(disk, states, must_list, may_list):
-    """Each shard must be in one of `states`, its ledger included, and each snapshot restorable."""
+    """Each shard must be in one of `states`, its dedup included, and each snapshot restorable."""
     with Cluster(disk) as cluster:
         tables, shard_count = cluster.contents(), len(cluster.shards)
         for number, shard in enumerate(cluster.shards):
-            last = shard.store.ledger.positions.get(ticket("w", 1).writer)
+            last = shard.store.dedup.positions.get(ticket("w", 1).writer)
             assert share_of(tables, number, shard_count) in [
                 share_of(state["tables"], number, shard_count)
                 for state in states

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import pytest
 
 from embedserve.core.errors import DataLoss, FailedPrecondition
-from embedserve.storage import encoding, records
-from embedserve.storage.entries import Committed
-from embedserve.storage.records import FILE_HEADER_BYTES, RecordReader
+from embedserve.engine.storage import encoding, records
+from embedserve.engine.storage.entries import Committed
+from embedserve.engine.storage.records import FILE_HEADER_BYTES, RecordReader
 from tests.storage.cluster import ROOT, Cluster, count, counted, total, total_on
 from tests.storage.simulated_disk import SECTOR
 

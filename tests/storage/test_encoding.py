@@ -8,9 +8,9 @@ import pytest
 
 from embedserve.core.catalog import Catalog
 from embedserve.core.dtypes import DTYPES
-from embedserve.storage import encoding
-from embedserve.storage.disk import REAL_DISK
-from embedserve.storage.records import RecordReader, RecordWriter
+from embedserve.engine.storage import encoding
+from embedserve.engine.storage.disk import REAL_DISK
+from embedserve.engine.storage.records import RecordReader, RecordWriter
 
 
 def dataclasses_in(annotation):

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from embedserve.core.errors import ResourceExhausted
-from embedserve.storage import schedule
-from embedserve.storage.jobs import directly
+from embedserve.engine.storage import schedule
+from embedserve.engine.storage.jobs import directly
+from tests.engine.helpers import ticket
 from tests.storage.cluster import Cluster, count, counted, one_more, total, total_on
 from tests.storage.simulated_disk import SimulatedDisk
-from tests.table.helpers import ticket
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def test_a_full_disk_refuses_a_push_until_there_is_room(disk, room_bytes):
         with pytest.raises(ResourceExhausted, match=r"log-\d+: No space left"):
             cluster.push("n", "add", [7], [[100]], tickets=[ticket("w", 1)])
         assert total(cluster) == total_on(disk.after_kill()) == 2
-        assert not shard.store.ledger.positions
+        assert not shard.store.dedup.positions
         assert "No space left" in shard.failure
 
         disk.heal()

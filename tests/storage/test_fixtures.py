@@ -6,12 +6,12 @@ import shutil
 import pytest
 
 from embedserve.core.initializers import Normal, Uniform, seed_from_name
-from embedserve.storage.records import FORMAT_VERSION
-from embedserve.table.groups import Group, GroupKey
+from embedserve.engine.ordering.groups import Group, GroupKey
+from embedserve.engine.storage.records import FORMAT_VERSION
+from tests.engine.helpers import ticket
 from tests.storage.cluster import Cluster
 from tests.storage.make_fixture import FIXTURES, digests
 from tests.storage.training import digests_with_state
-from tests.table.helpers import ticket
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -51,6 +51,6 @@ def test_its_definitions_matrices_writers_and_groups_are_there(copy):
                 (3, "tower"): [[1, 0], [0, 2], [1, 1]],
                 (4, "sum"): [[1], [1], [1]],
             }
-            assert store.ledger.positions[ticket("steady", 1).writer] == (6, 2, False, 2000)
-            assert store.ledger.has_applied(ticket("once-0", 1))
+            assert store.dedup.positions[ticket("steady", 1).writer] == (6, 2, False, 2000)
+            assert store.dedup.has_applied(ticket("once-0", 1))
             assert store.groups == {GroupKey(2, "job"): Group(10, [12, 10, 10], {2})}

@@ -11,10 +11,10 @@ from xxhash import xxh3_64_intdigest
 from embedserve.core.dtypes import DTYPES
 from embedserve.core.hashing import key_hashes, shard_of
 from embedserve.core.initializers import Normal, Uniform, seed_from_name
-from embedserve.storage import encoding
-from embedserve.storage.records import FORMAT_VERSION
-from embedserve.table.digest import digest_rows
-from embedserve.table.initial import initial_rows
+from embedserve.engine.storage import encoding
+from embedserve.engine.storage.records import FORMAT_VERSION
+from embedserve.engine.table.digest import digest_rows
+from embedserve.engine.table.initial import initial_rows
 from tests.storage.cluster import ROOT, counted
 
 DOC = (Path(__file__).parents[2] / "docs/format.md").read_text()

@@ -11,13 +11,13 @@ from contextlib import closing, contextmanager
 import pytest
 
 from embedserve.core.errors import FailedPrecondition, InvalidArgument, Unavailable
-from embedserve.storage import DataDirectory, ShardStorage, locks
+from embedserve.engine.storage import DataDirectory, ShardStorage, locks
+from tests.engine.helpers import DEVICE
 from tests.storage.cluster import Cluster, count, counted, total
-from tests.table.helpers import DEVICE
 
 HOLD_DIRECTORY = """
 import pathlib, sys
-from embedserve.storage import DataDirectory
+from embedserve.engine.storage import DataDirectory
 directory = DataDirectory.open(pathlib.Path(sys.argv[1]), None, 1)
 print("torch" in sys.modules, flush=True)
 sys.stdin.read()

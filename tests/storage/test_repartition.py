@@ -6,11 +6,11 @@ import pytest
 from embedserve.core.errors import OutcomeUnknown, ResourceExhausted
 from embedserve.core.hashing import shard_of
 from embedserve.core.tickets import Membership
-from embedserve.storage.capture import overlapping
-from embedserve.table.changes import Commit, Install
+from embedserve.engine.changes import Commit, Install
+from embedserve.engine.storage.capture import overlapping
+from tests.engine.helpers import defined, ticket
 from tests.storage.cluster import ROOT, Cluster, counted, total_on
 from tests.storage.everything import knowledge, write_everything
-from tests.table.helpers import defined, ticket
 
 
 def test_rows_matrices_and_groups_survive_any_change_of_shard_count(disk):
@@ -41,10 +41,10 @@ def test_a_retry_from_before_is_refused_on_every_shard_and_a_new_push_is_not(dis
         cluster.commit(cluster.shards[1], Commit(1, tickets=[ticket("b", 1, first_sent_ms=900)]))
     for shard_count in (3, 1):
         with Cluster(disk, shard_count) as cluster:
-            for ledger in (shard.store.ledger for shard in cluster.shards):
+            for dedup in (shard.store.dedup for shard in cluster.shards):
                 with pytest.raises(OutcomeUnknown):
-                    ledger.check_turn(ticket("b", 1, first_sent_ms=900, retry=True))
-                ledger.check_turn(ticket("b", 2, first_sent_ms=901, retry=True))
+                    dedup.check_turn(ticket("b", 1, first_sent_ms=900, retry=True))
+                dedup.check_turn(ticket("b", 2, first_sent_ms=901, retry=True))
 
 
 def test_a_group_that_the_shards_disagree_on_is_torn(disk):

@@ -8,13 +8,13 @@ import pytest
 
 from embedserve.core.catalog import Catalog
 from embedserve.core.errors import Unavailable
-from embedserve.storage import log, schedule
-from embedserve.table.changes import Commit, DropGroup, Install
-from embedserve.table.groups import GroupKey
-from embedserve.table.table import Table
+from embedserve.engine.changes import Commit, DropGroup, Install
+from embedserve.engine.ordering.groups import GroupKey
+from embedserve.engine.storage import log, schedule
+from embedserve.engine.table.table import Table
+from tests.engine.helpers import defined, ticket, update
 from tests.storage.cluster import Cluster, count, counted, one_more, total_on
 from tests.storage.everything import knowledge, write_everything
-from tests.table.helpers import defined, ticket, update
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
@@ -22,7 +22,7 @@ def test_everything_that_a_shard_knows_comes_back(disk, checkpointed):
     with Cluster(disk, 2) as cluster:
         write_everything(cluster)
         if checkpointed:
-            cluster.shards[0].store.ledger.forgotten_ms = 77
+            cluster.shards[0].store.dedup.forgotten_ms = 77
             cluster.checkpoint()
         with Cluster(disk.after_power_cut()) as recovered:
             assert knowledge(recovered) == knowledge(cluster)
@@ -36,9 +36,9 @@ def test_a_full_ledger_comes_back_in_order(disk):
         cluster.shards[0].store.apply(Commit(1, tickets=tickets))
         cluster.checkpoint()
         with Cluster(disk.after_kill()) as recovered:
-            ledger, expected = recovered.shards[0].store.ledger, cluster.shards[0].store.ledger
-            assert ledger.positions == expected.positions
-            assert ledger.forgotten_ms == 66_000 - 65_536
+            dedup, expected = recovered.shards[0].store.dedup, cluster.shards[0].store.dedup
+            assert dedup.positions == expected.positions
+            assert dedup.forgotten_ms == 66_000 - 65_536
 
 
 def test_commits_made_during_a_sync_share_the_next(disk):

@@ -14,11 +14,11 @@ from embedserve.core.errors import (
     ResourceExhausted,
     Unavailable,
 )
-from embedserve.storage.jobs import directly
-from embedserve.table import slots
+from embedserve.engine.index import slots
+from embedserve.engine.storage.jobs import directly
+from tests.engine.helpers import read
 from tests.storage.cluster import ROOT, Cluster, count, counted, total, total_on
 from tests.storage.everything import knowledge, write_everything
-from tests.table.helpers import read
 
 
 def names(cluster):

@@ -7,11 +7,11 @@ import pytest
 
 from embedserve.core.errors import Overloaded
 from embedserve.core.optimizers import Adam
-from embedserve.storage import schedule
-from embedserve.table import slots
+from embedserve.engine.index import slots
+from embedserve.engine.storage import schedule
+from tests.engine.helpers import drain, update
 from tests.storage.cluster import Cluster
 from tests.storage.training import digests_with_state, expire, train
-from tests.table.helpers import drain, update
 
 
 def picky_keys(cluster):
@@ -62,7 +62,7 @@ def test_a_snapshot_taken_while_new_keys_are_trained_is_of_one_moment(disk, monk
         cluster.restore("busy")
         assert digests_with_state(cluster) in moments[:-4]
         (table,) = cluster.shards[0].store.tables.values()
-        for _, arrays in drain(table.cut()):  # with a steady gradient, Adam moves by lr a step
+        for _, arrays in drain(table.cursor()):  # with a steady gradient, Adam moves by lr a step
             np.testing.assert_allclose(-arrays["rows"][:, 0], arrays["state"][:, -1], 1e-4)
 
 

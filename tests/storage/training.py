@@ -7,10 +7,10 @@ import numpy as np
 from embedserve.core.definition import altered
 from embedserve.core.gradients import checked_gradients
 from embedserve.core.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
-from embedserve.table.changes import Commit
-from embedserve.table.digest import digest_rows
-from embedserve.table.eviction import evictions
-from tests.table.helpers import drain
+from embedserve.engine.changes import Commit
+from embedserve.engine.eviction import evictions
+from embedserve.engine.table.digest import digest_rows
+from tests.engine.helpers import drain
 
 
 def train(cluster, midway):
@@ -41,6 +41,6 @@ def expire(cluster, now_ms):
 def digests_with_state(cluster):
     totals = Counter()
     for table in (table for shard in cluster.shards for table in shard.store.tables.values()):
-        for keys, arrays in drain(table.cut()):
+        for keys, arrays in drain(table.cursor()):
             totals[table.definition.name] += digest_rows(keys, arrays["rows"], arrays.get("state"))
     return {name: f"{total % 2**128:032x}" for name, total in totals.items()}

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from embedserve.core.definition import define_table
 from embedserve.core.reads import Read, Result
-from embedserve.table.repeats import without_repeats
+from embedserve.engine.table.repeats import without_repeats
 from embedserve.v1.rows_pb2 import LookupResponse
-from embedserve.wire.lookups import encode_replies
+from embedserve.wire.messages.lookups import encode_replies
 
 
 def tensor(reply, packed, dtype):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from embedserve.core.errors import InvalidArgument
 from embedserve.v1.rows_pb2 import LookupRequest
-from embedserve.wire.payload import Packer, parse
+from embedserve.wire.messages.payload import Packer, parse
 
 fields = st.one_of(
     st.binary(max_size=200).map(lambda data: LookupRequest(payload=data).SerializeToString()),

@@ -7,9 +7,9 @@ import grpc
 from embedserve.core.dtypes import Array, Keys
 from embedserve.core.reads import Read
 from embedserve.v1 import cluster_pb2, rows_pb2
-from embedserve.wire.lookups import decode_results, encode_lookup
-from embedserve.wire.payload import parse
-from embedserve.wire.transport import CHANNEL_OPTIONS, PATHS, Address
+from embedserve.wire.addresses import CHANNEL_OPTIONS, PATHS, Address
+from embedserve.wire.messages.lookups import decode_results, encode_lookup
+from embedserve.wire.messages.payload import parse
 from loadtests.bench.bench import OURS, Bench
 from loadtests.bench.ours import Ours, by_tasks
 from loadtests.bench.scenarios.bulk import shared_lookups

@@ -12,7 +12,7 @@ import psutil
 from embedserve.cluster.local import LocalServer
 from embedserve.core.dtypes import Array, Keys
 from embedserve.core.limits import MIB
-from embedserve.storage.disk import REAL_DISK
+from embedserve.engine.storage.disk import REAL_DISK
 from loadtests.bench.bench import DIM, OURS, REDIS, ROWS, Bench
 from loadtests.bench.ours import Ours, connected
 from loadtests.bench.scenarios.bulk import PUSH, redis_pushes
@@ -77,14 +77,14 @@ def _seconds_to_settle(shard: psutil.Process) -> float:
             return seconds
 
 
-def _append(path: Path, values: Array, batches_a_sync: int, batches: Keys) -> float:
+def _append(path: Path, values: Array, batches_per_sync: int, batches: Keys) -> float:
     """With the log's own calls to the system, and nothing else."""
     size_bytes = batches[0].nbytes + values.nbytes
     with closing(REAL_DISK.create(path)) as file:
         start = time.perf_counter()
         for done, keys in enumerate(batches, 1):
             file.write((done - 1) * size_bytes, [keys, values], size_bytes)
-            if done % batches_a_sync == 0 or done == len(batches):
+            if done % batches_per_sync == 0 or done == len(batches):
                 file.sync()
         seconds = time.perf_counter() - start
     if path.stat().st_size != batches.nbytes + len(batches) * values.nbytes:

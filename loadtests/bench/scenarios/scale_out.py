@@ -24,9 +24,9 @@ _IDLE_S = 3.0
 _OPERATIONS = _PUSH, _LOOKUP = "push", "lookup"
 _PLACES = _CLIENT, _SHARD = "client", "shards"
 _DEPLOYMENTS = [
-    Deployment(rows, {_PUSH: pushed, _LOOKUP: 2 * pushed}, rows_a_call)
+    Deployment(rows, {_PUSH: pushed, _LOOKUP: 2 * pushed}, rows_per_call)
     for rows, pushed in ((200_000_000, 1e6), (10_000_000_000, 4e6))
-    for rows_a_call in (ROWS, 16 * ROWS)
+    for rows_per_call in (ROWS, 16 * ROWS)
 ]
 
 _Usages = Mapping[tuple[str, str], list[Usage]]  # by operation and place
@@ -40,7 +40,7 @@ def scale_out(bench: Bench) -> None:
             ours = Subject(store, bench.size.keys, DIM)
             own = [psutil.Process(shard.pid) for shard in store.client.status().shards]
             for operation, rows in product(_OPERATIONS, _BATCH_ROWS):
-                seconds = _seconds_a_call(bench, ours, own, operation, rows)
+                seconds = _seconds_per_call(bench, ours, own, operation, rows)
                 for place, each in zip(_PLACES, seconds, strict=True):
                     usages[operation, place].append(Usage(shards, rows, each))
             idle.append(_idle(psutil.Process(server.process.pid), own))
@@ -49,7 +49,7 @@ def scale_out(bench: Bench) -> None:
     _show_model(bench.report, usages)
 
 
-def _seconds_a_call(
+def _seconds_per_call(
     bench: Bench, ours: Subject[Ours], shards: Sequence[psutil.Process], operation: str, rows: int
 ) -> list[float]:
     """In the client and in all shards. Lookups go one at a time, so that none share a message."""
@@ -121,9 +121,9 @@ def _show_model(report: Report, usages: _Usages) -> None:
 
 
 def _describe(deployment: Deployment) -> dict[str, object]:
-    rates = {f"{name}, M rows/s": n / 1e6 for name, n in deployment.rows_a_second.items()}
+    rates = {f"{name}, M rows/s": n / 1e6 for name, n in deployment.rows_per_second.items()}
     return {
         "million rows": deployment.rows // 10**6,
         **rates,
-        "rows a call": deployment.rows_a_call,
+        "rows a call": deployment.rows_per_call,
     }

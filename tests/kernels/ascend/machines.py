@@ -1,6 +1,6 @@
 """The files and packages of a machine with two NPUs, to which faults can be added."""
 
-from embedserve.table.npu_stack import Machine
+from embedserve.engine.device.npu_stack import Machine
 
 GOOD = {"torch": "2.9.0+cpu", "torch-npu": "2.9.0.post2", "triton-ascend": "3.2.1"}
 CANN = "usr/local/Ascend/cann"

@@ -4,7 +4,7 @@ import weakref
 
 import torch
 
-from embedserve.table.npu import WORKING_BYTES
+from embedserve.engine.device.npu import WORKING_BYTES
 
 
 class SimulatedNpu:

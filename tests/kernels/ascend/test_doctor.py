@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from embedserve.cli import doctor
 from embedserve.cli.app import app
-from embedserve.table.npu_stack import Machine
+from embedserve.engine.device.npu_stack import Machine
 from embedserve_kernels.conformance import cases
 from embedserve_kernels.reference import ReferenceBackend
 

@@ -8,7 +8,7 @@ import pytest
 
 from embedserve import FailedPrecondition
 from embedserve.cluster.devices import choose_here, choose_in_cluster
-from embedserve.table.npu_stack import Machine
+from embedserve.engine.device.npu_stack import Machine
 from embedserve_kernels.ascend.chips import Chip, detect_chip
 
 from .machines import CANN_RECORD, machine

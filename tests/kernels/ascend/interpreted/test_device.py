@@ -14,9 +14,9 @@ from embedserve.core.limits import MIB
 from embedserve.core.optimizers import Adagrad
 from embedserve.core.reads import Read
 from embedserve.core.updates import Operation, Update
-from embedserve.table.device import CpuDevice, as_array
-from embedserve.table.npu import NpuDevice
-from embedserve.table.table import Table
+from embedserve.engine.device.interface import CpuDevice, as_array
+from embedserve.engine.device.npu import NpuDevice
+from embedserve.engine.table.table import Table
 from embedserve_kernels.ascend import AscendBackend
 
 from ..simulated_npu import SimulatedNpu

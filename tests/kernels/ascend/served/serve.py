@@ -17,7 +17,7 @@ def open_interpreted_npu():
 
     interpreter.install()
 
-    from embedserve.table.npu import NpuDevice
+    from embedserve.engine.device.npu import NpuDevice
     from embedserve_kernels.ascend import AscendBackend
     from embedserve_kernels.ascend.chips import Chip
     from tests.kernels.ascend.simulated_npu import SimulatedNpu

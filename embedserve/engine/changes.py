@@ -1,0 +1,39 @@
+"""Everything that can change a store. These are what the log holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from embedserve.core.catalog import Catalog, Matrices
+from embedserve.core.tickets import Membership, Ticket
+from embedserve.core.updates import Update
+from embedserve.engine.ordering.groups import GroupKey
+
+
+@dataclass(slots=True)
+class Commit:
+    """Updates to apply in order, with the writers' and group members' progress that they mean.
+
+    `time_ms` is when the shard accepted them, so that applying them never needs a clock.
+    """
+
+    time_ms: int
+    updates: Sequence[Update] = ()
+    tickets: Sequence[Ticket] = ()
+    members: Sequence[Membership] = ()
+
+
+@dataclass(slots=True)
+class Install:
+    """A later catalog, with at least the matrices of the projections that are new in it."""
+
+    catalog: Catalog
+    matrices: Matrices
+
+
+@dataclass(slots=True)
+class DropGroup:
+    key: GroupKey
+
+
+Change: TypeAlias = Commit | Install | DropGroup

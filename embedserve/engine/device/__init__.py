@@ -1,0 +1,1 @@
+"""Where rows live: the CPU's memory, or an NPU's."""

@@ -1,0 +1,1 @@
+"""From keys to slots, on the host."""

@@ -1,0 +1,77 @@
+"""Keeps a shard's tables within `max_shard_memory_bytes`, since the kernel's answer is to kill."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from embedserve.core.catalog import Matrices
+from embedserve.core.errors import ResourceExhausted
+from embedserve.core.updates import REMOVALS, Update
+from embedserve.engine.store import Store
+
+# What a key may come to cost beside its columns: index entries while they grow, and bookkeeping.
+_KEY_BYTES = 96
+_RETRY_AFTER_S = 30.0
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class MemoryLimit:
+    """Only what needs more memory is refused: rows that exist can still be written, and deleted."""
+
+    def __init__(self, store: Store, limit_bytes: int) -> None:
+        self._store, self.limit_bytes = store, limit_bytes
+        # A lower bound, so that most pushes need neither a sum over tables nor a look at keys.
+        self._room_bytes = 0
+        self._catalog = store.catalog
+
+    def check_push(self, updates: Sequence[Update]) -> None:
+        store = self._store
+        growing = [update for update in updates if update.operation not in REMOVALS]
+        for update in growing:
+            key_bytes = store.table(update.table).slot_bytes + _KEY_BYTES
+            self._room_bytes -= len(update.keys) * key_bytes
+        if self._room_bytes < 0 or store.catalog is not self._catalog:
+            self._catalog = store.catalog
+            self._check(self._needed_bytes(growing))
+
+    def check_projections(self, matrices: Matrices) -> None:
+        tables = self._store.tables
+        self._check(
+            sum(
+                len(tables.get(id_, ())) * m[0].nbytes + 2 * m.nbytes
+                for (id_, _), m in matrices.items()
+            )
+        )
+
+    def _check(self, needed_bytes: int) -> None:
+        used_bytes = sum(table.size_bytes for table in self._store.tables.values())
+        self._room_bytes = self.limit_bytes - used_bytes - needed_bytes
+        if needed_bytes and self._room_bytes < 0:
+            raise ResourceExhausted(
+                f"a shard holds {used_bytes} bytes and needs {needed_bytes} more, but "
+                f"max_shard_memory_bytes is {self.limit_bytes}; delete rows or tables",
+                limit="max_shard_memory_bytes",
+                retry_after_s=_RETRY_AFTER_S,
+            )
+
+    def _needed_bytes(self, updates: Sequence[Update]) -> int:
+        needed_bytes = 0
+        for table_id in {update.table.id for update in updates}:
+            table = self._store.tables[table_id]
+            index = table.slots.index
+            keys = np.concatenate([u.keys for u in updates if u.table.id == table_id])
+            new_count = table.count_new(keys)
+            needed_bytes += max(0, new_count - index.free_count) * (table.slot_bytes + _KEY_BYTES)
+            if table.admission:  # a free row is no room for a count
+                sighted = table.admission.slots.index
+                needed_bytes += max(0, new_count - sighted.free_count) * _KEY_BYTES
+        return needed_bytes
+
+
+def machine_memory_bytes(cgroup_files: Iterable[str] = _CGROUP_LIMITS) -> int:
+    """This machine's memory, or its container's."""
+    texts = [path.read_text().strip() for path in map(Path, cgroup_files) if path.exists()]
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(int(text) for text in texts if text.isdecimal())])

@@ -1,0 +1,1 @@
+"""Whether and when a push is applied: retries, fences and writer groups."""

@@ -1,0 +1,209 @@
+"""Decides when a push is applied: now, never (it has been), or with its group's step."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+
+from embedserve.core.clock import now_ms
+from embedserve.core.errors import (
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    OutcomeUnknown,
+    OutOfOrder,
+    ResourceExhausted,
+    StaleTable,
+)
+from embedserve.core.gradients import with_gradients_merged
+from embedserve.core.limits import MAX_GROUPS, MAX_STEPS_AHEAD
+from embedserve.core.reports import GroupStatus
+from embedserve.core.tickets import Membership, Push, Ticket
+from embedserve.engine.changes import Change, Commit, DropGroup
+from embedserve.engine.ordering.groups import Group, GroupKey
+from embedserve.engine.ordering.waiting import Held, WaitingRoom
+from embedserve.engine.store import Store
+
+_HOLDERS = 8
+_CLOCK_SKEW_MS = 86_400_000
+
+
+class Sequencer:
+    """`commit` must log a change and apply it to the store, or raise and do neither."""
+
+    def __init__(self, store: Store, commit: Callable[[Change], None]) -> None:
+        self._store = store
+        self._commit = commit
+        self.waiting = WaitingRoom()
+        # By group and rank, the writers seen here, the present one last.
+        self._holders: dict[GroupKey, dict[int, deque[bytes]]] = {}
+
+    def submit(self, push: Push) -> "Future[None] | None":
+        """Returns nothing once the push is applied, or a future if it has to wait for others."""
+        ticket, time_ms = push.ticket, now_ms()
+        if ticket is None:
+            self._commit(Commit(time_ms, push.updates))
+        elif ticket.first_sent_ms > time_ms + _CLOCK_SKEW_MS:
+            # Once its writer was forgotten, no one's retry could be placed until that time.
+            raise InvalidArgument(f"first_sent_ms, {ticket.first_sent_ms}, is over a day ahead")
+        elif self._store.dedup.has_applied(ticket):
+            pass
+        elif ticket.membership is None:
+            self._store.dedup.check_turn(ticket)
+            self._store.dedup.check_room(ticket, time_ms)
+            self._commit(Commit(time_ms, push.updates, [ticket]))
+        else:
+            return self._submit_for_member(push, ticket, ticket.membership)
+        return None
+
+    def drop_group(self, key: GroupKey) -> None:
+        self._commit(DropGroup(key))
+        if key in self.waiting.groups():
+            self.waiting.fail(key, FailedPrecondition(f"group {key.name!r} was dropped"))
+
+    def release_orphans(self) -> None:
+        """Answer the batches that wait on a table that was dropped or restored."""
+        for key in self.waiting.groups() - self._store.groups.keys():
+            error = StaleTable(f"group {key.name!r} was ended while this batch waited")
+            self.waiting.fail(key, error)
+
+    def statuses(self, table_id: int) -> list[GroupStatus]:
+        return [
+            GroupStatus(
+                key.name,
+                group.world_size,
+                list(group.next_steps),
+                sorted(group.left),
+                self._missing(key, group) if key in self.waiting.groups() else [],
+            )
+            for key, group in self._store.groups.items()
+            if key.table_id == table_id
+        ]
+
+    def _submit_for_member(
+        self, push: Push, ticket: Ticket, member: Membership
+    ) -> "Future[None] | None":
+        self._store.table(member.table)
+        key = GroupKey.of(member)
+        if key not in self._store.groups:
+            if member.action == "leave" and member.step > member.start_step:
+                return None  # the group has closed, or was dropped
+            self._open(ticket, member)
+        group = self._store.groups[key]
+        self._check_member(key, group, member)
+        self._take_rank(key, ticket, member)
+        if member.action == "join":
+            self.waiting.forget(key, member.rank, member.start_step, but_for=ticket.writer)
+            return None
+        held = None
+        if member.action == "step":
+            held = self._hold(group, push, ticket, member)
+        else:
+            self._leave(key, group, ticket, member)
+        self._apply_ready_steps(key, member)
+        return held
+
+    def _open(self, ticket: Ticket, member: Membership) -> None:
+        if member.step > member.start_step:
+            if ticket.follows_unacknowledged:
+                raise OutOfOrder(f"{member}: step {member.step} came before the group opened")
+            raise FailedPrecondition(f"{member}: the group is no longer open")
+        if len(self._store.groups) >= MAX_GROUPS:
+            raise ResourceExhausted(
+                f"{MAX_GROUPS} writer groups are open, the limit", retry_after_s=30
+            )
+        self._commit(Commit(now_ms(), members=[replace(member, action="join")]))
+        others = self._holders.keys() & self._store.groups.keys() - {GroupKey.of(member)}
+        self._holders = {key: self._holders[key] for key in others}
+
+    def _take_rank(self, key: GroupKey, ticket: Ticket, member: Membership) -> None:
+        """Two live writers of one rank would each have steps dropped as the other's repeats."""
+        writers = self._holders.setdefault(key, {}).setdefault(member.rank, deque(maxlen=_HOLDERS))
+        if ticket.writer not in writers:
+            writers.append(ticket.writer)
+        elif ticket.writer != writers[-1]:
+            raise FailedPrecondition(f"{member}: another writer has taken this rank")
+
+    def _check_member(self, key: GroupKey, group: Group, member: Membership) -> None:
+        if group.torn:
+            raise OutcomeUnknown(
+                f"{member}: the data was repartitioned in the middle of a step; drop the group"
+            )
+        if member.world_size != group.world_size:
+            raise FailedPrecondition(
+                f"{member}: the group has world_size {group.world_size}, not {member.world_size}"
+            )
+        if member.rank in group.left:
+            return
+        awaited = self.waiting.first_unsent(key, member.rank, group.next_steps[member.rank])
+        if not group.first_step <= member.start_step <= awaited:
+            raise FailedPrecondition(
+                f"{member}: start_step is {member.start_step}, but the group began at step "
+                f"{group.first_step} and awaits this rank's step {awaited}"
+            )
+
+    def _hold(
+        self, group: Group, push: Push, ticket: Ticket, member: Membership
+    ) -> "Future[None] | None":
+        next_step = group.next_steps[member.rank]
+        if member.rank in group.left:
+            raise _reopened_early(group, member)
+        if member.step < next_step:
+            return None  # sent again by a member that rejoined
+        if member.step >= next_step + MAX_STEPS_AHEAD:
+            raise OutOfOrder(f"{member}: step {member.step} is too far ahead of step {next_step}")
+        return self.waiting.hold(Held(push, ticket, member), urgent=member.step == next_step)
+
+    def _leave(self, key: GroupKey, group: Group, ticket: Ticket, member: Membership) -> None:
+        next_step = group.next_steps[member.rank]
+        if member.rank in group.left:
+            if member.step != next_step:
+                raise _reopened_early(group, member)
+            return
+        if member.step > next_step:
+            raise OutOfOrder(f"{member}: cannot leave before its step {next_step} is applied")
+        self._commit(Commit(now_ms(), tickets=[ticket], members=[member]))
+        self.waiting.forget(key, member.rank, 0, but_for=b"")
+
+    def _apply_ready_steps(self, key: GroupKey, member: Membership) -> None:
+        while group := self._store.groups.get(key):
+            ranks = _due(group) if member.table.deterministic else [member.rank]
+            if not all(self._has_sent(key, group, rank) for rank in ranks):
+                return
+            self._apply_step(
+                [held for r in ranks for held in self.waiting.take(key, r, group.next_steps[r])]
+            )
+
+    def _apply_step(self, step: list[Held]) -> None:
+        commit = Commit(
+            now_ms(),
+            with_gradients_merged([update for held in step for update in held.push.updates]),
+            [held.ticket for held in step],
+            [held.member for held in step if held.ticket.last_part],
+        )
+        failure = None
+        try:
+            self._commit(commit)
+        except Error as error:
+            failure = error
+        for held in step:
+            held.answer(failure)
+
+    def _has_sent(self, key: GroupKey, group: Group, rank: int) -> bool:
+        return self.waiting.is_complete(key, rank, group.next_steps[rank])
+
+    def _missing(self, key: GroupKey, group: Group) -> list[int]:
+        return [rank for rank in _due(group) if not self._has_sent(key, group, rank)]
+
+
+def _due(group: Group) -> list[int]:
+    """The ranks whose batches make the group's next step."""
+    remaining = group.remaining
+    step = min(group.next_steps[rank] for rank in remaining)
+    return [rank for rank in remaining if group.next_steps[rank] == step]
+
+
+def _reopened_early(group: Group, member: Membership) -> OutOfOrder:
+    return OutOfOrder(
+        f"{member} has left, and can start anew once ranks {group.remaining} have too"
+    )

@@ -1,0 +1,84 @@
+"""Takes a store's image while it goes on changing, and picks out the rows that a shard owns."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from embedserve.core.clock import now_ms
+from embedserve.core.hashing import shard_of
+from embedserve.core.limits import MIB
+from embedserve.engine.index.snapshot_cursor import Chunk, joined
+from embedserve.engine.storage.entries import RestorePrepared
+from embedserve.engine.storage.image import Head, Rows, Summary
+from embedserve.engine.storage.jobs import Exclusively
+from embedserve.engine.store import Store
+
+_RECORD_BYTES = 1 * MIB
+_PIECES_PER_RECORD = 1_024
+
+
+class Capture:
+    """Make it with the store to oneself. Then read `rows`, and `close` however that ends."""
+
+    def __init__(
+        self, store: Store, exclusively: Exclusively, restore: RestorePrepared | None = None
+    ) -> None:
+        tables = [store.table(definition) for definition in store.catalog.tables]
+        row_counts = tuple(len(table) for table in tables)
+        self.summary = Summary(
+            Head(now_ms(), store.catalog, row_counts, store.dedup.forgotten_ms, restore),
+            store.matrices(),
+            list(store.dedup.positions.items()),
+            {
+                key: replace(group, next_steps=list(group.next_steps), left=set(group.left))
+                for key, group in store.groups.items()
+            },
+        )
+        self._cursors = [
+            (table.definition.id, cursor) for table in tables for cursor in table.cursors()
+        ]
+        self._exclusively = exclusively
+
+    def rows(self) -> Iterator[Rows]:
+        for id_, cursor in self._cursors:
+            # Only a sweep can finish a cursor, so this thread may ask without the lock.
+            while not cursor.finished:
+                for chunk in _merged(self._exclusively(cursor.advance)):
+                    yield Rows(id_, *chunk)
+
+    def close(self) -> None:
+        for _, cursor in self._cursors:
+            if not cursor.finished:
+                self._exclusively(cursor.abandon)
+
+
+def overlapping(shard: int, shard_count: int, other_count: int) -> range:
+    """Which of `other_count` shards can hold keys of this one. Each owns one range of hashes."""
+    first = shard * other_count // shard_count
+    return range(first, -(-(shard + 1) * other_count // shard_count))
+
+
+def owned(rows: Iterable[Rows], shard: int, shard_count: int) -> Iterator[Rows]:
+    for some in rows:
+        mine = shard_of(some.keys, shard_count) == shard
+        if mine.all():
+            yield some
+        elif mine.any():
+            arrays = {name: array[mine] for name, array in some.arrays.items()}
+            yield Rows(some.table, some.keys[mine], arrays)
+
+
+def _merged(pieces: Iterable[Chunk]) -> Iterator[Chunk]:
+    """Small writes make a cursor copy out a few rows at a time, which would be slow to load."""
+    gathered: list[Chunk] = []
+    size_bytes = 0
+    for piece in pieces:
+        if piece.size_bytes >= _RECORD_BYTES:
+            yield piece
+            continue
+        gathered.append(piece)
+        size_bytes += piece.size_bytes
+        if size_bytes >= _RECORD_BYTES or len(gathered) == _PIECES_PER_RECORD:
+            yield joined(gathered)
+            gathered, size_bytes = [], 0
+    if gathered:
+        yield joined(gathered)

@@ -1,0 +1,151 @@
+"""An image: a shard at one moment. Checkpoints, named snapshots and restores are all images."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+
+from embedserve.core.catalog import CHANGEABLE_SETTINGS, FIXED_SETTINGS, Catalog, Matrices
+from embedserve.core.definition import Projection, TableDefinition, define_table
+from embedserve.core.dtypes import Array, Keys
+from embedserve.core.limits import MIB
+from embedserve.engine.ordering.dedup import Position
+from embedserve.engine.ordering.groups import Group, GroupKey
+from embedserve.engine.storage.disk import Disk
+from embedserve.engine.storage.encoding import stored
+from embedserve.engine.storage.entries import Matrix, RestorePrepared, by_projection
+from embedserve.engine.storage.records import FileRef, RecordReader, RecordWriter, making_sense_of
+
+# The log's own syncs queue behind whatever is unsynced, so little is left so.
+_SYNC_EVERY_BYTES = 16 * MIB
+# Encoding holds Python's global lock, so no record is long to encode.
+_WRITERS_PER_RECORD = 2_048
+
+
+@stored
+@dataclass(frozen=True)
+class Head:
+    """`row_counts` follows `catalog.tables`, and is empty where they were not known ahead."""
+
+    time_ms: int
+    catalog: Catalog
+    row_counts: tuple[int, ...] = ()
+    forgotten_ms: int = 0
+    restore: RestorePrepared | None = None
+
+
+@stored
+@dataclass(frozen=True)
+class Writers:
+    """Each is (writer in hex, sequence, part, last_part, sent_ms), oldest first."""
+
+    positions: list[tuple[str, int, int, bool, int]]
+
+
+@stored
+@dataclass(frozen=True)
+class OpenGroup:
+    table: int
+    name: str
+    first_step: int
+    next_steps: list[int]
+    left: list[int]
+    torn: bool
+
+
+@stored
+@dataclass(frozen=True)
+class Rows:
+    table: int
+    keys: Keys
+    arrays: dict[str, Array]
+
+
+@dataclass
+class Summary:
+    """All of an image but its rows."""
+
+    head: Head
+    matrices: Matrices = field(default_factory=dict)
+    positions: list[tuple[bytes, Position]] = field(default_factory=list)
+    groups: dict[GroupKey, Group] = field(default_factory=dict)
+
+
+def write_image(
+    disk: Disk, path: Path, number: int, summary: Summary, rows: Iterable[Rows]
+) -> FileRef:
+    """Write and sync the file, or leave none."""
+    writer, unsynced_bytes = RecordWriter(disk, path, b"IMAG"), 0
+    try:
+        for record, value in enumerate(chain(_values_of(summary), rows), 1):
+            unsynced_bytes += writer.append(value, record)
+            if unsynced_bytes >= _SYNC_EVERY_BYTES:
+                writer.file.sync()
+                unsynced_bytes = 0
+        writer.file.sync()
+    except BaseException:
+        writer.discard()
+        raise
+    writer.close()
+    return FileRef(number, writer.mark, writer.size_bytes)
+
+
+class ImageReader:
+    """Reads `summary` at once. `rows` reads the rest, once."""
+
+    def __init__(self, disk: Disk, path: Path, ref: FileRef | None) -> None:
+        self.file = RecordReader(disk, path, b"IMAG", ref)
+        self.rows: Iterator[Rows] = iter(())
+        try:
+            with making_sense_of(path):
+                self.summary = self._read_summary()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self.file.close()
+
+    def _read_summary(self) -> Summary:
+        values = self.file.values()
+        head = next(values, None)
+        if not isinstance(head, Head):
+            raise self.file.damaged("it has no head")
+        for table in head.catalog.tables:
+            _check_definition(table)
+        summary = Summary(head)
+        for value in values:
+            match value:
+                case Matrix():
+                    summary.matrices |= by_projection([value])
+                case Writers():
+                    summary.positions += [
+                        (bytes.fromhex(kept[0]), Position(*kept[1:])) for kept in value.positions
+                    ]
+                case OpenGroup():
+                    summary.groups[GroupKey(value.table, value.name)] = Group(
+                        value.first_step, list(value.next_steps), set(value.left), value.torn
+                    )
+                case _:
+                    self.rows = chain([value], values)
+                    break
+        return summary
+
+
+def _check_definition(table: TableDefinition) -> None:
+    """A snapshot may come from anywhere, and its definitions go into a live catalog."""
+    settings = {name: getattr(table, name) for name in (*FIXED_SETTINGS, *CHANGEABLE_SETTINGS)}
+    define_table(table.name, deterministic=table.deterministic, **settings)
+    if not all(isinstance(projection, Projection) for projection in table.projections):
+        raise ValueError(f"{table} has something other than a projection")
+
+
+def _values_of(summary: Summary) -> Iterator[object]:
+    yield summary.head
+    for (table, projection), matrix in summary.matrices.items():
+        yield Matrix(table, projection, matrix)
+    for start in range(0, len(summary.positions), _WRITERS_PER_RECORD):
+        some = summary.positions[start : start + _WRITERS_PER_RECORD]
+        yield Writers([(writer.hex(), *position) for writer, position in some])
+    for key, group in summary.groups.items():
+        yield OpenGroup(*key, group.first_step, group.next_steps, sorted(group.left), group.torn)

@@ -1,0 +1,30 @@
+"""Where things are in a data directory."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from embedserve.engine.storage.encoding import stored
+
+ROOT_MANIFEST = "embedserve.manifest"
+SERVER_LOCK = "server.lock"
+SNAPSHOTS = "snapshots"
+GENERATION_PREFIX = "generation-"
+
+
+@stored
+@dataclass(frozen=True)
+class Layout:
+    """The root manifest. Each change of `shard_count` writes a whole new generation of shards."""
+
+    generation: int
+    shard_count: int
+
+    def folder(self, root: Path) -> Path:
+        return root / f"{GENERATION_PREFIX}{self.generation:04d}"
+
+    def shard_folder(self, root: Path, shard: int) -> Path:
+        return self.folder(root) / shard_name(shard)
+
+
+def shard_name(shard: int) -> str:
+    return f"shard-{shard:04d}"

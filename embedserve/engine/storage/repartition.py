@@ -1,0 +1,89 @@
+"""Deals the rows of one generation of shards out to the next, holding one old shard at a time."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+from embedserve.core.clock import now_ms
+from embedserve.engine.changes import Install
+from embedserve.engine.device.interface import CpuDevice
+from embedserve.engine.ordering.groups import Group, GroupKey
+from embedserve.engine.storage.capture import Capture, overlapping, owned
+from embedserve.engine.storage.disk import Disk
+from embedserve.engine.storage.image import Head, Rows, Summary, write_image
+from embedserve.engine.storage.jobs import directly
+from embedserve.engine.storage.layout import Layout
+from embedserve.engine.storage.recovery import Recovery, check_prepared
+from embedserve.engine.storage.shard_folder import ShardFolder
+from embedserve.engine.store import Store
+
+logger = logging.getLogger(__name__)
+
+
+def repartition(disk: Disk, root: Path, old: Layout, new: Layout, locks: ExitStack) -> None:
+    """Write the `new` generation. The old shards' locks are held until `locks` is closed."""
+    logger.info("repartitioning %s from %d shards to %d", root, old.shard_count, new.shard_count)
+    folders = []
+    for shard in range(old.shard_count):
+        folder = locks.enter_context(closing(ShardFolder(disk, root, old, shard)))
+        folder.lock.wait()
+        folder.lock.sign()
+        folder.load()
+        folders.append(folder)
+    sources = _Sources(folders)
+    for shard in range(new.shard_count):
+        with closing(ShardFolder.create(disk, root, new, shard)) as folder:
+            folder.lock.sign()
+            number, rows = folder.new_number(), sources.rows(shard, new.shard_count)
+            path = folder.file("checkpoint", number)
+            folder.publish(checkpoint=write_image(disk, path, number, sources.summary, rows))
+
+
+class _Sources:
+    """The old shards, each rolled forward to the newest catalog that any has."""
+
+    def __init__(self, folders: list[ShardFolder]) -> None:
+        self._folders = folders
+        self._device = CpuDevice()
+        self._loaded: dict[int, Store] = {}
+        stores = [Recovery(folder, self._device, with_rows=False).store for folder in folders]
+        newest = max(stores, key=lambda store: store.catalog.version)
+        self._install = Install(newest.catalog, newest.matrices())
+        for store in stores:
+            self._roll_forward(store)
+        head = Head(now_ms(), newest.catalog, forgotten_ms=max(map(_latest_sent_ms, stores)))
+        self.summary = Summary(head, self._install.matrices, groups=_merged_groups(stores))
+
+    def rows(self, shard: int, shard_count: int) -> Iterator[Rows]:
+        for source in overlapping(shard, shard_count, len(self._folders)):
+            yield from owned(Capture(self._store(source), directly).rows(), shard, shard_count)
+
+    def _store(self, shard: int) -> Store:
+        if shard not in self._loaded:
+            self._loaded.clear()
+            self._loaded[shard] = Recovery(self._folders[shard], self._device).store
+            self._roll_forward(self._loaded[shard])
+        return self._loaded[shard]
+
+    def _roll_forward(self, store: Store) -> None:
+        if store.catalog.version < self._install.catalog.version:
+            check_prepared(store, self._install)
+            store.apply(self._install)
+
+
+def _latest_sent_ms(store: Store) -> int:
+    """No push that this shard applied was first sent later."""
+    dedup = store.dedup
+    return max([dedup.forgotten_ms, *(position.sent_ms for position in dedup.positions.values())])
+
+
+def _merged_groups(stores: list[Store]) -> dict[GroupKey, Group]:
+    groups = {key: group for store in stores for key, group in store.groups.items()}
+    return {
+        key: group
+        if all(store.groups.get(key) == group for store in stores)
+        else replace(group, torn=True)
+        for key, group in groups.items()
+    }

@@ -1,0 +1,27 @@
+"""One shard's rows in a named snapshot, however many shards wrote it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+from embedserve.core.definition import TableDefinition
+from embedserve.core.errors import NotFound
+from embedserve.engine.storage.capture import overlapping, owned
+from embedserve.engine.storage.image import Rows
+from embedserve.engine.storage.snapshots import SnapshotFolder
+
+
+def saved_rows(
+    snapshot: SnapshotFolder, tables: Sequence[TableDefinition], shard: int, shard_count: int
+) -> Iterator[Rows]:
+    """The rows of the tables' namesakes in the snapshot, under the tables' ids."""
+    images = snapshot.manifest().images
+    for source in overlapping(shard, shard_count, len(images)):
+        with closing(snapshot.image(images[source])) as image:
+            saved, ids = image.summary.head.catalog.by_name, {}
+            for table in tables:
+                namesake = saved.get(table.name)
+                if not namesake or (namesake.dim, namesake.dtype) != (table.dim, table.dtype):
+                    raise NotFound(f"{snapshot.path} holds no such {table}")
+                ids[namesake.id] = table.id
+            wanted = (Rows(ids[r.table], r.keys, r.arrays) for r in image.rows if r.table in ids)
+            yield from owned(wanted, shard, shard_count)

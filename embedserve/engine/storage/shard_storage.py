@@ -1,0 +1,262 @@
+"""One shard's store, with everything that keeps it on disk."""
+
+import math
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from embedserve.core.catalog import Catalog
+from embedserve.core.clock import now_ms
+from embedserve.core.definition import TableDefinition
+from embedserve.core.errors import Error, FailedPrecondition, NotFound, Overloaded, Unavailable
+from embedserve.engine.changes import Change, Commit, Install
+from embedserve.engine.device.interface import Device
+from embedserve.engine.index.snapshot_cursor import Chunk
+from embedserve.engine.storage.capture import Capture
+from embedserve.engine.storage.disk import REAL_DISK, Disk, writing
+from embedserve.engine.storage.entries import RestorePrepared, entry_of
+from embedserve.engine.storage.image import Head, Rows, Summary, write_image
+from embedserve.engine.storage.jobs import Exclusively, Jobs, directly
+from embedserve.engine.storage.journal import Journal
+from embedserve.engine.storage.layout import ROOT_MANIFEST, SERVER_LOCK, Layout, shard_name
+from embedserve.engine.storage.locks import token_in
+from embedserve.engine.storage.records import UNFINISHED_SUFFIX, making_sense_of, read_manifest
+from embedserve.engine.storage.recovery import Recovery, check_prepared, replay_cost
+from embedserve.engine.storage.saved_rows import saved_rows
+from embedserve.engine.storage.schedule import Backoff, allowed_surplus_bytes, row_bytes
+from embedserve.engine.storage.shard_folder import ShardFolder
+from embedserve.engine.storage.snapshots import SnapshotFolder
+from embedserve.engine.store import Store
+from embedserve.engine.table.table import Table
+
+_CATCH_UP_S = 0.02
+
+
+class ShardStorage:
+    """Call `commit` under the shard's lock, and the long jobs without it.
+
+    The long jobs block, and run one at a time. They reach the store only through `exclusively`.
+    """
+
+    def __init__(self, root: Path, folder: ShardFolder, device: Device, sync_always: bool) -> None:
+        recovery = Recovery(folder, device)
+        self.store: Store = recovery.store
+        self._root = root
+        self._folder = folder
+        self._restore = recovery.restore
+        self._journal = Journal(folder, recovery, sync_always)
+        self._halted: str | None = None
+        self._checkpoint_failure: str | None = None
+        # Where pushes wait, so that they cannot outrun checkpoints. Known once someone takes those.
+        self._log_bound_bytes = math.inf
+        self._backoff = Backoff()
+        self._jobs = Jobs(self._check_running)
+        self._closing = False
+
+    @classmethod
+    def open(
+        cls,
+        root: Path,
+        shard: int,
+        shard_count: int,
+        device: Device,
+        fsync: Literal["interval", "always"],
+        run: str,
+        disk: Disk = REAL_DISK,
+    ) -> "ShardStorage":
+        """Wait for the shard's lock, then recover its store."""
+
+        def check_run() -> None:
+            if token_in(disk, root / SERVER_LOCK) != run:
+                raise FailedPrecondition(f"{root} has passed to a later run of the server")
+
+        layout = read_manifest(disk, root / ROOT_MANIFEST, Layout)
+        with writing(root), ExitStack() as on_failure:
+            check_run()
+            if layout.shard_count != shard_count or not 0 <= shard < shard_count:
+                raise FailedPrecondition(
+                    f"{root} has {layout.shard_count} shards, so no shard {shard} of {shard_count}"
+                )
+            folder = on_failure.enter_context(closing(ShardFolder(disk, root, layout, shard)))
+            folder.lock.wait(check_run)
+            folder.lock.sign()
+            folder.load()
+            storage = cls(root, folder, device, fsync == "always")
+            on_failure.pop_all()
+        return storage
+
+    @property
+    def log_bytes(self) -> int:
+        return self._journal.log_bytes
+
+    @property
+    def snapshot_time_ms(self) -> int:
+        """When the last checkpoint was taken, or 0."""
+        return self._journal.checkpoint_time_ms
+
+    @property
+    def failure(self) -> str | None:
+        """Why the last write or the last checkpoint failed, until one succeeds."""
+        log = self._journal.log
+        return self._halted or log.broken or log.refused or self._checkpoint_failure
+
+    @property
+    def halted(self) -> str | None:
+        """Why this process must stop serving, if it must. Only a restart ends that."""
+        if not self._halted and not self._closing:
+            try:
+                self._folder.lock.check()
+            except Unavailable as lost:
+                self._halted = str(lost)
+        return self._halted
+
+    @property
+    def checkpoint_due(self) -> bool:
+        if self.halted or self._closing or self._backoff.resting:
+            return False
+        journal = self._journal
+        spent_restores = len(journal.restore_files) > (self._restore is not None)
+        if journal.log.broken or spent_restores or self._checkpoint_failure:
+            return True
+        usage = journal.usage(row_bytes(self.store))
+        self._log_bound_bytes = usage.row_bytes + 2 * allowed_surplus_bytes(usage.row_bytes)
+        return usage.calls_for_checkpoint
+
+    def commit(self, change: Change) -> None:
+        """Log the change and apply it, or raise and do neither. `durable` comes before the answer.
+
+        An install of a catalog that is not newer does nothing.
+        """
+        store = self.store
+        self._check_running()
+        if isinstance(change, Install):
+            if change.catalog.version <= store.catalog.version:
+                return
+            check_prepared(store, change)
+        elif self.log_bytes > self._log_bound_bytes and not self._checkpoint_failure:
+            raise Overloaded("the log is waiting for a checkpoint", retry_after_s=_CATCH_UP_S)
+        store.prepare(change)
+        entry = entry_of(change, store.catalog)
+        self._journal.append(entry, replay_cost(change), must_sync=not isinstance(change, Commit))
+        try:
+            self._folder.lock.check(cached=True)  # every sync makes the full check
+            store.apply(change)
+        except BaseException as error:
+            # The log is now ahead of memory. A retry here would be applied twice in replay.
+            self._halted = f"the shard must restart from its log: {error!s}"
+            logged = Unavailable(self._halted)
+            logged.maybe_applied = True
+            raise logged from error
+        if isinstance(change, Install):
+            self._restore = None
+
+    def durable(self) -> "Future[None] | None":
+        """None if all that was committed may be acknowledged now; else what to wait for.
+
+        In either mode, that includes the sync of every change but a `Commit`.
+        """
+        return self._journal.log.durable()
+
+    def checkpoint(self, exclusively: Exclusively) -> None:
+        """Write the store as it is at one moment, and let the log up to there go."""
+        try:
+            with self._job(exclusively) as guarded:
+                self._checkpoint(guarded)
+        except Error as error:
+            self._checkpoint_failure = str(error)
+            self._backoff.failed()
+            raise
+        self._checkpoint_failure = None
+        self._backoff.succeeded()
+
+    def save_snapshot(self, folder: str, exclusively: Exclusively) -> None:
+        """Write this shard's part of the named snapshot that was begun in `folder`."""
+        disk, shard = self._folder.disk, self._folder.manifest.shard
+        path = SnapshotFolder(disk, self._root, folder).unlisted / shard_name(shard)
+        unfinished = path.with_suffix(UNFINISHED_SUFFIX)
+        with self._job(exclusively) as guarded:
+            if not disk.exists(path.parent):
+                raise NotFound(f"no snapshot is being taken in {path.parent}")
+            disk.remove(unfinished)  # left if this shard died in an earlier try
+            with closing(guarded(lambda: Capture(self.store, guarded))) as captured:
+                head = captured.summary.head
+                summary = Summary(
+                    Head(head.time_ms, head.catalog, head.row_counts),
+                    captured.summary.matrices if shard == 0 else {},
+                )
+                write_image(disk, unfinished, shard, summary, captured.rows())
+            self._folder.lock.check()
+            disk.rename(unfinished, path)
+            disk.sync_folder(path.parent)
+
+    def prepare_restore(self, folder: str, catalog: Catalog, exclusively: Exclusively) -> None:
+        """Fill `store.restored` for the next catalog, keeping a copy that a recovery will find."""
+        store, disk = self.store, self._folder.disk
+        snapshot = SnapshotFolder(disk, self._root, folder)
+        with self._job(exclusively) as guarded, making_sense_of(snapshot.path):
+            definitions = guarded(partial(self._to_restore, catalog))
+            if not definitions:
+                return
+            tables = {t.id: guarded(partial(Table, t, store.device)) for t in definitions}
+
+            def loading() -> Iterator[Rows]:
+                own = self._folder.manifest
+                for rows in saved_rows(snapshot, definitions, own.shard, own.layout.shard_count):
+                    guarded(partial(tables[rows.table].load, Chunk(rows.keys, rows.arrays)))
+                    yield rows
+
+            number = self._folder.new_number()
+            summary = Summary(Head(now_ms(), Catalog(catalog.version, tuple(definitions))))
+            file = write_image(
+                disk, self._folder.file("restore", number), number, summary, loading()
+            )
+            disk.sync_folder(self._folder.path)
+            guarded(partial(self._log_restore, RestorePrepared(catalog.version, file), tables))
+            self._journal.log.flush()
+
+    def close(self) -> None:
+        """Stop any job, sync and unlock. Raises if acknowledged writes could not be synced."""
+        if self._closing:
+            return
+        halted, self._closing = self.halted, True
+        with self._jobs.paused, closing(self._folder):
+            log = self._journal.log
+            try:
+                log.flush()
+            except Error:
+                if not halted and log.unsynced:
+                    with writing(self._folder.path):
+                        self._checkpoint(directly)
+            finally:
+                self._journal.close()
+
+    def _check_running(self) -> None:
+        if self._halted or self._closing:
+            raise Unavailable(self._halted or "the shard is closing")
+
+    @contextmanager
+    def _job(self, exclusively: Exclusively) -> Iterator[Exclusively]:
+        with self._jobs.run(exclusively) as guarded, writing(self._folder.path):
+            self._folder.lock.check()
+            yield guarded
+
+    def _checkpoint(self, exclusively: Exclusively) -> None:
+        self._journal.checkpoint(
+            lambda: Capture(self.store, exclusively, self._restore),
+            exclusively,
+            row_bytes(self.store),
+        )
+
+    def _to_restore(self, catalog: Catalog) -> list[TableDefinition]:
+        if catalog.version > self.store.catalog.version + 1:
+            raise Unavailable(f"catalog {catalog.version - 1} has not reached this shard yet")
+        return self.store.restores(catalog)
+
+    def _log_restore(self, restore: RestorePrepared, tables: dict[int, Table]) -> None:
+        if restore.version != self.store.catalog.version + 1:
+            raise FailedPrecondition("the tables changed while a restore was being prepared")
+        self._journal.append(restore, 1, must_sync=True)
+        self._restore, self.store.restored = restore, tables

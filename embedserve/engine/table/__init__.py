@@ -1,0 +1,1 @@
+"""One table's rows, and what each operation does to them."""

@@ -1,0 +1,199 @@
+"""What each operation does to the rows, in kernels. Each returns whether it may have overflowed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedserve.core.definition import TableDefinition
+from embedserve.core.dtypes import Array
+from embedserve.core.limits import MIB
+from embedserve.core.optimizers import Optimizer
+from embedserve.core.updates import REDUCTIONS, Operation, Update
+from embedserve.engine.device.interface import Device
+from embedserve.engine.index.key_index import Placement
+from embedserve.engine.table.projection import multiplied
+from embedserve_kernels.backend import Reduction, Rule
+
+_TRANSFORMED_BYTES = 8 * MIB
+
+
+class Plan(NamedTuple):
+    """`launch` takes the rows, then `arrays` on the device. A batch's arrays get there together."""
+
+    operator: str
+    arrays: tuple[Array, ...]
+    launch: Callable[..., bool | None]
+
+
+def plan(
+    device: Device,
+    table: TableDefinition,
+    update: Update,
+    placement: Placement,
+    state: Tensor | None,
+) -> Plan:
+    """`table` is the definition now, which may be later than that of an update that has waited."""
+    return _PLANNERS[update.operation](_Batch(device, table, update, placement, state))
+
+
+class _Batch(NamedTuple):
+    device: Device
+    table: TableDefinition
+    update: Update
+    placement: Placement
+    state: Tensor | None
+
+    @property
+    def unique(self) -> bool:
+        return len(self.placement.distinct) == len(self.placement.slots)
+
+    @property
+    def values(self) -> Array:
+        return cast(Array, self.update.values)
+
+    @property
+    def element_offsets(self) -> Array:
+        return self.placement.slots * self.table.dim + cast(Array, self.update.columns)
+
+
+def _add(batch: _Batch) -> Plan:
+    def launch(rows: Tensor, slots: Tensor, values: Tensor) -> bool:
+        return batch.device.kernels.index_add_(
+            rows,
+            slots,
+            _operand(values, rows),
+            alpha=batch.update.alpha,
+            deterministic=batch.table.deterministic,
+            unique=batch.unique,
+        )
+
+    return Plan("index_add", (batch.placement.slots, batch.values), launch)
+
+
+def _set(batch: _Batch) -> Plan:
+    def launch(rows: Tensor, slots: Tensor, values: Tensor) -> None:
+        batch.device.kernels.scatter_rows_(rows, slots, values.to(rows.dtype), unique=batch.unique)
+
+    return Plan("scatter_rows", (batch.placement.slots, batch.values), launch)
+
+
+def _reduce(batch: _Batch) -> Plan:
+    # An existing row is an operand and a new one is not, so the two kinds go one after the other.
+    slots, values, created = batch.placement.slots, batch.values, batch.placement.created
+    existing = len(slots)
+    if len(created):
+        is_new = np.isin(slots, slots[created])
+        order = is_new.argsort(kind="stable")
+        slots, values, existing = slots[order], values[order], len(slots) - int(is_new.sum())
+
+    def launch(rows: Tensor, slots: Tensor, values: Tensor) -> bool:
+        overflows = [
+            batch.device.kernels.index_reduce_(
+                rows,
+                slots[part],
+                _operand(values[part], rows),
+                cast(Reduction, batch.update.operation.value),
+                include_self=include_self,
+                deterministic=batch.table.deterministic,
+                unique=batch.unique,
+            )
+            for part, include_self in ((slice(existing), True), (slice(existing, None), False))
+        ]
+        return any(overflows)
+
+    return Plan("index_reduce", (slots, values), launch)
+
+
+def _add_elements(batch: _Batch) -> Plan:
+    def launch(rows: Tensor, offsets: Tensor, values: Tensor) -> bool:
+        return batch.device.kernels.add_elements_(
+            rows.view(-1),
+            offsets,
+            _operand(values, rows),
+            alpha=batch.update.alpha,
+            deterministic=batch.table.deterministic,
+        )
+
+    return Plan("add_elements", (batch.element_offsets, batch.values), launch)
+
+
+def _set_elements(batch: _Batch) -> Plan:
+    def launch(rows: Tensor, offsets: Tensor, values: Tensor) -> None:
+        batch.device.kernels.scatter_elements_(rows.view(-1), offsets, values.to(rows.dtype))
+
+    return Plan("scatter_elements", (batch.element_offsets, batch.values), launch)
+
+
+def _transform(batch: _Batch) -> Plan:
+    # The fused kernel may not write over its input, so the old rows are set aside first.
+    def launch(rows: Tensor, slots: Tensor, positions: Tensor, matrix: Tensor) -> bool:
+        for block in torch.split(slots, len(positions)):
+            old = rows.new_empty((len(block), rows.shape[1]))
+            batch.device.kernels.gather_rows(rows, block, old)
+            new = multiplied(batch.device, old, matrix, positions[: len(block)])
+            batch.device.kernels.scatter_rows_(rows, block, new, unique=True)
+        return True
+
+    distinct, matrix = batch.placement.distinct, cast(Array, batch.update.matrix)
+    block_rows = min(len(distinct), _TRANSFORMED_BYTES // matrix[0].nbytes)
+    return Plan("transform", (distinct, np.arange(block_rows), matrix), launch)
+
+
+def _gradients(batch: _Batch) -> Plan:
+    def launch(
+        rows: Tensor,
+        slots: Tensor,
+        gradients: Tensor,
+        sources: Tensor | None = None,
+        scales: Tensor | None = None,
+    ) -> bool:
+        return batch.device.kernels.apply_gradients_(
+            rows,
+            batch.state,
+            slots,
+            _operand(gradients, rows),
+            _rule(batch.table.check_has_optimizer()),
+            sources=sources,
+            scales=scales,
+            unique=batch.unique,
+        )
+
+    arrays, bags = [batch.placement.slots, batch.values], batch.update.bags
+    if bags is not None:
+        arrays += [bags.of_keys()] if bags.weights is None else [bags.of_keys(), bags.weights]
+    return Plan("apply_gradients", tuple(arrays), launch)
+
+
+def _set_state(batch: _Batch) -> Plan:
+    def launch(_rows: Tensor, slots: Tensor, values: Tensor) -> None:
+        state = cast(Tensor, batch.state)
+        batch.device.kernels.scatter_rows_(state, slots, values, unique=batch.unique)
+
+    return Plan("scatter_rows", (batch.placement.slots, batch.values), launch)
+
+
+def _rule(optimizer: Optimizer) -> Rule:
+    settings = dict(vars(optimizer))
+    if "betas" in settings:
+        settings["beta1"], settings["beta2"] = settings.pop("betas")
+    return Rule(cast(Any, optimizer.kind), **settings)
+
+
+def _operand(values: Tensor, rows: Tensor) -> Tensor:
+    """Kernels take values in the rows' type or in float32, which holds either half type exactly."""
+    return values if values.dtype == rows.dtype else values.to(torch.float32)
+
+
+_PLANNERS: dict[Operation, Callable[[_Batch], Plan]] = {
+    Operation.ADD: _add,
+    Operation.SET: _set,
+    Operation.ADD_ELEMENTS: _add_elements,
+    Operation.SET_ELEMENTS: _set_elements,
+    Operation.TRANSFORM: _transform,
+    Operation.GRADIENTS: _gradients,
+    Operation.SET_STATE: _set_state,
+    **dict.fromkeys(REDUCTIONS, _reduce),
+}

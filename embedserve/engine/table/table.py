@@ -1,0 +1,312 @@
+"""One shard's rows of one table."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from time import perf_counter
+from typing import ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedserve.core.bags import Bags
+from embedserve.core.definition import Projection, TableDefinition
+from embedserve.core.dtypes import FLOAT32, Array, Keys, Positions
+from embedserve.core.errors import ResourceExhausted
+from embedserve.core.limits import MIB
+from embedserve.core.reads import Read, Result
+from embedserve.core.updates import REDUCTIONS, REMOVALS, Operation, Update
+from embedserve.engine.device.interface import Column, Device, RowType
+from embedserve.engine.index.key_index import ABSENT, Placement
+from embedserve.engine.index.slots import CHUNK_BYTES, Slots
+from embedserve.engine.index.snapshot_cursor import Chunk, SnapshotCursor
+from embedserve.engine.meter import Meter
+from embedserve.engine.table import operations
+from embedserve.engine.table.admission import AdmissionCounter
+from embedserve.engine.table.initial import initial_rows
+from embedserve.engine.table.projection import ProjectedRows
+from embedserve.engine.table.repeats import without_repeats
+from embedserve.engine.table.validation import check_array, check_chunk
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_PRESUMED_BYTES = 32 * MIB
+_IGNORING_INITIAL = (Operation.SET, *REDUCTIONS)
+_ADMITTED_AT_ONCE = (Operation.SET, Operation.SET_STATE)
+_WRITTEN_BY = {"rows": Operation.SET, "state": Operation.SET_STATE}
+
+
+class Table:
+    """Each row has a slot. Rows, optimizer state and projections are columns over those slots.
+
+    Free slots hold zeros. Input has been checked, by `checked_update`.
+    """
+
+    def __init__(
+        self, definition: TableDefinition, device: Device, meter: Meter | None = None
+    ) -> None:
+        self.definition = definition
+        self.meter = meter or Meter()
+        self.slots = Slots(with_recency=definition.evicts)
+        self.admission = (
+            AdmissionCounter(with_recency=definition.evicts) if definition.min_count else None
+        )
+        self._device = device
+        self._index = self.slots.index
+        self._rows = device.column(definition.dim, definition.numpy_dtype)
+        self._state = device.column(definition.state_dim, FLOAT32) if definition.state_dim else None
+        self._columns = {"rows": self._rows} | ({"state": self._state} if self._state else {})
+        self._projections: dict[Projection, ProjectedRows] = {}
+        self._note_columns()
+        self.reserve(0)
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    @property
+    def size_bytes(self) -> int:
+        sightings = self.admission.size_bytes if self.admission else 0
+        matrices = sum(2 * each.matrix.nbytes for each in self._projections.values())
+        columns = self._index.slot_count * self.slot_bytes
+        return columns + self.slots.size_bytes + sightings + matrices
+
+    @property
+    def saved_bytes(self) -> int:
+        """What its cursors come to."""
+        table, sighted = self.definition, len(self.admission.slots.index) if self.admission else 0
+        key_bytes = 16 if table.evicts else 8
+        row_bytes = table.dim * table.numpy_dtype.itemsize + 4 * table.state_dim
+        return len(self) * (key_bytes + row_bytes) + sighted * (key_bytes + 8)
+
+    def reserve(self, key_count: int) -> None:
+        """Make room for so many new keys, so that `apply` cannot fail halfway."""
+        self._reserved_rows = 0
+        try:
+            slots = self.slots.reserve(key_count)
+            for column in self._columns.values():
+                column.grow(slots)
+            for projected in self._projections.values():
+                projected.column.grow(slots)
+            if self.admission:
+                self.admission.reserve(key_count)
+            else:
+                self._reserved_rows = len(self) + key_count
+        except MemoryError as error:
+            raise self._full(error) from None
+
+    def reserve_for(self, keys: Keys, pending: int = 0) -> int:
+        """Make room for a batch after `pending` new keys. Returns how many there may then be.
+
+        Taking every key for new is quick, and will do unless that is costly, or too much.
+        """
+        if len(self._index) + pending + len(keys) <= self._reserved_rows:
+            return pending + len(keys)
+        if len(keys) * self.slot_bytes <= _PRESUMED_BYTES:
+            with suppress(ResourceExhausted):
+                self.reserve(pending + len(keys))
+                return pending + len(keys)
+        pending += self.count_new(keys)
+        self.reserve(pending)
+        return pending
+
+    def count_new(self, keys: Keys) -> int:
+        return len(np.unique(keys[self._index.find(keys) == ABSENT]))
+
+    def apply(self, update: Update, time_ms: int = 0) -> None:
+        """The one way to change rows. Afterwards every projection of them is current."""
+        if not len(update.keys):
+            return
+        if update.operation in REMOVALS:
+            self.meter.removed(update, self._remove(update.keys))
+            return
+        self.reserve_for(update.keys)
+        if self.admission:
+            update = self._admitted(update, self.admission, time_ms)
+            if not len(update.keys):
+                return
+        placement = self._timed("key_index", self.slots.place, update.keys, time_ms)
+        self.meter.pushed(update, len(placement.distinct), self._write(update, placement))
+
+    def read(self, read: Read) -> Result:
+        slots = self._timed("key_index", self._index.find, read.keys)
+        found = slots != ABSENT if read.needs_found else None
+        read.check_found(found)
+        self.meter.read(read)
+        if read.omit_rows:
+            return Result(np.empty((len(slots), 0), read.dtype), found)
+        projected = self._projected(read.projection)
+        column, places = projected.column if projected else self._rows, None
+        if self.definition.initializer and read.missing == "initial" and not slots.all():
+            rows, absent = self._gather(column, slots), slots == ABSENT
+            initial = self._initial(read.keys[absent])
+            rows[absent] = self._device.fetch(projected.of(initial) if projected else initial)
+            if read.bags is not None:
+                rows = self._pool(self._device.stage(rows)[0], np.arange(len(rows)), read.bags)
+        elif read.bags is not None:
+            rows = self._pool(column.tensor, slots, read.bags)
+        else:
+            if read.allows_places:
+                slots, places = without_repeats(slots, read.bytes_per_row)
+            rows = self._gather(column, slots)
+        read.divide_sums(rows)
+        return Result(rows, found, read.projection_version, places)
+
+    def cursor(self, projection: str = "", *, with_state: bool = True) -> SnapshotCursor:
+        """The rows, or a projection, as of now. Read the cursor to its end, or abandon it."""
+        columns = dict(self._columns) if with_state else {"rows": self._rows}
+        if projected := self._projected(projection):
+            columns["rows"] = projected.column
+        return self.slots.cursor(
+            lambda slots: {name: self._gather(column, slots) for name, column in columns.items()},
+            self.slot_bytes,
+        )
+
+    def cursors(self) -> list[SnapshotCursor]:
+        """All that `load` needs to make this table again."""
+        return [self.cursor(), self.admission.cursor()] if self.admission else [self.cursor()]
+
+    def load(self, chunk: Chunk) -> None:
+        check_chunk(self.definition, chunk)
+        if self.admission and "sightings" in chunk.arrays:
+            self.admission.load(chunk)
+            return
+        self.reserve(len(chunk.keys))
+        placement = self.slots.place_saved(chunk)
+        for name in self._columns:
+            saved = Update(self.definition, _WRITTEN_BY[name], chunk.keys, chunk.arrays[name])
+            self._write(saved, placement)
+            placement = placement._replace(created=placement.created[:0])
+
+    def matrix(self, projection: Projection) -> Array:
+        return self._projections[projection].matrix
+
+    def prepare(self, projection: Projection, matrix: Array) -> None:
+        """Begin a projection. No reader sees it until `redefine` names it."""
+        table = self.definition
+        check_array(table, "a matrix", matrix, (table.dim, projection.dim), table.numpy_dtype)
+        begun = self._projections.get(projection)
+        if begun and begun.matrix.tobytes() == matrix.tobytes():
+            return
+        try:
+            projected = ProjectedRows(self._device, matrix, self._index.slot_count)
+        except MemoryError as error:
+            raise self._full(error) from None
+        self._projections[projection] = projected
+        self._note_columns()
+
+    def build(self) -> bool:
+        """Take a short step in building the prepared projections. Returns whether all are built."""
+        for projected in self._projections.values():
+            if not projected.built:
+                projected.build(self._rows.tensor)
+                return False
+        return True
+
+    def redefine(self, definition: TableDefinition) -> None:
+        """Switch to a later version, whose new projections have been prepared."""
+        if _layout(definition) != _layout(self.definition):
+            raise ValueError(f"{definition} does not fit the rows that it has")
+        self._projections = {p: self._projections[p] for p in definition.projections}
+        self._note_columns()
+        while not self.build():
+            pass
+        self.definition = definition
+
+    def check_integrity(self) -> None:
+        self._index.check_integrity()
+        free = (~self._index.live_slots()).nonzero()[0]
+        if any(self._gather(each, free).view(np.uint8).any() for each in self._columns.values()):
+            raise AssertionError("a free slot is not zero")
+
+    def _note_columns(self) -> None:
+        columns = [*self._columns.values(), *(each.column for each in self._projections.values())]
+        self.slot_bytes = sum(width * dtype.itemsize for width, dtype in (c.row for c in columns))
+        self._reserved_rows = 0  # so many are known to fit
+
+    def _admitted(self, update: Update, sightings: AdmissionCounter, time_ms: int) -> Update:
+        """The update without the keys that have no row, and have yet to earn one."""
+        kept = self._index.find(update.keys) != ABSENT
+        if kept.all():
+            return update
+        if update.operation in _ADMITTED_AT_ONCE:
+            sightings.forget(update.keys[~kept])
+            return update
+        kept[~kept] = sightings.count(update.keys[~kept], self.definition.min_count or 0, time_ms)
+        self.meter.unadmitted(update, len(kept) - int(kept.sum()))
+        return update.take(kept.nonzero()[0])
+
+    def _write(self, update: Update, placement: Placement) -> int:
+        """Run the update's kernels. Returns how many of its rows are then not finite."""
+        kernels, rows = self._device.kernels, self._rows.tensor
+        state = self._state.tensor if self._state else None
+        plan = operations.plan(self._device, self.definition, update, placement, state)
+        seeds = self._seeds(update, placement)
+        distinct, *staged = self._device.stage(placement.distinct, *seeds, *plan.arrays)
+        if seeds:
+            created, initial, *staged = staged
+            kernels.scatter_rows_(rows, created, initial.to(rows.dtype), unique=True)
+            self._device.wait()
+        may_overflow = self._timed(plan.operator, plan.launch, rows, *staged)
+        for projected in self._projections.values():
+            self._timed("gather_matmul_scatter", projected.refresh, rows, distinct)
+        if may_overflow and rows.is_floating_point():
+            return kernels.count_nonfinite_rows(rows, distinct)
+        return 0
+
+    def _seeds(self, update: Update, placement: Placement) -> tuple[Array, ...]:
+        """The slots and initial values of the new rows, where zeros will not do."""
+        initializer, created = self.definition.initializer, placement.created
+        if initializer is None or not len(created) or update.operation in _IGNORING_INITIAL:
+            return ()
+        initial = initial_rows(initializer, update.keys[created], self.definition.dim)
+        return placement.slots[created], initial
+
+    def _initial(self, keys: Keys) -> Tensor:
+        assert self.definition.initializer
+        initial = initial_rows(self.definition.initializer, keys, self.definition.dim)
+        return self._device.stage(initial)[0].to(self._rows.tensor.dtype)
+
+    def _remove(self, keys: Keys) -> int:
+        freed = self._timed("key_index", self.slots.remove, keys)
+        if self.admission:
+            self.admission.forget(keys)
+        step = max(1, CHUNK_BYTES // self.slot_bytes)
+        pieces = torch.split(self._device.stage(freed)[0], step)
+        for tensor in (column.tensor for column in self._columns.values()):
+            zeros = tensor.new_zeros((len(pieces[0]), tensor.shape[1]))
+            for slots in pieces:
+                self._device.kernels.scatter_rows_(tensor, slots, zeros[: len(slots)], unique=True)
+        self._device.wait()
+        return len(freed)
+
+    def _projected(self, name: str) -> ProjectedRows | None:
+        return self._projections[self.definition.projection(name)] if name else None
+
+    def _gather(self, column: Column, slots: Positions) -> Array:
+        device = self._device
+        gather = partial(device.kernels.gather_rows, column.tensor, *device.stage(slots))
+        return self._timed("gather_rows", device.collect, gather, len(slots), column.row)
+
+    def _pool(self, source: Tensor, slots: Positions, bags: Bags) -> Array:
+        device, given = self._device, () if bags.weights is None else (bags.weights,)
+        indices, offsets, *weights = device.stage(slots, bags.offsets, *given)
+        scales = weights[0] if weights else None
+        pool = partial(device.kernels.pool_rows, source, indices, offsets, weights=scales)
+        row = RowType(source.shape[1], FLOAT32)
+        return self._timed("pool_rows", device.collect, pool, len(bags), row)
+
+    def _timed(self, operator: str, run: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        start = perf_counter()
+        result = run(*args, **kwargs)
+        self._device.wait()
+        self.meter.kernel(operator, self.definition, perf_counter() - start)
+        return result
+
+    def _full(self, error: MemoryError) -> ResourceExhausted:
+        return ResourceExhausted(f"{self.definition}: {self._device.name} memory is full: {error}")
+
+
+def _layout(table: TableDefinition) -> tuple[object, ...]:
+    return table.dim, table.dtype, table.state_dim, table.evicts, bool(table.min_count)

@@ -1,0 +1,46 @@
+"""Checks what comes from a file against its table, since a checksum says nothing of that.
+
+Kernels take shapes and indices on trust.
+"""
+
+import numpy as np
+
+from embedserve.core.definition import TableDefinition
+from embedserve.core.dtypes import FLOAT32, Array, DType
+from embedserve.core.gradients import checked_gradients
+from embedserve.core.updates import REMOVALS, Operation, Update, checked_update
+from embedserve.engine.index.snapshot_cursor import Chunk
+
+_INT64 = np.dtype(np.int64)
+
+
+def rechecked(update: Update) -> Update:
+    """A logged update, through the checks that it passed when it was pushed."""
+    table, bags = update.table, update.bags
+    if update.operation in REMOVALS:
+        return checked_update(table, Operation.DELETE, update.keys)
+    if bags is not None:
+        return checked_gradients(table, update.keys, update.values, bags.offsets, bags.weights)
+    values = update.values if update.matrix is None else update.matrix
+    return checked_update(
+        table, update.operation, update.keys, values, columns=update.columns, alpha=update.alpha
+    )
+
+
+def check_chunk(table: TableDefinition, chunk: Chunk) -> None:
+    columns = {"written": (1, _INT64)} if table.evicts else {}
+    if table.min_count and "sightings" in chunk.arrays:
+        columns["sightings"] = 1, _INT64
+    else:
+        columns["rows"] = table.dim, table.numpy_dtype
+        columns |= {"state": (table.state_dim, FLOAT32)} if table.state_dim else {}
+    check_array(table, "keys", chunk.keys, (len(chunk.keys),), _INT64)
+    for name, (width, dtype) in columns.items():
+        check_array(table, name, chunk.arrays[name], (len(chunk.keys), width), dtype)
+
+
+def check_array(
+    table: TableDefinition, name: str, array: Array, shape: tuple[int, ...], dtype: DType
+) -> None:
+    if array.shape != shape or array.dtype != dtype:
+        raise ValueError(f"{table} has {name} of {array.shape} {array.dtype}, not {shape} {dtype}")

@@ -1,0 +1,28 @@
+"""Runs every kernel once, so that no request waits for a compiler."""
+
+import numpy as np
+
+from embedserve.core.definition import TableDefinition
+from embedserve.core.initializers import Normal, Uniform
+from embedserve.core.reads import Read
+from embedserve.core.updates import Operation, Update
+from embedserve.engine.device.interface import Device
+from embedserve.engine.eviction import evictions
+from embedserve.engine.index.hashing import first_foreign
+from embedserve.engine.table.digest import digest_rows
+from embedserve.engine.table.repeats import without_repeats
+from embedserve.engine.table.table import Table
+
+
+def warm_up(device: Device) -> None:
+    device.kernels.warm_up()
+    keys, values = np.arange(100), np.ones((100, 4), np.float32)
+    first_foreign(keys, 0, 2)
+    digest_rows(keys, values)
+    without_repeats(np.arange(1_000), row_bytes=1_000)
+    for initializer in (Normal(seed=0), Uniform(seed=0)):
+        definition = TableDefinition("warm-up", 4, initializer=initializer, max_rows=1)
+        table = Table(definition, device)
+        table.apply(Update(definition, Operation.ADD, keys, values))
+        table.apply(evictions([table], 0, 1, now_ms=0, at_most=len(keys))[0])
+        table.read(Read(definition, keys))

@@ -1,0 +1,33 @@
+"""ClusterService."""
+
+from dataclasses import asdict
+
+from embedserve.core.errors import Unavailable
+from embedserve.core.version import __version__
+from embedserve.server.gateway.coordinator import Coordinator
+from embedserve.server.rpc.method import Handler
+from embedserve.v1 import cluster_pb2 as pb
+
+
+class ClusterService:
+    def __init__(self, coordinator: Coordinator, *, deterministic: bool) -> None:
+        self._coordinator, self._deterministic = coordinator, deterministic
+
+    def handlers(self) -> dict[str, Handler]:
+        return {"GetShardMap": self._shard_map, "GetStatus": self._status}
+
+    async def _shard_map(
+        self, _request: pb.GetShardMapRequest, _: memoryview
+    ) -> pb.GetShardMapResponse:
+        addresses = [seat.address for seat in self._coordinator.seats]
+        if not all(address.instance for address in addresses):
+            raise Unavailable("the server is starting")
+        return pb.GetShardMapResponse(shards=map(asdict, addresses))
+
+    async def _status(self, _request: pb.GetStatusRequest, _: memoryview) -> pb.GetStatusResponse:
+        return pb.GetStatusResponse(
+            version=__version__,
+            shards=map(asdict, await self._coordinator.seats.statuses()),
+            tables=len(self._coordinator.known_tables),
+            deterministic=self._deterministic,
+        )

@@ -1,0 +1,92 @@
+"""SnapshotService."""
+
+import asyncio
+import logging
+from dataclasses import asdict
+
+from embedserve.core.catalog import Catalog
+from embedserve.core.errors import FailedPrecondition, NotFound
+from embedserve.core.reports import Snapshot
+from embedserve.core.scalars import as_name
+from embedserve.engine.storage import DataDirectory
+from embedserve.server.gateway.coordinator import Coordinator, Proposal
+from embedserve.server.rpc.method import Handler
+from embedserve.v1 import snapshots_pb2 as pb
+
+_log = logging.getLogger(__name__)
+
+
+class SnapshotService:
+    """Taking, restoring and dropping snapshots take turns with changes of the catalog."""
+
+    def __init__(self, coordinator: Coordinator, directory: DataDirectory | None) -> None:
+        self._coordinator, self._maybe_directory = coordinator, directory
+
+    def handlers(self) -> dict[str, Handler]:
+        return {
+            "CreateSnapshot": self._create,
+            "ListSnapshots": self._list,
+            "RestoreSnapshot": self._restore,
+            "DropSnapshot": self._drop,
+        }
+
+    @property
+    def _directory(self) -> DataDirectory:
+        if self._maybe_directory is None:
+            raise FailedPrecondition("an in-memory server has no snapshots; give it a --data-dir")
+        return self._maybe_directory
+
+    async def _create(
+        self, request: pb.CreateSnapshotRequest, _: memoryview
+    ) -> pb.CreateSnapshotResponse:
+        directory, name = self._directory, as_name(request.name, "a snapshot's name")
+
+        async def save() -> Snapshot:
+            folder = await asyncio.to_thread(directory.begin_snapshot, name)
+            try:
+                await self._coordinator.seats.each(lambda shard: shard.save_snapshot(folder))
+                catalog = self._coordinator.catalog
+                return await asyncio.to_thread(directory.finish_snapshot, folder, name, catalog)
+            except Exception:
+                await asyncio.to_thread(directory.abandon_snapshot, folder)
+                raise
+
+        snapshot = await self._coordinator.exclusively(save)
+        _log.info("saved snapshot %r in %s", name, snapshot.path)
+        return pb.CreateSnapshotResponse(snapshot=asdict(snapshot))
+
+    async def _list(
+        self, _request: pb.ListSnapshotsRequest, _: memoryview
+    ) -> pb.ListSnapshotsResponse:
+        snapshots = await asyncio.to_thread(self._directory.snapshots)
+        return pb.ListSnapshotsResponse(snapshots=map(asdict, snapshots))
+
+    async def _restore(
+        self, request: pb.RestoreSnapshotRequest, _: memoryview
+    ) -> pb.RestoreSnapshotResponse:
+        directory = self._directory
+
+        async def propose(catalog: Catalog) -> Proposal:
+            folder, saved, matrices = await asyncio.to_thread(directory.find_snapshot, request.name)
+            names = list(dict.fromkeys(request.tables or saved.by_name))
+            if unknown := [name for name in names if name not in saved.by_name]:
+                raise NotFound(f"snapshot {request.name!r} has no table {unknown[0]!r}")
+            tables = [saved.by_name[name] for name in names]
+            restored = catalog.restore(tables)
+            renumbered = {
+                (restored.by_name[table.name].id, p.name): matrices[table.id, p.name]
+                for table in tables
+                for p in table.projections
+            }
+            _log.info("restoring %s from snapshot %r", names, request.name)
+            return Proposal(restored, renumbered, folder)
+
+        await self._coordinator.change(propose)
+        return pb.RestoreSnapshotResponse()
+
+    async def _drop(
+        self, request: pb.DropSnapshotRequest, _: memoryview
+    ) -> pb.DropSnapshotResponse:
+        drop = self._directory.drop_snapshot
+        await self._coordinator.exclusively(lambda: asyncio.to_thread(drop, request.name))
+        return pb.DropSnapshotResponse()

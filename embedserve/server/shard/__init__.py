@@ -1,0 +1,1 @@
+"""An engine behind its two ports."""
