@@ -12,6 +12,7 @@ services:
     ports:
       - ${PUBLISH_ON:-127.0.0.1}:50051:50051
       - ${PUBLISH_ON:-127.0.0.1}:9500-9501:9500-9501 # one for each shard
+      - ${PUBLISH_ON:-127.0.0.1}:9600-9601:9600-9601 # and each shard's stream port
     secrets:
       - { source: certificate, target: /etc/embedserve/secrets/tls.crt }
       - { source: key, target: /etc/embedserve/secrets/tls.key }

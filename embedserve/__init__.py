@@ -28,8 +28,10 @@ from embedserve.core.initializers import Normal, Uniform
 from embedserve.core.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
 from embedserve.core.reports import GroupStatus, ShardStatus, Snapshot, Status
 from embedserve.core.version import __version__
+from embedserve.embedded.opening import open as open
 from embedserve.wire.credentials import Tls
 
+# Without `open`, so that `import *` does not hide the built-in one.
 __all__ = [
     "SGD",
     "Adagrad",

@@ -35,7 +35,7 @@ async def measure(report: Report, server: LocalServer, client: AsyncClient) -> N
     table = await client.create_table("costly", _DIM)
     await table.set_projection("wide", np.ones((_DIM, _PROJECTED_DIM), np.float32))
     keys, ones = np.arange(_ROWS), np.ones((_ROWS, _DIM), np.float32)
-    message = encode_push(0, Push([Update(table.definition, Operation.ADD, keys, ones)]))
+    message = b"".join(encode_push(Push([Update(table.definition, Operation.ADD, keys, ones)])))
     processes = [server.process.pid, (await client.status()).shards[0].pid]
     outcomes: Counter[str] = Counter()
     channel = grpc.aio.insecure_channel(server.address, CHANNEL_OPTIONS)

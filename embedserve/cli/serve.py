@@ -43,6 +43,14 @@ def serve(
         int | None,
         Option(metavar="PORT", show_default="any free ports", help="Shard i listens on PORT + i."),
     ] = None,
+    first_stream_port: Annotated[
+        int | None,
+        Option(
+            metavar="PORT",
+            show_default="any free ports",
+            help="Shard i also serves rows, faster, on PORT + i.",
+        ),
+    ] = None,
     device: Annotated[
         str | None, Option(metavar="auto|cpu|npu", show_default="auto", help="Where rows live.")
     ] = None,

@@ -1,1 +1,1 @@
-"""The Python client, and the router that it shares with the gateway."""
+"""The Python client."""

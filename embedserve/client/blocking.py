@@ -6,6 +6,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from embedserve.client.client import AsyncClient
 from embedserve.client.pushing import AsyncPushing
+from embedserve.client.session import Session
 from embedserve.client.table import AsyncTable
 from embedserve.client.writer import AsyncWriter
 from embedserve.core.definition import TableDefinition
@@ -31,7 +32,11 @@ def _returning(
 def _blocking(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[Any, P], T]:
-    return _returning(lambda result: result, method)
+    @wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return run(method(self._inner, *args, **kwargs))
+
+    return call
 
 
 def _iterating(
@@ -160,6 +165,7 @@ class Client:
     get_many = _blocking(AsyncClient.get_many)
     pool_many = _blocking(AsyncClient.pool_many)
     push_many = _blocking(AsyncClient.push_many)
+    capabilities = _blocking(AsyncClient.capabilities)
     status = _blocking(AsyncClient.status)
     snapshot = _blocking(AsyncClient.snapshot)
     list_snapshots = _blocking(AsyncClient.list_snapshots)
@@ -174,3 +180,11 @@ class Client:
     @property
     def is_direct(self) -> bool:
         return self._inner.is_direct
+
+
+def client_of(session: Session) -> Client:
+    """A `Client` that reaches its server in the session's own way."""
+    client = Client.__new__(Client)
+    client._inner = _ThreadedClient.__new__(_ThreadedClient)
+    client._inner._attach(session)
+    return client

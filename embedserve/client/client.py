@@ -2,22 +2,23 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from types import TracebackType
 from typing import Any, Literal, Self
 
+from embedserve.client.connector import NetworkConnector
 from embedserve.client.forks import forked_after_connecting
 from embedserve.client.lookup import Lookup, Pooling
 from embedserve.client.pushing import operation_named
 from embedserve.client.rows import Rows
 from embedserve.client.session import Session
 from embedserve.client.table import AsyncTable
-from embedserve.core.catalog import TableRef
-from embedserve.core.definition import TableDefinition, define_table
+from embedserve.core.definition import TableDefinition, TableRef, define_table
 from embedserve.core.dtypes import Array
 from embedserve.core.errors import Error, InvalidArgument
 from embedserve.core.gradients import checked_gradients
 from embedserve.core.initializers import Initializer
+from embedserve.core.limits import MAX_TABLES
 from embedserve.core.optimizers import Optimizer
 from embedserve.core.reads import Missing
 from embedserve.core.reports import ShardStatus, Snapshot, Status
@@ -28,7 +29,7 @@ from embedserve.wire.addresses import DEFAULT_ADDRESS, Address
 from embedserve.wire.credentials import Credentials, Tls
 from embedserve.wire.messages.definitions import decode_table, encode_table
 from embedserve.wire.messages.reports import decode_report
-from embedserve.wire.runtime.event_loop import AsyncioRuntime
+from embedserve.wire.runtime.event_loop import LoopRuntime
 from embedserve.wire.runtime.interface import Runtime
 
 _ROW_OPERATIONS = (Operation.ADD, Operation.SET, *REDUCTIONS, Operation.GRADIENTS)
@@ -43,7 +44,7 @@ class AsyncClient:
     public authorities; a `Tls` names others, or a client certificate.
     """
 
-    _runtime: Callable[[Credentials], Runtime] = AsyncioRuntime
+    _runtime: Callable[[Credentials], Runtime] = LoopRuntime
 
     def __init__(
         self,
@@ -55,14 +56,16 @@ class AsyncClient:
         direct: bool = True,
         wait_for_server: bool = True,
     ) -> None:
-        runtime = type(self)._runtime(Credentials(Address.parse(address).host, token, tls))
-        self._session = Session(runtime, address, timeout_s, direct, wait_for_server)
-        self._rows = Rows(self._session)
+        gateway = Address.parse(address)
+        runtime = type(self)._runtime(Credentials(gateway.host, token, tls))
+        self._attach(
+            Session(NetworkConnector(runtime, gateway, direct), timeout_s, wait_for_server)
+        )
 
     @property
     def is_direct(self) -> bool:
         """Whether rows have been going straight to the shards."""
-        return self._session.is_direct
+        return self._session.connector.is_direct
 
     async def create_table(
         self,
@@ -97,7 +100,7 @@ class AsyncClient:
             "CreateTable",
             tables_pb2.CreateTableRequest(table=table, exist_ok=as_flag(exist_ok, "exist_ok")),
             tables_pb2.CreateTableResponse,
-            self._session.patience(timeout_s),
+            self._session.deadline(timeout_s),
             repeatable=exist_ok,
         )
         return AsyncTable(self._rows, self._session.learn(reply.table))
@@ -108,13 +111,13 @@ class AsyncClient:
             "DescribeTable",
             tables_pb2.DescribeTableRequest(table=_named(name)._asdict()),
             tables_pb2.DescribeTableResponse,
-            self._session.patience(timeout_s),
+            self._session.deadline(timeout_s),
         )
         return AsyncTable(self._rows, self._session.learn(reply.table))
 
     async def list_tables(self, *, timeout_s: float | None = None) -> list[TableDefinition]:
-        patience, kind = self._session.patience(timeout_s), tables_pb2.ListTablesResponse
-        listed = await self._session.call("ListTables", b"", kind, patience)
+        deadline, kind = self._session.deadline(timeout_s), tables_pb2.ListTablesResponse
+        listed = await self._session.call("ListTables", b"", kind, deadline)
         return [decode_table(table) for table in listed.tables]
 
     async def drop_table(
@@ -124,7 +127,7 @@ class AsyncClient:
             "DropTable",
             tables_pb2.DropTableRequest(table=_named(name)._asdict(), missing_ok=bool(missing_ok)),
             tables_pb2.DropTableResponse,
-            self._session.patience(timeout_s),
+            self._session.deadline(timeout_s),
             repeatable=missing_ok,
         )
         self._session.forget(name)
@@ -195,10 +198,17 @@ class AsyncClient:
         )
 
     async def status(self, *, timeout_s: float | None = None) -> Status:
-        patience, kind = self._session.patience(timeout_s), cluster_pb2.GetStatusResponse
-        reply = await self._session.call("GetStatus", b"", kind, patience)
+        deadline, kind = self._session.deadline(timeout_s), cluster_pb2.GetStatusResponse
+        reply = await self._session.call("GetStatus", b"", kind, deadline)
         shards = [decode_report(ShardStatus, shard) for shard in reply.shards]
         return Status(reply.version, shards, reply.tables, reply.deterministic)
+
+    async def capabilities(self, *, timeout_s: float | None = None) -> frozenset[str]:
+        """What the server has that earlier ones lack. cluster.proto lists the names."""
+        deadline, kind = self._session.deadline(timeout_s), cluster_pb2.GetShardMapResponse
+        return frozenset(
+            (await self._session.call("GetShardMap", b"", kind, deadline)).capabilities
+        )
 
     async def snapshot(self, name: str, *, timeout_s: float | None = None) -> Snapshot:
         """Save all tables under `name`, while serving. It is kept until dropped."""
@@ -206,14 +216,14 @@ class AsyncClient:
             "CreateSnapshot",
             snapshots_pb2.CreateSnapshotRequest(name=as_name(name, "a snapshot's name")),
             snapshots_pb2.CreateSnapshotResponse,
-            self._session.patience(timeout_s),
+            self._session.deadline(timeout_s),
             repeatable=False,
         )
         return decode_report(Snapshot, reply.snapshot)
 
     async def list_snapshots(self, *, timeout_s: float | None = None) -> list[Snapshot]:
-        patience, kind = self._session.patience(timeout_s), snapshots_pb2.ListSnapshotsResponse
-        listed = await self._session.call("ListSnapshots", b"", kind, patience)
+        deadline, kind = self._session.deadline(timeout_s), snapshots_pb2.ListSnapshotsResponse
+        listed = await self._session.call("ListSnapshots", b"", kind, deadline)
         return [decode_report(Snapshot, snapshot) for snapshot in listed.snapshots]
 
     async def restore(
@@ -223,25 +233,25 @@ class AsyncClient:
         names = [] if tables is None else [_named(table).name for table in tables]
         if isinstance(tables, str) or (tables is not None and not names):
             raise InvalidArgument(f"tables must be a list of names, or None; got {tables!r}")
-        patience = self._session.patience(timeout_s)
+        deadline = self._session.deadline(timeout_s)
         await self._session.call(
             "RestoreSnapshot",
             snapshots_pb2.RestoreSnapshotRequest(
                 name=as_name(name, "a snapshot's name"), tables=names
             ),
             snapshots_pb2.RestoreSnapshotResponse,
-            patience,
+            deadline,
             repeatable=False,
         )
         with suppress(Error):  # the restore is done, and a stale catalog mends itself
-            await self._session.refresh(patience)
+            await self._session.refresh(deadline)
 
     async def drop_snapshot(self, name: str, *, timeout_s: float | None = None) -> None:
         await self._session.call(
             "DropSnapshot",
             snapshots_pb2.DropSnapshotRequest(name=as_name(name, "a snapshot's name")),
             snapshots_pb2.DropSnapshotResponse,
-            self._session.patience(timeout_s),
+            self._session.deadline(timeout_s),
             repeatable=False,
         )
 
@@ -252,6 +262,9 @@ class AsyncClient:
                 await self._rows.flush()
         finally:
             await self._session.close()
+
+    def _attach(self, session: Session) -> None:
+        self._session, self._rows = session, Rows(session)
 
     async def _read_many(
         self, lookups: Mapping[TableRef, Lookup], timeout_s: float | None
@@ -278,6 +291,11 @@ class AsyncClient:
 
 
 def _named(name: str) -> TableRef:
+    return _checked_name(name) if type(name) is str else _checked_name.__wrapped__(name)
+
+
+@lru_cache(MAX_TABLES)
+def _checked_name(name: str) -> TableRef:
     return TableRef(as_name(name, "a table's name"))
 
 

@@ -1,161 +1,155 @@
 """Lets the small reads of concurrent callers share a message, which costs more than their rows."""
 
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from embedserve.client.session import Session
-from embedserve.core.errors import DeadlineExceeded, Error
+from embedserve.core.errors import (
+    DataLoss,
+    Error,
+    InvalidArgument,
+    NotFound,
+    StaleTable,
+    Unavailable,
+)
 from embedserve.core.limits import KIB, MIB
 from embedserve.core.reads import Read, Result
 from embedserve.routing.reads import read_rows
-from embedserve.wire.runtime.interface import Signal
+from embedserve.wire.runtime.interface import Promise
 
 _SMALL_BYTES = 128 * KIB
-_TRIP_BYTES = MIB
-# With fewer callers' reads underway, a trip would cost more than it saves.
+_BATCH_BYTES = MIB
+# With fewer callers' reads underway, a batch would cost more than it saves.
 _BUSY_AT = 8
-_LONGEST_BOARDING_S = 0.002
-_SLOW_S = 1.0
+_LONGEST_GATHERING_S = 0.002
+# After this long, a batch's callers go alone, one after another at this interval.
+_SLOW_S, _HEDGE_INTERVAL_S = 1.0, 0.02
+_UNSHARED_AFTER_OUTAGE_S = 2.0
+# These are about one key or one table, and so perhaps about one caller.
+_ONE_CALLERS = (InvalidArgument, NotFound, StaleTable, DataLoss)
 
 
 @dataclass(slots=True)
-class _Passenger:
+class _PendingRead:
+    """`outcome` is False if the caller is to read alone."""
+
     reads: Sequence[Read]
     deadline: float
-    answered: Signal
-    outcome: list[Result] | Error | None = None
-    went_alone: bool = False
+    outcome: Promise[list[Result] | Error | bool]
 
 
 @dataclass(slots=True, eq=False)
-class _Trip:
-    may_leave: Signal
-    passengers: list[_Passenger] = field(default_factory=list)
+class _Batch:
+    may_go: Promise[bool]
+    callers: list[_PendingRead] = field(default_factory=list)
     size_bytes: int = 0
 
 
 class Coalescer:
-    """A small read goes at once, unless many are underway. Then it boards the next trip.
+    """A small read goes at once, unless many are underway. Then it joins the next batch.
 
-    A trip leaves after its last passenger has called, so each sees all that it would have alone.
-    Another's keys may make a trip fail, or wait for a shard that is stuck. So then each passenger
-    also goes alone, and takes the first answer.
+    A batch is sent after its last caller has called, so each sees all that it would have alone.
+    Another's keys may be wrong, or on a shard that is down or stuck. So callers go alone after an
+    error that may be one caller's, for a while after an outage, and when their batch is slow.
     """
 
     def __init__(self, session: Session) -> None:
         self._session, self._runtime = session, session.runtime
-        self._lock = threading.Lock()
-        self._underway = 0
-        self._boarding: deque[_Trip] = deque()
+        self._underway: dict[object, int] = {}  # the number of callers behind each read
+        self._gathering: deque[_Batch] = deque()
+        self._unshared_until = 0.0
 
     async def read(self, reads: Sequence[Read], deadline: float) -> list[Result]:
         size_bytes = 0
         for read in reads:
             size_bytes += read.touched_bytes
             if read.bags is not None or size_bytes > _SMALL_BYTES:
-                return await read_rows(self._runtime, self._session.route, reads, deadline)
-        if reads and (passenger := self._board(reads, size_bytes, deadline)):
-            return await self._await_answer(passenger)
-        return await self._go(reads, deadline)
+                return await read_rows(self._runtime, self._session.shard_map, reads, deadline)
+        is_busy = self._gathering or (self._underway and self._callers_underway >= _BUSY_AT)
+        if is_busy and reads and (results := await self._share(reads, size_bytes, deadline)):
+            return results
+        return await self._send(reads, deadline, 1)
 
     @property
-    def _is_busy(self) -> bool:
-        return self._underway >= _BUSY_AT or bool(self._boarding)
+    def _callers_underway(self) -> int:
+        return sum(self._underway.values())
 
-    async def _go(self, reads: Sequence[Read], deadline: float, callers: int = 1) -> list[Result]:
-        with self._lock:
-            self._underway += callers
+    async def _send(self, reads: Sequence[Read], deadline: float, callers: int) -> list[Result]:
         try:
-            return await read_rows(self._runtime, self._session.route, reads, deadline)
+            self._underway[id(reads)] = callers
+            return await read_rows(self._runtime, self._session.shard_map, reads, deadline)
         finally:
-            with self._lock:
-                self._underway -= callers
-                # To leave sooner would make trips of two or three.
-                if self._boarding and len(self._boarding[0].passengers) > 2 * self._underway:
-                    self._boarding.popleft().may_leave.set()
+            self._underway.pop(id(reads), None)
+            if self._gathering:
+                self._release_batch()
 
-    def _board(self, reads: Sequence[Read], size_bytes: int, deadline: float) -> _Passenger | None:
-        if not self._is_busy:
+    def _release_batch(self) -> None:
+        with self._runtime.lock:
+            # To go sooner would make batches of two or three.
+            if self._gathering and len(self._gathering[0].callers) > 2 * self._callers_underway:
+                self._gathering.popleft().may_go.set(True)
+
+    async def _share(
+        self, reads: Sequence[Read], size_bytes: int, deadline: float
+    ) -> list[Result] | None:
+        """The results, or None if this caller is to read alone."""
+        now = time.monotonic()
+        if now < self._unshared_until:
             return None
-        passenger = _Passenger(reads, deadline, self._runtime.signal())
-        with self._lock:
-            if not self._is_busy:
-                return None
-            if is_new := not self._boarding or self._boarding[-1].size_bytes > _TRIP_BYTES:
-                self._boarding.append(_Trip(self._runtime.signal()))
-            trip = self._boarding[-1]
-            trip.passengers.append(passenger)
-            trip.size_bytes += size_bytes
-        if is_new:
-            self._runtime.spawn(self._travel(trip))
-        return passenger
+        pending = _PendingRead(reads, deadline, self._runtime.promise())
+        with self._runtime.lock:
+            if not self._gathering or self._gathering[-1].size_bytes > _BATCH_BYTES:
+                batch = _Batch(self._runtime.promise())
+                self._runtime.spawn(self._send_batch(batch))
+                self._gathering.append(batch)
+            batch = self._gathering[-1]
+            slow_s = _SLOW_S + _HEDGE_INTERVAL_S * len(batch.callers)
+            batch.callers.append(pending)
+            batch.size_bytes += size_bytes
+        outcome = await pending.outcome.wait(now + min(slow_s, (deadline - now) / 2))
+        if isinstance(outcome, Error):
+            raise outcome
+        return outcome if isinstance(outcome, list) else None
 
-    async def _await_answer(self, passenger: _Passenger) -> list[Result]:
-        if not await passenger.answered.wait(min(_SLOW_S, _left_s(passenger) / 2)):
-            with self._lock:
-                passenger.answered = self._runtime.signal()
-            if passenger.outcome is None:
-                self._send_alone(passenger)
-                await passenger.answered.wait(_left_s(passenger))
-        if passenger.outcome is None:
-            raise DeadlineExceeded(f"{passenger.reads[0].table}: a lookup was not answered in time")
-        if isinstance(passenger.outcome, Error):
-            raise passenger.outcome
-        return passenger.outcome
-
-    async def _travel(self, trip: _Trip) -> None:
-        await trip.may_leave.wait(_LONGEST_BOARDING_S)
-        with self._lock:
-            if trip in self._boarding:
-                self._boarding.remove(trip)
-        alike: dict[tuple[object, ...], list[Read]] = {}
-        for passenger in trip.passengers:
-            for read in passenger.reads:
-                alike.setdefault(_kind(read), []).append(read)
-        merged = list(map(_merge, alike.values()))
-        deadline = max(passenger.deadline for passenger in trip.passengers)
-        try:
-            results = await self._go(merged, deadline, len(trip.passengers))
-        except Error:
-            for passenger in trip.passengers:
-                self._send_alone(passenger)
+    async def _send_batch(self, batch: _Batch) -> None:
+        await batch.may_go.wait(time.monotonic() + _LONGEST_GATHERING_S)
+        with self._runtime.lock:
+            if batch in self._gathering:
+                self._gathering.remove(batch)
+        if not batch.callers:  # its first was interrupted
             return
+        outcomes: Sequence[list[Result] | Error | bool]
+        try:
+            outcomes = await self._read_together(batch.callers)
+        except Error as error:
+            if isinstance(error, Unavailable):
+                self._unshared_until = time.monotonic() + _UNSHARED_AFTER_OUTAGE_S
+            is_everyones = not isinstance(error, _ONE_CALLERS)
+            outcomes = [is_everyones and copy(error) for _ in batch.callers]
+        with self._runtime.lock:
+            for caller, outcome in zip(batch.callers, outcomes, strict=True):
+                caller.outcome.set(outcome)
+
+    async def _read_together(self, callers: Sequence[_PendingRead]) -> list[list[Result]]:
+        alike: dict[tuple[object, ...], list[Read]] = {}
+        for caller in callers:
+            for read in caller.reads:
+                alike.setdefault(_kind(read), []).append(read)
+        deadline = max(caller.deadline for caller in callers)
+        results = await self._send(list(map(_merge, alike.values())), deadline, len(callers))
         parts = dict(zip(alike, map(_divide, results, alike.values()), strict=True))
-        for passenger in trip.passengers:
-            self._answer(passenger, [next(parts[_kind(read)]) for read in passenger.reads])
-
-    def _send_alone(self, passenger: _Passenger) -> None:
-        async def go() -> None:
-            try:
-                self._answer(passenger, await self._go(passenger.reads, passenger.deadline))
-            except Error as error:
-                self._answer(passenger, error)
-
-        if not passenger.went_alone:
-            passenger.went_alone = True
-            self._runtime.spawn(go())
-
-    def _answer(self, passenger: _Passenger, outcome: list[Result] | Error) -> None:
-        with self._lock:
-            if passenger.outcome is None:
-                passenger.outcome = outcome
-                passenger.answered.set()
-
-
-def _left_s(passenger: _Passenger) -> float:
-    return max(0, passenger.deadline - time.monotonic())
+        return [[next(parts[_kind(read)]) for read in caller.reads] for caller in callers]
 
 
 def _kind(read: Read) -> tuple[object, ...]:
     """Reads of one kind differ only in their keys."""
-    table = read.table
-    return table.id, table.version, read.missing, read.projection, read.with_found, read.omit_rows
+    return read.table.ref, read.options
 
 
 def _merge(reads: Sequence[Read]) -> Read:

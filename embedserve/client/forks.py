@@ -9,34 +9,36 @@ import os
 
 from embedserve.core.errors import FailedPrecondition
 
-_connected_pid: int | None = None
+_has_connected = False
+_is_forked = False  # from a process that had connected
 
 
 def note_connection() -> None:
     """Call before connecting."""
-    global _connected_pid
+    global _has_connected
     # Or gRPC restarts its threads in every child, and they crash some that never make a call.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    _connected_pid = os.getpid()
+    _has_connected = True
 
 
 def forked_after_connecting() -> bool:
-    return _connected_pid is not None and _connected_pid != os.getpid()
+    return _is_forked
 
 
 def check_not_forked() -> None:
-    if forked_after_connecting():
+    if _is_forked:
         raise FailedPrecondition(
-            "this process was forked after its parent had connected to a server, and gRPC does "
-            "not survive that: start it with the spawn method, or fork before any client's "
-            "first call"
+            "this process was forked after its parent had used a client, whose threads do not "
+            "survive that: start it with the spawn method, or fork before any client's first call"
         )
 
 
-def _keep_inherited_garbage() -> None:
-    """Freeing a gRPC object takes locks that the parent's threads may have held at the fork."""
-    if _connected_pid is not None:
+def _in_child() -> None:
+    global _is_forked
+    if _has_connected:
+        _is_forked = True
+        # Freeing a gRPC object takes locks that the parent's threads may have held at the fork.
         gc.freeze()
 
 
-os.register_at_fork(after_in_child=_keep_inherited_garbage)
+os.register_at_fork(after_in_child=_in_child)

@@ -26,12 +26,12 @@ class Lookup:
         if keys.ndim != 1:
             self._shape, keys = keys.shape, keys.reshape(-1)
         projection = "" if self.projection is None else as_projection_name(self.projection)
-        flags = self.with_found, self.omit_rows
-        return Read(table, keys, self.missing, projection, *flags, allows_places=True)
+        missing, with_found, omit_rows = self.missing, self.with_found, self.omit_rows
+        return Read(table, keys, missing, projection, with_found, omit_rows, allows_places=True)
 
     def finish(self, result: Result) -> Result:
         """In arrays of the caller's own, and in the shape of the keys."""
-        if result.places is not None or not result.rows.flags.writeable:
+        if result.places is not None:
             result = result.copy()
         if self._shape is not None:
             result.rows = result.rows.reshape(*self._shape, result.rows.shape[1])

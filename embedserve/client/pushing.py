@@ -110,5 +110,9 @@ def operation_named(name: str, choices: tuple[Operation, ...], what: str) -> Ope
     return Operation(name)
 
 
-def _builder(operation: Operation, keys: Any, values: Any, **options: Any) -> Build:
-    return partial(checked_update, operation=operation, keys=keys, values=values, **options)
+def _builder(
+    operation: Operation, keys: Any, values: Any, columns: Any = None, alpha: Any = 1
+) -> Build:
+    return lambda table: checked_update(
+        table, operation, keys, values, columns=columns, alpha=alpha
+    )

@@ -1,13 +1,12 @@
 """Single calls that push and read rows, for any number of tables."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from weakref import WeakKeyDictionary
 
 from embedserve.client.coalescer import Coalescer
-from embedserve.client.delivery import Delivery
 from embedserve.client.lookup import Lookup
+from embedserve.client.sender import Sender, unsettled_of
 from embedserve.client.session import Session
-from embedserve.core.catalog import TableRef
+from embedserve.core.definition import TableRef
 from embedserve.core.errors import Error
 from embedserve.core.reads import Result
 from embedserve.core.updates import Update
@@ -20,60 +19,59 @@ class Rows:
         self.session = session
         self._coalescer = Coalescer(session)
         # A call has a writer identity to itself. One that fails keeps it, for its retry.
-        self._idle: list[Delivery] = []
-        self._pipelines: WeakKeyDictionary[Delivery, int] = WeakKeyDictionary()
-        self._unreported: set[Delivery] = set()
+        self._idle: list[Sender] = []
 
     async def push(self, build: Callable[[], list[Update]], timeout_s: float | None) -> None:
-        patience = self.session.patience(timeout_s)
+        deadline = self.session.deadline(timeout_s)
 
         async def attempt() -> None:
             updates = build()
-            if any(len(update.keys) for update in updates):
-                delivery = self._take_idle()
-                delivery.send(updates, deadline=patience.deadline)
-                await delivery.wait(patience)
-                self._idle.append(delivery)
+            if not any([len(update.keys) for update in updates]):  # noqa: C419
+                return
+            sender = self._take_idle()
+            try:
+                sender.send(updates, None, deadline.at)
+                await sender.wait(deadline)
+            except BaseException as fault:
+                if not isinstance(fault, Error):  # the caller has been cancelled or interrupted
+                    sender.abandon()
+                raise
+            self._idle.append(sender)
 
-        await self.session.with_tables(attempt, patience)
+        await self.session.with_tables(attempt, deadline)
 
     async def read(
         self, lookups: Mapping[TableRef, Lookup], timeout_s: float | None
     ) -> list[Result]:
-        session, patience = self.session, self.session.patience(timeout_s)
+        session, deadline = self.session, self.session.deadline(timeout_s)
 
         def attempt() -> Awaitable[list[Result]]:
-            reads = [lookup.read(session.current(ref)) for ref, lookup in lookups.items()]
-            return self._coalescer.read(reads, patience.deadline)
+            resolve = session.catalog.resolve
+            reads = [lookup.read(resolve(ref)) for ref, lookup in lookups.items()]
+            return self._coalescer.read(reads, deadline.at)
 
-        results = await session.with_tables(attempt, patience)
+        results = await session.with_tables(attempt, deadline)
         return list(map(Lookup.finish, lookups.values(), results))
-
-    def pipeline(self, table_id: int) -> Delivery:
-        delivery = Delivery(self.session, pipelined=True, unreported=self._unreported)
-        self._pipelines[delivery] = table_id
-        return delivery
 
     async def settle(self, table_id: int) -> None:
         """Wait for what this client's writers have on its way to one table."""
-        for delivery, its_table_id in list(self._pipelines.items()):
-            if its_table_id == table_id and delivery.is_underway:
-                await delivery.finish()
+        for sender in unsettled_of(self.session):
+            if sender.table_id == table_id and sender.is_underway:
+                await sender.finish()
 
     async def flush(self) -> None:
         """Wait for the writers that were left with pushes on their way, or with a failure."""
-        underway = [delivery for delivery in list(self._pipelines) if delivery.is_underway]
         failures: list[Error] = []
-        for delivery in {*underway, *self._unreported}:
+        for sender in unsettled_of(self.session):
             try:
-                await delivery.finish()
+                await sender.finish()
             except Error as error:
                 failures.append(error)
         if failures:
             raise failures[0]
 
-    def _take_idle(self) -> Delivery:
+    def _take_idle(self) -> Sender:
         try:
             return self._idle.pop()
         except IndexError:
-            return Delivery(self.session, pipelined=False)
+            return Sender(self.session)

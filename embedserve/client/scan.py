@@ -22,8 +22,8 @@ async def scan_pages(
     request = ScanRequest(table=ref, projection=projection, with_state=state)
     try:
         while True:
-            patience = session.patience(timeout_s)
-            page, payload = await session.fetch("Scan", request, ScanResponse, patience)
+            deadline = session.deadline(timeout_s)
+            page, payload = await session.fetch("Scan", request, ScanResponse, deadline)
             request.cursor.CopyFrom(page.next)
             if page.packed_keys.length:
                 yield decode_page(page, payload, table.numpy_dtype)[: 3 if state else 2]

@@ -1,18 +1,22 @@
-"""A client's connections, and what it knows of the server: its tables and its shards."""
+"""What a client knows of the server's tables, and how it retries a call."""
 
 import itertools
+import secrets
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+import weakref
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from embedserve.client.forks import check_not_forked, forked_after_connecting, note_connection
-from embedserve.core.catalog import Catalog, TableRef
-from embedserve.core.deadline import Deadline
-from embedserve.core.definition import TableDefinition
+from embedserve.client.connector import Connector
+from embedserve.client.forks import check_not_forked, forked_after_connecting
+from embedserve.core.catalog import Catalog
+from embedserve.core.deadline import Backoff, Deadline
+from embedserve.core.definition import TableDefinition, TableRef
 from embedserve.core.errors import (
+    RETRYABLE,
     DeadlineExceeded,
     Error,
     FailedPrecondition,
@@ -21,49 +25,48 @@ from embedserve.core.errors import (
     Overloaded,
     Unavailable,
 )
-from embedserve.core.reports import ShardAddress
 from embedserve.core.scalars import as_number
-from embedserve.routing.route import RETRYABLE, Endpoint, Route, reroute
+from embedserve.routing.shard_map import ShardMap
 from embedserve.v1 import cluster_pb2, tables_pb2
-from embedserve.wire.addresses import PATHS, Address
 from embedserve.wire.messages.definitions import decode_table
 from embedserve.wire.messages.payload import parse
-from embedserve.wire.messages.reports import decode_report
-from embedserve.wire.runtime.interface import Runtime
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
-_PROBE_TIMEOUT_S = 2.0
+_RECHECK_TIMEOUT_S = 2.0
 _LONGEST_TIMEOUT_S = 365 * 86_400
 
 
 class Session:
-    """Connects at its first call. Safe to share between threads."""
+    """Connects at its first call, and disconnects when closed or freed. Threads may share it."""
 
-    def __init__(
-        self, runtime: Runtime, address: str, timeout_s: float, direct: bool, wait_for_server: bool
-    ) -> None:
-        self.runtime = runtime
-        self.address = Address.parse(address)
-        self.timeout_s = _as_timeout(timeout_s)
+    def __init__(self, connector: Connector, timeout_s: float, wait_for_server: bool) -> None:
+        self.connector, self.runtime = connector, connector.runtime
+        self.timeout_s = as_timeout(timeout_s)
         self.catalog = Catalog()
+        self.closed = False
+        # The fence of its pushes: see `Ticket` in rows.proto.
+        self.client_id = self.epoch = 0
         # Orders news of the catalog by when it was asked for, so that none replaces later news.
         self._clock = itertools.count(1).__next__
         self._catalog_as_of = self._listed_as_of = 0
-        self.route: Route = ()
-        self.is_direct = False
-        self.closed = False
-        self._wants_direct = direct
-        self._is_patient = wait_for_server
-        self._probed: Sequence[ShardAddress] = ()
-        self._gateway: Endpoint | None = None
+        self._waits_for_server = wait_for_server
         self._lock = threading.Lock()
+        weakref.finalize(self, _let_go, connector).atexit = False
 
-    def patience(self, timeout_s: float | None) -> Deadline:
+    @property
+    def shard_map(self) -> ShardMap:
+        """There is one once `refresh` has returned."""
+        assert self.connector.shard_map
+        return self.connector.shard_map
+
+    def deadline(self, timeout_s: float | None) -> Deadline:
         """Begin a user's call."""
         self.check_usable()
-        return Deadline(self.timeout_s if timeout_s is None else _as_timeout(timeout_s))
+        if self.connector.is_detoured:
+            self.connector.seek_better_route()
+        return Deadline(self.timeout_s if timeout_s is None else as_timeout(timeout_s))
 
     def check_usable(self) -> None:
         if self.closed:
@@ -76,58 +79,66 @@ class Session:
         method: str,
         request: Message | bytes,
         response: type[M],
-        patience: Deadline,
+        deadline: Deadline,
         *,
         repeatable: bool = True,
     ) -> M:
         """Call the gateway. A call that must not run twice is sent once, when the server is up."""
-        if not repeatable:
-            await self.persist(lambda: self._fetch_shards(patience), patience, refresh=False)
-            return await self._call_once(method, request, response, patience)
-        return (await self.fetch(method, request, response, patience))[0]
+        if repeatable:
+            return (await self.fetch(method, request, response, deadline))[0]
+        await self.fetch("GetShardMap", b"", cluster_pb2.GetShardMapResponse, deadline)
+        return parse(response, await self._send(method, request, deadline))[0]
 
     async def fetch(
-        self, method: str, request: Message | bytes, response: type[M], patience: Deadline
+        self, method: str, request: Message | bytes, response: type[M], deadline: Deadline
     ) -> tuple[M, memoryview]:
         """A repeatable call, whose response has a payload."""
-        data = await self.persist(
-            lambda: self._send(method, request, patience), patience, refresh=False
+        data = await self.retry(
+            lambda: self._send(method, request, deadline), deadline, refresh=False
         )
         return parse(response, data)
 
-    async def persist(
-        self, attempt: Callable[[], Awaitable[T]], patience: Deadline, *, refresh: bool
+    async def retry(
+        self, attempt: Callable[[], Awaitable[T]], deadline: Deadline, *, refresh: bool
     ) -> T:
-        """Repeat `attempt` for as long as its failures may pass, and there is time."""
+        """Repeat `attempt` for as long as its failures may pass, and there is time.
+
+        With `refresh`, the tables and the route are fetched first, if they may be out of date.
+        """
         failure: Error | None = None
+        backoff: Backoff | None = None
+        is_stale = not self.connector.shard_map
         while True:
             try:
-                if refresh and (failure or not self.route):
-                    await self.refresh(patience)
+                if refresh and is_stale:
+                    await self.refresh(deadline)
+                    is_stale = False
                 return await attempt()
             except DeadlineExceeded:
-                if failure and isinstance(failure, Unavailable | Overloaded):
+                if isinstance(failure, Unavailable | Overloaded):
                     raise failure from None  # it says more
                 raise
             except RETRYABLE as error:
-                failure, pause_s = error, patience.next_pause_s(error.retry_after_s)
-                if pause_s is None or not self._is_patient:
+                failure, backoff = error, backoff or Backoff()
+                is_stale = is_stale or not isinstance(error, Overloaded)
+                pause_s = backoff.next_pause_s(deadline.left_s, error.retry_after_s)
+                if pause_s is None or not self._waits_for_server:
                     raise
             await self.runtime.sleep(pause_s)
 
-    async def with_tables(self, work: Callable[[], Awaitable[T]], patience: Deadline) -> T:
+    async def with_tables(self, work: Callable[[], Awaitable[T]], deadline: Deadline) -> T:
         """Run `work`, and once more on a fresh catalog if the cached one may be why it failed."""
-        if not self.route:
-            return await self.persist(work, patience, refresh=True)
+        if not self.connector.shard_map:
+            return await self.retry(work, deadline, refresh=True)
         known = self.catalog
         try:
-            return await self.persist(work, patience, refresh=True)
+            return await self.retry(work, deadline, refresh=True)
         except (NotFound, InvalidArgument) as error:
             with suppress(Unavailable, DeadlineExceeded):
-                await self._fetch_catalog(Deadline(min(patience.left_s, _PROBE_TIMEOUT_S)))
+                await self._fetch_catalog(Deadline(min(deadline.left_s, _RECHECK_TIMEOUT_S)))
             if error.maybe_applied or self.catalog.by_id == known.by_id:
                 raise
-        return await self.persist(work, patience, refresh=True)
+        return await self.retry(work, deadline, refresh=True)
 
     def current(self, ref: TableRef) -> TableDefinition:
         return self.catalog.resolve(ref)
@@ -146,51 +157,32 @@ class Session:
             self._catalog_as_of = self._clock()
             self.catalog = Catalog(tables=tuple(t for t in self.catalog.tables if t.name != name))
 
-    async def refresh(self, patience: Deadline) -> None:
-        """Fetch the tables and the shard map again, in one attempt."""
-        await self._fetch_catalog(patience)
-        shards = await self._fetch_shards(patience) if self._wants_direct else []
-        if self.is_direct:
-            await self._follow(shards)
-        elif shards and all(shard.up for shard in shards) and shards != self._probed:
-            await self._try_direct(shards, patience)
-        with self._lock:
-            self.route = self.route or [self._connect()]
+    async def refresh(self, deadline: Deadline) -> None:
+        """Fetch the tables and choose the route again, in one attempt."""
+        await self._fetch_catalog(deadline)
+        # Not sooner, since a client that has made no call may yet be copied by a fork.
+        self.client_id = self.client_id or secrets.randbits(64)
+        await self.connector.refresh(deadline)
 
     async def close(self) -> None:
-        if forked_after_connecting():
-            return  # the connections are the parent's, and the lock may have been held
-        with self._lock:
-            endpoints = {*self.route, self._gateway}
+        if not forked_after_connecting():  # the connections are then the parent's
             self.closed = True
-        await _close([endpoint for endpoint in endpoints if endpoint])
+            await self.connector.close()
 
-    def _connect(self) -> Endpoint:
+    async def _send(self, method: str, request: Message | bytes, deadline: Deadline) -> bytes:
         self.check_usable()
-        note_connection()
-        self._gateway = self._gateway or Endpoint(self.runtime, self.address)
-        return self._gateway
-
-    async def _call_once(
-        self, method: str, request: Message | bytes, response: type[M], patience: Deadline
-    ) -> M:
-        return parse(response, await self._send(method, request, patience))[0]
-
-    async def _send(self, method: str, request: Message | bytes, patience: Deadline) -> bytes:
-        with self._lock:
-            gateway = self._connect()
         data = request if isinstance(request, bytes) else request.SerializeToString()
-        reply = await gateway.channel.call(PATHS[method], data, patience.left_s)
-        self._is_patient = True
+        reply = await self.connector.call(method, data, deadline.left_s)
+        self._waits_for_server = True
         return reply
 
-    async def _fetch_catalog(self, patience: Deadline) -> None:
+    async def _fetch_catalog(self, deadline: Deadline) -> None:
         """Afterwards the catalog is no older than this call."""
         begun = self._clock()
         while self._listed_as_of < begun:
             asked, known = self._clock(), self.catalog.by_id
-            listed = await self._call_once(
-                "ListTables", b"", tables_pb2.ListTablesResponse, patience
+            listed = tables_pb2.ListTablesResponse.FromString(
+                await self._send("ListTables", b"", deadline)
             )
             tables = [
                 known[m.id]
@@ -203,42 +195,13 @@ class Session:
                     self.catalog = Catalog(tables=tuple(tables))
                     self._catalog_as_of = self._listed_as_of = asked
 
-    async def _fetch_shards(self, patience: Deadline) -> list[ShardAddress]:
-        reply = await self._call_once("GetShardMap", b"", cluster_pb2.GetShardMapResponse, patience)
-        return [decode_report(ShardAddress, shard) for shard in reply.shards]
 
-    async def _follow(self, shards: Sequence[ShardAddress]) -> None:
-        with self._lock:
-            self.check_usable()
-            self.route, unused = reroute(self.runtime, self.route, shards, self.address.host)
-        await _close(unused)
-
-    async def _try_direct(self, shards: Sequence[ShardAddress], patience: Deadline) -> None:
-        """Leave the gateway if every shard can be reached from here."""
-        self._probed = shards
-        # A shard on the server's loopback is not at that address here, whatever else may be.
-        if not self.address.is_loopback and any(Address(s.host, 0).is_loopback for s in shards):
-            return
-        route, _ = reroute(self.runtime, (), shards, self.address.host)
-        try:
-            for endpoint in route:
-                timeout_s = min(_PROBE_TIMEOUT_S, patience.left_s / 2)
-                await endpoint.channel.call(PATHS["Lookup"], b"", timeout_s)
-            with self._lock:
-                if not (self.is_direct or self.closed):
-                    self.route, self.is_direct, route = route, True, ()
-        except Error:
-            pass  # stay on the gateway
-        finally:
-            await _close(route)
+def _let_go(connector: Connector) -> None:
+    if not forked_after_connecting():
+        connector.close_soon()
 
 
-async def _close(endpoints: Route) -> None:
-    for endpoint in endpoints:
-        await endpoint.channel.close()
-
-
-def _as_timeout(timeout_s: object) -> float:
+def as_timeout(timeout_s: object) -> float:
     seconds = as_number(timeout_s, "timeout_s")
     if seconds <= 0:
         raise InvalidArgument(f"timeout_s must be above 0; got {seconds}")

@@ -10,8 +10,7 @@ from embedserve.client.pushing import AsyncPushing, Build
 from embedserve.client.rows import Rows
 from embedserve.client.scan import scan_pages
 from embedserve.client.writer import AsyncWriter
-from embedserve.core.catalog import TableRef
-from embedserve.core.definition import Projection, TableDefinition, altered
+from embedserve.core.definition import Projection, TableDefinition, TableRef, altered
 from embedserve.core.dtypes import Array, Mask
 from embedserve.core.errors import InvalidArgument
 from embedserve.core.limits import DEFAULT_WINDOW, MAX_STEPS_AHEAD
@@ -21,7 +20,7 @@ from embedserve.core.scalars import as_integer, as_name
 from embedserve.core.tickets import Membership
 from embedserve.core.updates import as_matrix
 from embedserve.v1 import tables_pb2
-from embedserve.wire.messages.payload import Packer
+from embedserve.wire.messages.payload import PayloadLayout, pack
 from embedserve.wire.messages.reports import decode_report
 
 M = TypeVar("M", bound=Message)
@@ -66,9 +65,11 @@ class AsyncTable(AsyncPushing):
         """
         lookup = Lookup(keys, missing, projection, bool(return_found))
         (result,) = await self._rows.read({self._ref: lookup}, timeout_s)
+        if not (return_found or return_version):
+            return result.rows
         extras: list[Any] = [result.found] if return_found else []
         extras += [result.projection_version] if return_version else []
-        return (result.rows, *extras) if extras else result.rows
+        return result.rows, *extras
 
     async def pool(
         self,
@@ -169,13 +170,13 @@ class AsyncTable(AsyncPushing):
         request = tables_pb2.SetProjectionRequest(
             table=self._ref._asdict(), name=as_projection_name(name)
         )
-        packer = Packer()
-        packer.add(as_matrix(self.definition, matrix), request.packed_matrix, typed=True)
+        matrix = as_matrix(self.definition, matrix)
+        PayloadLayout().place(matrix.nbytes, request.packed_matrix, matrix.dtype)
         reply = await self._session.call(
             "SetProjection",
-            packer.serialize(request),
+            b"".join(pack([matrix], request.SerializeToString())),
             tables_pb2.SetProjectionResponse,
-            self._session.patience(timeout_s),
+            self._session.deadline(timeout_s),
         )
         return self._session.learn(reply.table).projection(name).version
 
@@ -249,5 +250,5 @@ class AsyncTable(AsyncPushing):
         **fields: Any,
     ) -> M:
         request = getattr(tables_pb2, f"{method}Request")(table=self._ref._asdict(), **fields)
-        patience = self._session.patience(timeout_s)
-        return await self._session.call(method, request, response, patience, repeatable=repeatable)
+        deadline = self._session.deadline(timeout_s)
+        return await self._session.call(method, request, response, deadline, repeatable=repeatable)

@@ -1,6 +1,5 @@
 """Pipelined pushes to one table, alone or as a member of a writer group."""
 
-import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,9 +10,9 @@ from embedserve.client.delivery import shut_out
 from embedserve.client.forks import forked_after_connecting
 from embedserve.client.pushing import AsyncPushing, Build
 from embedserve.client.rows import Rows
-from embedserve.core.catalog import TableRef
+from embedserve.client.sender import Sender
 from embedserve.core.deadline import Deadline
-from embedserve.core.definition import TableDefinition
+from embedserve.core.definition import TableDefinition, TableRef
 from embedserve.core.errors import DeadlineExceeded, Error, FailedPrecondition, Incomplete
 from embedserve.core.limits import WINDOW_BYTES
 from embedserve.core.tickets import Action, Membership
@@ -36,36 +35,34 @@ class AsyncWriter(AsyncPushing):
         self._session = rows.session
         self._ref = ref
         self._window = window
-        self._member = member
-        self._delivery = rows.pipeline(ref.id)
-        self._lock = threading.Lock()
+        self._member = member  # as it joins; the sender knows how far it has got
+        self._sender = Sender(rows.session, table_id=ref.id)
         self._restored_version: int | None = None  # the table's, when this writer began
-        self._has_left = self._closed = False
+        self._closed = False
 
     @property
     def step(self) -> int | None:
         """In a group, the step that the next push will be."""
-        return self._member.step if self._member else None
+        return self._sender.delivery.next_step(self._member) if self._member else None
 
     async def flush(self, *, timeout_s: float | None = None) -> None:
         """Wait until every push so far is acknowledged."""
-        await self._wait(self._session.patience(timeout_s), for_all=True)
+        await self._wait(self._session.deadline(timeout_s), for_all=True)
 
     async def close(self, *, timeout_s: float | None = None) -> None:
         """Flush, and leave the group. If this raises `Incomplete`, it can be called again."""
         if self._closed or forked_after_connecting():  # a child's copy is not the member
             return
-        patience = self._session.patience(timeout_s)
-        await self._wait(patience, for_all=True)
-        if self._member and not self._has_left:
-            await self._begin(patience)
+        deadline = self._session.deadline(timeout_s)
+        await self._wait(deadline, for_all=True)
+        if self._member and not self._sender.delivery.has_left:
+            await self._begin(deadline)
             self._send("leave", [])
-            self._has_left = True
-            await self._wait(patience, for_all=True)
+            await self._wait(deadline, for_all=True)
         self._closed = True
 
     async def __aenter__(self) -> Self:
-        await self._begin(self._session.patience(None))
+        await self._begin(self._session.deadline(None))
         return self
 
     async def __aexit__(
@@ -78,36 +75,36 @@ class AsyncWriter(AsyncPushing):
             await self.close()
             return
         # Not a clean close, so a member stays in its group. Pushes made before the error count.
-        if isinstance(error, Exception) and self._delivery.is_underway and not self._member:
+        if isinstance(error, Exception) and self._sender.is_underway and not self._member:
             with suppress(Error):
                 await self.flush()
-        self._delivery.abandon()
+        self._sender.abandon()
         self._closed = True
 
     async def _push(self, build: Build, timeout_s: float | None) -> None:
-        patience = self._session.patience(timeout_s)
-        if self._closed or self._has_left:
+        deadline = self._session.deadline(timeout_s)
+        if self._closed or self._sender.delivery.has_left:
             raise FailedPrecondition(f"this writer of table {self._ref.name!r} is closed")
         try:
-            await self._begin(patience)
+            await self._begin(deadline)
             if not self._has_room():
-                await self._wait(patience, for_all=False)
+                await self._wait(deadline, for_all=False)
         except Incomplete as failure:
             raise failure.cause from None
         self._send("step", [build(self._table())])
-        await self._wait(patience, for_all=False)
+        await self._wait(deadline, for_all=False)
 
-    async def _begin(self, patience: Deadline) -> None:
+    async def _begin(self, deadline: Deadline) -> None:
         if self._restored_version is not None:
             return
         session = self._session
-        await session.persist(lambda: session.refresh(patience), patience, refresh=False)
-        with self._lock:
+        await session.retry(lambda: session.refresh(deadline), deadline, refresh=False)
+        with session.runtime.lock:
             is_first = self._restored_version is None
             self._restored_version = session.current(self._ref).restored_version
         if self._member and is_first:
             self._send("join", [])
-            await self._wait(patience, for_all=True)
+            await self._wait(deadline, for_all=True)
 
     def _table(self) -> TableDefinition:
         table = self._session.current(self._ref)
@@ -116,30 +113,26 @@ class AsyncWriter(AsyncPushing):
         return table
 
     def _send(self, action: Action, updates: Sequence[Update]) -> None:
-        if self._member is None:
-            if any(len(update.keys) for update in updates):
-                self._delivery.send(updates)
-            return
-        with self._lock:
-            member = replace(self._member, table=self._table(), action=action)
-            self._delivery.send(updates, member)
-            if action == "step":
-                self._member = replace(member, step=member.step + 1)
+        if self._member:
+            self._sender.send(updates, replace(self._member, table=self._table(), action=action))
+        elif any(len(update.keys) for update in updates):
+            self._sender.send(updates)
 
     def _has_room(self) -> bool:
-        return self._delivery.fits(self._window - 1, WINDOW_BYTES)
+        with self._session.runtime.lock:
+            return self._sender.delivery.fits(self._window - 1, WINDOW_BYTES)
 
-    async def _wait(self, patience: Deadline, *, for_all: bool) -> None:
-        self._delivery.resume()
+    async def _wait(self, deadline: Deadline, *, for_all: bool) -> None:
+        self._sender.resume()
         try:
-            await self._delivery.wait(patience, None if for_all else self._has_room)
+            await self._sender.wait(deadline, None if for_all else self._has_room)
         except Incomplete as failure:
             if self._member and isinstance(failure.cause, DeadlineExceeded):
-                cause = await self._who_is_missing(self._member, patience) or failure.cause
+                cause = await self._who_is_missing(self._member, deadline) or failure.cause
                 raise Incomplete(cause, failure.retry) from None
             raise
 
-    async def _who_is_missing(self, member: Membership, patience: Deadline) -> Error | None:
+    async def _who_is_missing(self, member: Membership, deadline: Deadline) -> Error | None:
         with suppress(Error):
             listed = await self._session.call(
                 "ListGroups",
@@ -153,6 +146,6 @@ class AsyncWriter(AsyncPushing):
                     step = group.next_steps[group.missing[0]]
                     return DeadlineExceeded(
                         f"{member.table}: group {member.group!r} has waited "
-                        f"{patience.timeout_s:g} s for step {step} of {ranks}"
+                        f"{deadline.timeout_s:g} s for step {step} of {ranks}"
                     )
         return None

@@ -18,7 +18,7 @@ from embedserve.core.errors import Error, FailedPrecondition, Internal, Unavaila
 from embedserve.server.shard.control import ShardSettings
 
 if TYPE_CHECKING:
-    from embedserve.server.shard.server import Shard
+    from embedserve.server.shard.server import ShardServer
 
 # A shard can keep a core busy. It claims less, so that there is room for it when its node dies.
 _CPUS = 0.25
@@ -37,7 +37,7 @@ class ShardActor:
 
     def __init__(self, settings: ShardSettings, device: DeviceChoice) -> None:
         self._settings, self._device = settings, device
-        self._shard: Shard | None = None
+        self._shard: ShardServer | None = None
         self._events: asyncio.Queue[Event] = asyncio.Queue(_MAX_UNREAD_EVENTS)
 
     async def start(self) -> Error | None:
@@ -61,17 +61,19 @@ class ShardActor:
             return FailedPrecondition(f"cannot open the {self._device.name}: {fault}")
         import torch
 
-        from embedserve.server.shard.server import Shard
+        from embedserve.server.shard.server import ShardServer
 
         torch.set_num_threads(1)  # a shard is one core's work; more cores take more shards
         try:
-            self._shard = await Shard.start(self._settings, device, ray.util.get_node_ip_address())
+            self._shard = await ShardServer.start(
+                self._settings, device, ray.util.get_node_ip_address()
+            )
         except Error as error:
             return error
         self._watch = asyncio.create_task(self._exit_once_halted(self._shard))
         return None
 
-    async def _exit_once_halted(self, shard: "Shard") -> None:
+    async def _exit_once_halted(self, shard: "ShardServer") -> None:
         """Ray then starts a new run, which takes the lock and recovers from the disk."""
         while not (why := shard.halted):  # noqa: ASYNC110
             await asyncio.sleep(_HALT_POLL_S)
@@ -81,7 +83,7 @@ class ShardActor:
 
     async def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         if self._shard is None:
-            return Unavailable(f"shard {self._settings.id} is restarting")
+            return Unavailable(f"shard {self._settings.engine.shard} is restarting")
         try:
             return await getattr(self._shard, method)(*args, **kwargs)
         except Error as error:
@@ -98,7 +100,7 @@ class RemoteShard:
     """Has the methods of `ShardControl`, and `start` and `next_event`."""
 
     def __init__(self, settings: ShardSettings, device: DeviceChoice) -> None:
-        self._id = settings.id
+        self._id = settings.engine.shard
         self._actor: Any = (
             ray.remote(ShardActor)
             .options(

@@ -43,7 +43,7 @@ def choose_in_cluster(wanted: str, npu_count: int) -> DeviceChoice:
 
 
 def open_cpu() -> "Device":
-    from embedserve.engine.device.interface import CpuDevice
+    from embedserve.engine.device.cpu import CpuDevice
 
     return CpuDevice()
 

@@ -15,7 +15,8 @@ from embedserve.cluster.ray_session import joined_ray, private_ray
 from embedserve.cluster.signals import STOP_SIGNALS, exit_on_stop_signals
 from embedserve.core.allocator import tune_allocator
 from embedserve.core.errors import FailedPrecondition, ResourceExhausted
-from embedserve.engine.storage import DataDirectory
+from embedserve.engine.settings import EngineSettings
+from embedserve.engine.storage.data_directory import DataDirectory
 from embedserve.server.config import Config
 from embedserve.server.gateway.gateway import Gateway
 from embedserve.server.rpc.access import Access, load_access
@@ -89,7 +90,7 @@ async def _run(
         _log.info("%d shard(s), %s; metrics on %s", len(shards), storage, gateway.metrics.address)
         on_ready(address)
         await asyncio.gather(
-            *(supervise(shards[seat.id], seat, coordinator) for seat in coordinator.seats)
+            *(supervise(shards[entry.id], entry, coordinator) for entry in coordinator.shards)
         )
 
     working: asyncio.Task[None] = asyncio.create_task(work())
@@ -99,7 +100,7 @@ async def _run(
         _log.info("stopping")
     finally:
         await gateway.stop()
-        unflushed = await _stop_shards([seat.control for seat in coordinator.seats if seat.up])
+        unflushed = await _stop_shards([entry.control for entry in coordinator.shards if entry.up])
         for number in STOP_SIGNALS:  # all is flushed, and a second signal would only leave litter
             asyncio.get_running_loop().remove_signal_handler(number)
             signal.signal(number, signal.SIG_IGN)
@@ -120,18 +121,20 @@ def _settings(
     config: Config, access: Access, shard: int, shard_count: int, directory: DataDirectory | None
 ) -> ShardSettings:
     host = "" if config.ray_address else config.listen.host
-    listen = Address(host, config.first_shard_port + shard if config.first_shard_port else 0)
-    return ShardSettings(
+    port, stream_port = (
+        first + shard if first else 0
+        for first in (config.first_shard_port, config.first_stream_port)
+    )
+    engine = EngineSettings(
         shard,
         shard_count,
-        listen,
         directory.root if directory else None,
         directory.run if directory else "",
         config.fsync,
-        access,
         config.limits,
-        neighbours=1 if config.ray_address else shard_count,
+        shards_on_machine=1 if config.ray_address else shard_count,
     )
+    return ShardSettings(engine, Address(host, port), stream_port, access)
 
 
 def _check_npus(shard_count: int, device: DeviceChoice) -> None:

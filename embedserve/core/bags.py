@@ -28,8 +28,20 @@ class Bags:
         return self.offsets.nbytes + (0 if self.weights is None else self.weights.nbytes)
 
     @property
+    def arrays(self) -> tuple[Array, ...]:
+        return (self.offsets,) if self.weights is None else (self.offsets, self.weights)
+
+    @property
+    def sizes_bytes(self) -> tuple[int, ...]:
+        """Of each of `arrays`."""
+        return tuple([array.nbytes for array in self.arrays])
+
+    @property
     def sizes(self) -> Positions:
         return self.offsets[1:] - self.offsets[:-1]
+
+    def copy(self) -> "Bags":
+        return Bags(*(array.copy() for array in self.arrays))
 
     def of_keys(self) -> Positions:
         """Each key's bag."""

@@ -3,9 +3,9 @@
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from embedserve.core.definition import Projection, TableDefinition
+from embedserve.core.definition import Projection, TableDefinition, TableRef
 from embedserve.core.dtypes import Array
 from embedserve.core.errors import (
     AlreadyExists,
@@ -21,14 +21,6 @@ CHANGEABLE_SETTINGS = ("optimizer", "ttl_s", "max_rows", "min_count")
 
 # Projections' matrices, by table id and projection name.
 Matrices: TypeAlias = dict[tuple[int, str], Array]
-
-
-class TableRef(NamedTuple):
-    """How a request names a table: by id if it has one, and at one version if it has one."""
-
-    name: str = ""
-    id: int = 0
-    version: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,11 +45,11 @@ class Catalog:
             if ref.id and ref.name in self.by_name:
                 raise NotFound(f"table {ref.name!r} was dropped; a new table has its name")
             raise NotFound(f"there is no table {ref.name or ref.id!r}")
-        if 0 < ref.version < table.version:
+        if ref.version in (0, table.version):
+            return table
+        if ref.version < table.version:
             raise StaleTable(f"{table} is at version {table.version}, not {ref.version}")
-        if ref.version > table.version:
-            raise Unavailable(f"version {ref.version} of {table} has not arrived here yet")
-        return table
+        raise Unavailable(f"version {ref.version} of {table} has not arrived here yet")
 
     def create(self, table: TableDefinition) -> "Catalog":
         if table.name in self.by_name:

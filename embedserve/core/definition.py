@@ -1,7 +1,8 @@
 """What a table is, apart from its rows."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import ml_dtypes
 
@@ -18,6 +19,14 @@ _NOT_REPRODUCIBLE = {
     "max_rows": "what is evicted depends on the number of shards",
 }
 _LONGEST_TTL_S = 10**10
+
+
+class TableRef(NamedTuple):
+    """How a request names a table: by id if it has one, and at one version if it has one."""
+
+    name: str = ""
+    id: int = 0
+    version: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,19 +62,24 @@ class TableDefinition:
     def __str__(self) -> str:
         return f"table {self.name!r}"
 
-    @property
+    @cached_property
+    def ref(self) -> TableRef:
+        """Names this version of this table."""
+        return TableRef(self.name, self.id, self.version)
+
+    @cached_property
     def numpy_dtype(self) -> DType:
         return DTYPES[self.dtype]
 
-    @property
+    @cached_property
     def mode(self) -> str:
         return "deterministic" if self.deterministic else "fast"
 
-    @property
+    @cached_property
     def state_dim(self) -> int:
         return self.optimizer.state_dim(self.dim) if self.optimizer else 0
 
-    @property
+    @cached_property
     def evicts(self) -> bool:
         return self.ttl_s is not None or self.max_rows is not None
 

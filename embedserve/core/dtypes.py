@@ -18,6 +18,7 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)  # of keys and offsets
 
 FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 DTYPES = {dtype.name: dtype for dtype in (*FLOATS, INT32)}

@@ -128,6 +128,10 @@ class Internal(Error):
     status_name = reason = "INTERNAL"
 
 
+# The same call may work if it is simply made again.
+RETRYABLE = (Unavailable, StaleTable, OutOfOrder, Overloaded)
+
+
 class Incomplete(Error):
     """A push failed after it was sent: it may be applied on all shards, some, or none.
 

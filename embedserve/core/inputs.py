@@ -1,5 +1,6 @@
 """The one place where users' arrays, tensors and lists become NumPy arrays of known types."""
 
+import math
 import operator
 import sys
 from functools import cache
@@ -14,6 +15,7 @@ from embedserve.core.dtypes import (
     FLOAT32,
     FLOATS,
     INT32,
+    INT64,
     Array,
     DType,
     Keys,
@@ -28,8 +30,10 @@ _largest = np.maximum.reduce  # `max` goes through Python on its way there
 
 def as_keys(table: TableDefinition, given: Any) -> Keys:
     """Contiguous int64 keys in the shape given. Unsigned keys keep their bits."""
-    array = _as_array(table, "keys", given)
-    if array.dtype.kind in "iu" or array.size == 0:
+    array = given if type(given) is np.ndarray else _as_array(table, "keys", given)
+    if array.dtype is INT64 and array.flags.c_contiguous:
+        keys = array
+    elif array.dtype.kind in "iu" or array.size == 0:
         keys = np.asarray(array, np.int64, order="C")
     elif isinstance(given, list | tuple | range | int) or array.dtype == object:
         keys = _exact_keys(table, given)  # NumPy makes float64 of [1, 2**63 + 1]
@@ -80,9 +84,13 @@ def as_values(
 
     `stored` values are kept as they are, so they must be finite in the table's type too.
     """
-    array = _as_array(table, what, given)
-    if shape is not None:
+    array = given if type(given) is np.ndarray else _as_array(table, what, given)
+    if shape is not None and array.shape != shape:
         array = _as_shape(table, what, array, shape)
+    # The common case takes one pass: a sum of squares is finite only if every value is.
+    is_usual = array.dtype is FLOAT32 is table.numpy_dtype and array.flags.c_contiguous
+    if is_usual and math.isfinite(np.vdot(array, array)):
+        return array
     if table.dtype == "int32":
         return _as_int32(table, what, array, -(2**31), 2**31 - 1)
     if array.dtype in FLOATS:

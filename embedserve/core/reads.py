@@ -43,22 +43,45 @@ class Read:
     touched_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
-        table, bags, key_count = self.table, self.bags, len(self.keys)
-        if not isinstance(self.missing, str) or self.missing not in _MISSING_CHOICES:
+        table, bags, missing = self.table, self.bags, self.missing
+        if not isinstance(missing, str) or missing not in _MISSING_CHOICES:
             choices = ", ".join(_MISSING_CHOICES)
-            raise InvalidArgument(
-                f"{table}: missing must be one of {choices}; got {self.missing!r}"
-            )
-        projection = table.projection(self.projection) if self.projection else None
-        self.row_count = key_count if bags is None else len(bags)
-        self.dim = 0 if self.omit_rows else (projection or table).dim
-        self.dtype = table.numpy_dtype if bags is None else FLOAT32
-        self.needs_found = self.with_found or self.omit_rows or self.missing == "error"
-        if self.needs_found and bags is not None:
-            raise InvalidArgument(f"{table}: a pooled read cannot report missing keys")
-        self.projection_version = projection.version if projection else 0
-        self.bytes_per_row = max(8, self.dim * self.dtype.itemsize + 1)
-        self.touched_bytes = max(key_count, self.row_count) * self.bytes_per_row
+            raise InvalidArgument(f"{table}: missing must be one of {choices}; got {missing!r}")
+        dim, self.projection_version = table.dim, 0
+        if self.projection:
+            projection = table.projection(self.projection)
+            dim, self.projection_version = projection.dim, projection.version
+        self.needs_found = self.with_found or self.omit_rows or missing == "error"
+        touched_rows = self.row_count = len(self.keys)
+        self.dim, self.dtype = 0 if self.omit_rows else dim, table.numpy_dtype
+        if bags is not None:
+            if self.needs_found:
+                raise InvalidArgument(f"{table}: a pooled read cannot report missing keys")
+            self.row_count, self.dtype = len(bags), FLOAT32
+            touched_rows = max(touched_rows, self.row_count)
+        row_bytes = self.dim * self.dtype.itemsize + 1
+        self.bytes_per_row = row_bytes if row_bytes > 8 else 8
+        self.touched_bytes = touched_rows * self.bytes_per_row
+
+    @property
+    def options(self) -> tuple[str, str, bool, bool, bool, bool]:
+        """All that it asks for, apart from its table, keys and bags."""
+        return (
+            self.missing,
+            self.projection,
+            self.with_found,
+            self.omit_rows,
+            self.mean,
+            self.allows_places,
+        )
+
+    @property
+    def reply_bytes_per_row(self) -> int:
+        return max(8, 8 * self.dim + 1) if self.plain else self.bytes_per_row
+
+    @property
+    def reply_bytes(self) -> int:
+        return self.row_count * self.reply_bytes_per_row
 
     def between(self, rows: slice) -> "Read":
         """The read of some rows of the result. Missing keys and means are left to the whole."""

@@ -46,6 +46,8 @@ class Ticket:
     retry: bool = False
     first_sent_ms: int = 0
     membership: Membership | None = None
+    client: int = 0
+    epoch: int = 0
 
 
 @dataclass(slots=True)

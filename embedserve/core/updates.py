@@ -33,6 +33,7 @@ class Operation(StrEnum):
 REDUCTIONS = (Operation.MUL, Operation.MIN, Operation.MAX, Operation.MEAN)
 ON_ELEMENTS = (Operation.ADD_ELEMENTS, Operation.SET_ELEMENTS)
 REMOVALS = (Operation.DELETE, Operation.EVICT)
+_ADD_AND_SET = (Operation.ADD, Operation.SET)
 _SCALED = (Operation.ADD, Operation.ADD_ELEMENTS)
 _OVERWRITING = (Operation.SET, Operation.SET_ELEMENTS)
 
@@ -55,11 +56,25 @@ class Update:
 
     @property
     def size_bytes(self) -> int:
-        size_bytes = 0
-        for array in (self.keys, self.values, self.columns, self.matrix, self.bags):
+        size_bytes = self.keys.nbytes
+        for array in (self.values, self.columns, self.matrix, self.bags):
             if array is not None:
                 size_bytes += array.nbytes
         return size_bytes
+
+    def copy(self) -> "Update":
+        """The same update, in arrays of its own."""
+        values, columns, matrix, bags = self.values, self.columns, self.matrix, self.bags
+        return Update(
+            self.table,
+            self.operation,
+            self.keys.copy(),
+            None if values is None else values.copy(),
+            None if columns is None else columns.copy(),
+            None if matrix is None else matrix.copy(),
+            self.alpha,
+            None if bags is None else bags.copy(),
+        )
 
     def take(self, positions: Positions) -> "Update":
         """The update of the keys at ascending `positions` alone."""
@@ -86,8 +101,11 @@ def checked_update(
     alpha: Any = 1,
 ) -> Update:
     """Build an update from users' input, or say what is wrong with it. Arrays may be shared."""
-    keys = as_keys(table, keys)
-    update = Update(table, operation, keys.reshape(-1), alpha=_as_alpha(table, operation, alpha))
+    keys, alpha = as_keys(table, keys), _as_alpha(table, operation, alpha)
+    if operation in _ADD_AND_SET and keys.ndim == 1 and columns is None:  # most calls
+        rows = as_values(table, values, (len(keys), table.dim), stored=operation in _OVERWRITING)
+        return Update(table, operation, keys, rows, None, None, alpha)
+    update = Update(table, operation, keys.reshape(-1), alpha=alpha)
     if operation is Operation.MEAN and table.dtype == "int32":
         raise InvalidArgument(f"{table}: an int32 table has no mean")
     if columns is not None and operation not in ON_ELEMENTS:

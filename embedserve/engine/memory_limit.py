@@ -9,11 +9,14 @@ import numpy as np
 from embedserve.core.catalog import Matrices
 from embedserve.core.errors import ResourceExhausted
 from embedserve.core.updates import REMOVALS, Update
+from embedserve.engine.settings import EngineSettings
 from embedserve.engine.store import Store
 
 # What a key may come to cost beside its columns: index entries while they grow, and bookkeeping.
 _KEY_BYTES = 96
 _RETRY_AFTER_S = 30.0
+# The rest of the memory is for requests, and for the rows that snapshots and scans hold back.
+_TABLES_SHARE = 0.75
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -28,13 +31,12 @@ class MemoryLimit:
 
     def check_push(self, updates: Sequence[Update]) -> None:
         store = self._store
-        growing = [update for update in updates if update.operation not in REMOVALS]
-        for update in growing:
+        for update in updates:
             key_bytes = store.table(update.table).slot_bytes + _KEY_BYTES
             self._room_bytes -= len(update.keys) * key_bytes
         if self._room_bytes < 0 or store.catalog is not self._catalog:
             self._catalog = store.catalog
-            self._check(self._needed_bytes(growing))
+            self._check(self._needed_bytes([u for u in updates if u.operation not in REMOVALS]))
 
     def check_projections(self, matrices: Matrices) -> None:
         tables = self._store.tables
@@ -65,9 +67,17 @@ class MemoryLimit:
             new_count = table.count_new(keys)
             needed_bytes += max(0, new_count - index.free_count) * (table.slot_bytes + _KEY_BYTES)
             if table.admission:  # a free row is no room for a count
-                sighted = table.admission.slots.index
-                needed_bytes += max(0, new_count - sighted.free_count) * _KEY_BYTES
+                counted = table.admission.slots.index
+                needed_bytes += max(0, new_count - counted.free_count) * _KEY_BYTES
         return needed_bytes
+
+
+def limit_bytes_for(settings: EngineSettings, device_name: str) -> int:
+    """A device that is not the host refuses by itself when it is full."""
+    share_bytes = int(_TABLES_SHARE * machine_memory_bytes() / settings.shards_on_machine)
+    return settings.limits.max_shard_memory_bytes or (
+        share_bytes if device_name == "cpu" else 2**62
+    )
 
 
 def machine_memory_bytes(cgroup_files: Iterable[str] = _CGROUP_LIMITS) -> int:

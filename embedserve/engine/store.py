@@ -2,7 +2,7 @@
 
 from embedserve.core.catalog import Catalog, Matrices
 from embedserve.core.definition import TableDefinition
-from embedserve.core.errors import DataLoss
+from embedserve.core.errors import DataLoss, FailedPrecondition
 from embedserve.core.updates import REMOVALS
 from embedserve.engine.changes import Change, Commit, DropGroup, Install
 from embedserve.engine.device.interface import Device
@@ -34,6 +34,7 @@ class Store:
 
     def measure_with(self, meter: Meter) -> None:
         self.meter = meter
+        meter.keep_only(self.tables)
         for table in self.tables.values():
             table.meter = meter
 
@@ -48,7 +49,7 @@ class Store:
         """The tables of a later catalog whose rows must be in `restored` before it is installed."""
         return [t for t in self._replaced(catalog) if t.adopted_id not in self.tables]
 
-    def prepare(self, change: Change) -> None:
+    def reserve(self, change: Change) -> None:
         """Take the memory that `change` needs, so that once it is logged it can be applied."""
         if isinstance(change, Commit):
             new_keys: dict[int, int] = {}
@@ -58,9 +59,19 @@ class Store:
                     pending = new_keys.get(update.table.id, 0)
                     new_keys[update.table.id] = table.reserve_for(update.keys, pending)
         elif isinstance(change, Install):
+            for restored in self.restores(change.catalog):
+                prepared = self.restored.get(restored.id)
+                if (
+                    not prepared
+                    or prepared.definition.restored_version != restored.restored_version
+                ):
+                    raise FailedPrecondition(
+                        f"the restore of {restored} was not prepared on this shard"
+                    )
             self.prepare_tables(change)
 
     def apply(self, change: Change) -> None:
+        """Make the change. It needs no clock, network or file, so replay gives the same store."""
         match change:
             case Commit():
                 for update in change.updates:

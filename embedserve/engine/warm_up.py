@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from embedserve.core.bags import Bags
 from embedserve.core.definition import TableDefinition
 from embedserve.core.initializers import Normal, Uniform
 from embedserve.core.reads import Read
@@ -26,3 +27,6 @@ def warm_up(device: Device) -> None:
         table.apply(Update(definition, Operation.ADD, keys, values))
         table.apply(evictions([table], 0, 1, now_ms=0, at_most=len(keys))[0])
         table.read(Read(definition, keys))
+    plain = Table(TableDefinition("warm-up", 4), device)
+    plain.apply(Update(plain.definition, Operation.ADD, keys, values))
+    plain.read(Read(plain.definition, keys, bags=Bags(np.array([0, len(keys)]))))

@@ -1,10 +1,11 @@
 """Splits pushes into parts and over shards. The client and the gateway both route with it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from embedserve.core.deadline import as_timeout_ms
 from embedserve.core.errors import Error, ResourceExhausted
 from embedserve.core.hashing import part_of, positions_by_owner, shard_of
 from embedserve.core.limits import (
@@ -15,20 +16,24 @@ from embedserve.core.limits import (
 )
 from embedserve.core.tickets import Push
 from embedserve.core.updates import Operation, Update
-from embedserve.routing.route import Route, Tally, next_request_id
-from embedserve.wire.messages.pushes import encode_push
+from embedserve.routing.collector import ReplyCollector
+from embedserve.routing.shard_map import ShardMap
 
-# The rest is room for `_mentions`.
+# Half of the limit, because a part may also carry an empty update for every other table.
 _BATCHES_PER_PART = MAX_BATCHES_PER_MESSAGE // 2
-# A transform's every part carries the matrix, so it takes at least this many times as much in rows.
-_ROWS_PER_MATRIX = 8
+# Every part of a transform carries its matrix, so a part takes at least this many times the
+# matrix's size in rows.
+_ROW_BYTES_PER_MATRIX_BYTE = 8
 
 
 def split_into_parts(updates: Sequence[Update], shard_count: int) -> list[list[Update]]:
-    """At least one part. All updates of a key in a batch stay together, so no rounding changes.
+    """At least one part, in arrays of its own, so that the caller's may change.
 
-    A part's size counts for the shard that gets most of it, since each pays for each message.
+    All updates of a key in a batch stay together, so no rounding changes. A part's size counts for
+    the shard that gets most of it, since each pays for each message.
     """
+    if len(updates) == 1 and updates[0].matrix is None and 0 < updates[0].size_bytes <= PART_BYTES:
+        return [[updates[0].copy()]]
     parts: list[list[Update]] = [[]]
     room = PART_BYTES
     is_shared = shard_count > 1 and sum(update.size_bytes for update in updates) > PART_BYTES
@@ -41,41 +46,35 @@ def split_into_parts(updates: Sequence[Update], shard_count: int) -> list[list[U
             parts[-1].append(piece)
             room -= size_bytes
     if len(parts) > 1:
-        parts[0] += _mentions(updates, parts[0])
+        parts[0] += _empty_updates(updates, parts[0])
     return parts
 
 
 def send_push(
-    route: Route, push: Push, done: Callable[[Error | None], None], deadline: float | None = None
-) -> list[bytes]:
-    """Send each endpoint its share, and return the messages. `done` is called once, later."""
-    shares: list[list[Update]] = [[] for _ in route]
-    for update in push.updates:
-        if len(route) == 1:
-            shares[0].append(update)
-            continue
-        owners = positions_by_owner(shard_of(update.keys, len(route)), len(route))
-        for share, positions in zip(shares, owners, strict=True):
-            if len(positions):
-                share.append(update.take(positions))
-    ticket = push.ticket
-    to_all = ticket is not None and ticket.pipelined
-    targets = [index for index, share in enumerate(shares) if share or to_all] or [0]
+    shard_map: ShardMap, push: Push, deadline: float | None, done: Callable[[Error | None], None]
+) -> None:
+    """Send each endpoint its share, as `Endpoint.push` does. `done` gets the worst answer."""
+    endpoints, updates, ticket = shard_map.endpoints, push.updates, push.ticket
+    if len(endpoints) == 1:
+        endpoints[0].push(push, deadline, done)
+        return
+    shares = [
+        [update.take(own) for update, own in zip(updates, positions, strict=True) if len(own)]
+        for positions in shard_map.split([update.keys for update in updates])
+    ]
+    to_all = ticket is not None and ticket.pipelined  # so that each shard can notice a gap
+    targets = [shard for shard, share in enumerate(shares) if share or to_all] or [0]
     # A group's other shards may hold the push for long, so one refusal is answer enough.
-    tally = Tally(len(targets), done, impatient=bool(ticket and ticket.membership))
-    request_id, messages = next_request_id(), []
-    for index in targets:
-        if len(push.updates) > 1:
-            shares[index] += _mentions(push.updates, shares[index])
-        messages.append(
-            encode_push(request_id, Push(shares[index], ticket), as_timeout_ms(deadline))
-        )
-        route[index].pushes.send(request_id, messages[-1], tally.add, deadline)
-    return messages
+    collector = ReplyCollector(len(targets), done, fail_fast=bool(ticket and ticket.membership))
+    for shard in targets:
+        share = shares[shard]
+        if len(updates) > 1:
+            share += _empty_updates(updates, share)
+        endpoints[shard].push(Push(share, ticket), deadline, partial(collector.add, shard))
 
 
-def _mentions(whole: Sequence[Update], some: Sequence[Update]) -> list[Update]:
-    """Empty updates of the tables that `some` lacks, so that one bad table stops all of a call."""
+def _empty_updates(whole: Sequence[Update], some: Sequence[Update]) -> list[Update]:
+    """One for each table that `some` lacks, so that a table that is gone stops all of a call."""
     lacking = {update.table.id: update for update in whole}
     for update in some:
         lacking.pop(update.table.id, None)
@@ -95,15 +94,17 @@ def _pieces(update: Update, share: float) -> Iterator[tuple[Update, int]]:
     cost_bytes, room_bytes = int(share * update.size_bytes), PART_BYTES
     if update.matrix is not None:  # it is small to send, but its rows are all read and written
         cost_bytes = len(update.keys) * (update.keys.itemsize + update.matrix[0].nbytes)
-        room_bytes = max(PART_BYTES, _ROWS_PER_MATRIX * update.matrix.nbytes)
+        room_bytes = max(PART_BYTES, _ROW_BYTES_PER_MATRIX_BYTE * update.matrix.nbytes)
     elif (
         update.bags is not None and update.values is not None and update.values.nbytes > PART_BYTES
     ):
         cost_bytes += len(update.keys) * update.values[0].nbytes  # a piece may have a bag a key
     if cost_bytes <= room_bytes:
         if len(update.keys):
-            yield update, cost_bytes
+            yield update.copy(), cost_bytes
         return
+    if update.matrix is not None:  # the pieces share it
+        update = replace(update, matrix=update.matrix.copy())
     count = -(-cost_bytes // room_bytes)
     for positions in positions_by_owner(part_of(update.keys, count), count):
         piece = update.take(positions)

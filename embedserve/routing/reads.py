@@ -3,47 +3,88 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from embedserve.core.dtypes import Array, Positions
-from embedserve.core.hashing import positions_by_owner, shard_of
+from embedserve.core.errors import DeadlineExceeded, Error
 from embedserve.core.limits import MAX_BATCHES_PER_MESSAGE, STREAMED_REPLY_BYTES
 from embedserve.core.reads import Read, Result, reply_sized
-from embedserve.routing.fanout import Round
-from embedserve.routing.route import Route
+from embedserve.routing.collector import ReplyCollector
+from embedserve.routing.shard_map import ShardMap
 from embedserve.wire.runtime.interface import Runtime
 
 # Enough to keep the wire busy, and few enough that a large read cannot overload a server alone.
-_ROUNDS_UNDERWAY = 2
+_FANOUTS_UNDERWAY = 2
+# Pooled rows are read but not sent, so a message may pool this many times what a reply may hold.
 _POOLED_BYTES_PER_REPLY_BYTE = 8
 _KEY_AND_WEIGHT_BYTES = 12
-# Even a request of nothing but its largest bags is under the default max_reply_bytes.
-_LARGEST_BAGS_PER_REPLY_BYTE = 64
+# With this, even a message of nothing but a read's largest bags is under the default
+# max_reply_bytes.
+_LARGEST_BAG_BYTES_PER_REPLY_BYTE = 64
 
 
 class _Share(NamedTuple):
-    """A part of one of the reads, and where in that read's result it goes."""
+    """A part of the read at index `of`, and the rows of that read's result that it gives."""
 
     read: Read
     of: int
     positions: Positions | slice
 
 
+class _LookupFanout:
+    """Sends each endpoint its shares, if it has any, in one message."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        shard_map: ShardMap,
+        shares: Sequence[Sequence[_Share]],
+        deadline: float | None,
+    ) -> None:
+        self._shares, self._deadline, ended = shares, deadline, runtime.promise()
+        self._ended = ended
+        count = sum(map(bool, shares))
+        self._collector = ReplyCollector(count, lambda error: ended.set(error or True), True)
+        with runtime.lock:
+            for shard, own in enumerate(shares):
+                if own:
+                    reads, done = [share.read for share in own], partial(self._collector.add, shard)
+                    shard_map.endpoints[shard].look_up(reads, deadline, done)
+
+    async def results(self) -> list[tuple[_Share, Result]]:
+        """In the order of the shards. The first failure ends the wait."""
+        outcome = await self._ended.wait(self._deadline)
+        if outcome is not True:
+            raise _failure(outcome, next(own[0].read for own in self._shares if own))
+        answers = sorted(self._collector.answers.items())
+        return [
+            pair
+            for shard, parts in answers
+            for pair in zip(self._shares[shard], parts, strict=True)
+        ]
+
+
 async def read_rows(
-    runtime: Runtime, route: Route, reads: Sequence[Read], deadline: float | None
+    runtime: Runtime, shard_map: ShardMap, reads: Sequence[Read], deadline: float | None
 ) -> list[Result]:
-    """One attempt at the reads. A result may be a read-only view of a reply, and have `places`.
+    """One attempt at the reads. A result may be a view of a reply, and have `places`.
 
     `deadline` is on the monotonic clock.
     """
-    if len(route) == 1 and _fit_one_reply(reads):
-        (results,) = await Round(runtime, route, [reads], deadline).results()
-        return results
-    asked = [_as_asked_of(route, read) for read in reads]
-    results = await _gather(runtime, route, asked, deadline)
+    if len(shard_map.endpoints) == 1 and _fit_one_reply(reads):
+        answer = runtime.promise()
+        with runtime.lock:
+            shard_map.endpoints[0].look_up(reads, deadline, answer.set)
+        outcome = await answer.wait(deadline)
+        if type(outcome) is not list:
+            raise _failure(outcome, reads[0])
+        return outcome
+    asked = [_as_asked_of(shard_map, read) for read in reads]
+    results = await _gather(runtime, shard_map, asked, deadline)
     for read, as_asked, result in zip(reads, asked, results, strict=True):
         read.check_found(result.found)
         if read.bags is not None and as_asked.bags is None:
@@ -52,66 +93,82 @@ async def read_rows(
     return results
 
 
+def _failure(outcome: Any, read: Read) -> Error:
+    if isinstance(outcome, Error):
+        outcome.maybe_applied = False
+        return outcome
+    return DeadlineExceeded(f"{read.table}: a lookup was not answered in time")
+
+
 def _fit_one_reply(reads: Sequence[Read]) -> bool:
     cost_bytes = 0
     for read in reads:
-        cost_bytes += read.row_count * _cost_per_row(read)
+        cost_bytes += (
+            read.touched_bytes if read.bags is None else read.row_count * _cost_per_row(read)
+        )
     return cost_bytes <= STREAMED_REPLY_BYTES and 0 < len(reads) <= MAX_BATCHES_PER_MESSAGE
 
 
-def _as_asked_of(route: Route, read: Read) -> Read:
+def _as_asked_of(shard_map: ShardMap, read: Read) -> Read:
     """Shards' partial sums would round by how a bag is spread, so there the rows travel instead."""
-    if read.bags is not None and read.table.deterministic and len(route) > 1:
+    if read.bags is not None and read.table.deterministic and len(shard_map.endpoints) > 1:
         return replace(read, bags=None, mean=False)
     return read
 
 
 async def _gather(
-    runtime: Runtime, route: Route, reads: Sequence[Read], deadline: float | None
+    runtime: Runtime, shard_map: ShardMap, reads: Sequence[Read], deadline: float | None
 ) -> list[Result]:
     results: dict[int, Result] = {}
-    underway: deque[tuple[Round, Sequence[Sequence[_Share]]]] = deque()
+    underway: deque[_LookupFanout] = deque()
 
     async def collect() -> None:
-        round_, messages = underway.popleft()
-        for shares, parts in zip(messages, await round_.results(), strict=True):
-            for share, part in zip(shares, parts, strict=True):
-                if share.read is reads[share.of]:  # neither split nor cut
-                    results[share.of] = part
-                    continue
-                if share.of not in results:
-                    results[share.of] = _empty_result(reads[share.of])
-                _fill(results[share.of], share, part.expanded())
+        for share, part in await underway.popleft().results():
+            if share.read is reads[share.of]:  # neither split nor cut
+                results[share.of] = part
+                continue
+            if share.of not in results:
+                results[share.of] = _empty_result(reads[share.of])
+            _fill(results[share.of], share, part.expanded())
 
-    for messages in zip_longest(*map(_in_messages, _share_out(reads, len(route))), fillvalue=()):
-        if len(underway) == _ROUNDS_UNDERWAY:
+    for shares in zip_longest(*map(_in_messages, _share_out(shard_map, reads)), fillvalue=()):
+        if len(underway) == _FANOUTS_UNDERWAY:
             await collect()
-        asked = [[share.read for share in shares] for shares in messages]
-        underway.append((Round(runtime, route, asked, deadline), messages))
+        underway.append(_LookupFanout(runtime, shard_map, shares, deadline))
     while underway:
         await collect()
     return [results[index] for index in range(len(reads))]
 
 
-def _share_out(reads: Sequence[Read], shard_count: int) -> list[list[_Share]]:
-    shares: list[list[_Share]] = [[] for _ in range(shard_count)]
-    for index, read in enumerate(reads):
-        if shard_count == 1 or not len(read.keys):  # an empty read still checks its table
-            shares[0].append(_Share(read, index, slice(None)))
-            continue
-        owners = positions_by_owner(shard_of(read.keys, shard_count), shard_count)
-        for own, positions in zip(shares, owners, strict=True):
-            if len(positions):
-                part, rows = read.take(positions)
-                own.append(_Share(part, index, rows))
+def _share_out(shard_map: ShardMap, reads: Sequence[Read]) -> list[list[_Share]]:
+    """By shard."""
+    if len(shard_map.endpoints) == 1:
+        return [[_Share(read, index, slice(None)) for index, read in enumerate(reads)]]
+    shares: list[list[_Share]] = []
+    for positions in shard_map.split([read.keys for read in reads]):
+        shares.append([])
+        for index, (read, own) in enumerate(zip(reads, positions, strict=True)):
+            if len(own):
+                part, rows = read.take(own)
+                shares[-1].append(_Share(part, index, rows))
+    # A read without keys still goes to a shard, which checks its table.
+    shares[0] += (_Share(r, index, slice(None)) for index, r in enumerate(reads) if not len(r.keys))
     return shares
 
 
-def _in_messages(shares: Sequence[_Share]) -> Iterator[list[_Share]]:
+def _in_messages(shares: Sequence[_Share]) -> Iterator[Sequence[_Share]]:
     """One shard's shares, cut so that each message is answered by one."""
     reads = [share.read for share in shares]
+    if _fit_one_reply(reads):
+        yield [_whole(share) for share in shares]
+        return
     for pieces in reply_sized(reads, list(map(_cost_per_row, reads))):
         yield [_between(shares[index], rows) for index, rows in pieces]
+
+
+def _whole(share: _Share) -> _Share:
+    is_split = not isinstance(share.positions, slice)
+    return share if is_split else _between(share, slice(0, share.read.row_count))
 
 
 def _between(share: _Share, rows: slice) -> _Share:
@@ -127,7 +184,9 @@ def _cost_per_row(read: Read) -> int:
     cost_bytes = len(read.keys) * key_bytes
     share, largest = cost_bytes // max(1, read.row_count), 0
     if cost_bytes > STREAMED_REPLY_BYTES and read.row_count:
-        largest = int(read.bags.sizes.max()) * read.bytes_per_row // _LARGEST_BAGS_PER_REPLY_BYTE
+        largest = (
+            int(read.bags.sizes.max()) * read.bytes_per_row // _LARGEST_BAG_BYTES_PER_REPLY_BYTE
+        )
     return min(STREAMED_REPLY_BYTES, read.bytes_per_row + max(share, largest))
 
 

@@ -59,6 +59,7 @@ class Config(BaseModel):
     metrics_listen: HostPort = Address("127.0.0.1", 9464)
     shards: Annotated[Integer, Field(ge=1, le=MAX_SHARDS)] | None = None
     first_shard_port: Annotated[Integer, Field(ge=1, le=65_535 - MAX_SHARDS)] | None = None
+    first_stream_port: Annotated[Integer, Field(ge=1, le=65_535 - MAX_SHARDS)] | None = None
     device: Literal["auto", "cpu", "npu"] = "auto"
     deterministic: bool = False
     ray_address: Annotated[str, Field(min_length=1)] | None = None

@@ -1,4 +1,4 @@
-"""What both ends of a connection agree on: addresses, method paths and gRPC's options."""
+"""What both ends of a connection agree on: addresses, method paths and grpcio's options."""
 
 import ipaddress
 from typing import NamedTuple
@@ -9,17 +9,16 @@ from embedserve.v1 import cluster_pb2, rows_pb2, snapshots_pb2, tables_pb2
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 SHARD_INSTANCE_KEY = "embedserve-shard"
+# What this server has that an earlier one lacks. cluster.proto says what each means.
+CAPABILITIES = ("stream_port", "fencing")
 
 SERVICES = {
     service.name: service
     for module in (cluster_pb2, rows_pb2, snapshots_pb2, tables_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
 }
-PATHS = {
-    method.name: f"/{service.full_name}/{method.name}"
-    for service in SERVICES.values()
-    for method in service.methods
-}
+DESCRIPTORS = {method.name: method for service in SERVICES.values() for method in service.methods}
+PATHS = {name: f"/{each.containing_service.full_name}/{name}" for name, each in DESCRIPTORS.items()}
 
 _BOTH_ENDS: list[tuple[str, int]] = [
     ("grpc.max_send_message_length", -1),

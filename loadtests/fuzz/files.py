@@ -13,9 +13,10 @@ from pathlib import Path
 from xxhash import xxh3_64_intdigest
 
 from embedserve import Error
-from embedserve.engine.storage import DataDirectory, ShardStorage
+from embedserve.engine.storage.data_directory import DataDirectory
 from embedserve.engine.storage.jobs import directly
 from embedserve.engine.storage.records import FILE_HEADER_BYTES, RECORD_HEADER_BYTES
+from embedserve.engine.storage.shard_storage import ShardStorage
 from loadtests.fuzz.guard import guarded_device
 
 _FIXTURES = Path(__file__).parents[2] / "tests/storage/fixtures/version-1"

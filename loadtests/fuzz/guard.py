@@ -5,7 +5,9 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from embedserve.engine.device.interface import CpuDevice, Device
+from embedserve.core.dtypes import DType
+from embedserve.engine.device.cpu import CpuColumn, CpuDevice
+from embedserve.engine.device.interface import Column, Device, RowType
 from embedserve_kernels.backend import Backend
 
 
@@ -29,8 +31,19 @@ class _Guarded:
         return call
 
 
+class _ColumnOfTensors(CpuColumn):
+    """Takes no short cut past the device's kernels, where the checks are."""
+
+    gather, pool, add = Column.gather, Column.pool, Column.add
+
+
+class _GuardedDevice(CpuDevice):
+    def column(self, width: int, dtype: DType) -> Column:
+        return _ColumnOfTensors(self, RowType(width, dtype))
+
+
 def guarded_device() -> Device:
-    device = CpuDevice()
+    device = _GuardedDevice()
     device.kernels = cast(Backend, _Guarded(device.kernels))
     return device
 

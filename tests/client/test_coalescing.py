@@ -1,12 +1,13 @@
 """Concurrent small reads share messages, and each caller still gets just its own answer."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from embedserve import AsyncClient, Client, InvalidArgument, MissingKey, Normal
+from embedserve import AsyncClient, Client, InvalidArgument, MissingKey, Normal, Overloaded
 from embedserve.client import coalescer
 from embedserve.routing.reads import read_rows
 from tests.support.checks import Scrape
@@ -95,24 +96,41 @@ def test_a_cancelled_caller_takes_no_other_with_it(together, turns):
     np.testing.assert_array_equal(rows, ROWS[[0, 1, 3, 4, 5, 6, 7]])
 
 
-def test_a_slow_trip_still_answers_those_who_have_also_gone_alone(together, monkeypatch):
-    async def read(table):
-        release, sizes = asyncio.Event(), []
+def sharing_fails_with(monkeypatch, failure):
+    """Has the first batch fail. Gives the time and the key count of each message."""
+    sent = []
 
-        async def held(runtime, route, reads, deadline):
-            sizes.append(len(reads[0].keys))
-            if len(sizes) == 2 + 1 + 3:
-                release.set()
-            await (asyncio.Future() if len(sizes) > 2 + 1 else release.wait())
-            return await read_rows(runtime, route, reads, deadline)
+    async def noting(runtime, shard_map, reads, deadline):
+        sent.append((time.monotonic(), len(reads[0].keys)))
+        if [count for _, count in sent if count > 1] == [sent[-1][1]]:
+            await failure()
+        return await read_rows(runtime, shard_map, reads, deadline)
 
-        monkeypatch.setattr(coalescer, "read_rows", held)
-        monkeypatch.setattr(coalescer, "_SLOW_S", 0.05)
-        rows = await asyncio.gather(*map(table.get, range(5)))
-        assert sizes == [1, 1, 3, 1, 1, 1]
-        return rows
+    monkeypatch.setattr(coalescer, "read_rows", noting)
+    return sent
 
-    np.testing.assert_array_equal(together(lambda _, table: [read(table)])[0], ROWS[:5])
+
+def test_a_refused_batch_keeps_to_the_hint_and_is_not_split(together, monkeypatch):
+    async def refuse():
+        raise Overloaded("busy", retry_after_s=0.5)
+
+    sent = sharing_fails_with(monkeypatch, refuse)
+    rows = together(lambda _, table: map(table.get, range(192)))
+    np.testing.assert_array_equal(rows, ROWS[:192])
+    (refused_at, shared), *later = sent[3:]  # after the fixture's own read, and two that went alone
+    assert shared == 190
+    assert min(at for at, _ in later) >= refused_at + 0.5
+
+
+def test_the_callers_of_a_stuck_batch_go_alone_one_after_another(together, monkeypatch):
+    sent = sharing_fails_with(monkeypatch, asyncio.Future)
+    monkeypatch.setattr(coalescer, "_SLOW_S", 0.05)
+    began = time.monotonic()
+    rows = together(lambda _, table: map(table.get, range(22)))
+    np.testing.assert_array_equal(rows, ROWS[:22])
+    assert [count for _, count in sent] == [1, 1, 1, 20] + [1] * 20
+    for number, (at, _) in enumerate(sent[4:]):
+        assert at >= began + number * coalescer._HEDGE_INTERVAL_S
 
 
 def test_each_thread_reads_what_it_has_just_written(table):

@@ -105,7 +105,7 @@ def test_a_child_that_makes_no_call_is_unharmed_by_a_push_on_its_way(play):
 def test_locks_held_at_the_fork_do_not_hang_the_childs_exit(play):
     play("""
         with Client(address) as client, client.table(name).writer() as writer:
-            locks = [client._inner._session._lock, writer._inner._delivery._lock]
+            locks = [client._inner._session._lock, client._inner._session.runtime.lock]
             for lock in locks:
                 lock.acquire()
             fork(lambda: None)

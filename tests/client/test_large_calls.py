@@ -47,7 +47,12 @@ def test_keys_that_all_belong_to_one_shard_still_go_in_small_messages():
 
 def test_narrow_rows_in_large_bags_go_in_small_messages(new_table, monkeypatch):
     table, sizes, send = new_table(1), [], Link.send
+
+    def noting(link, request):
+        sizes.append(sum(map(len, request.message)))
+        send(link, request)
+
     table.set([0], [[1]])
-    monkeypatch.setattr(Link, "send", lambda *given: (sizes.append(len(given[2])), send(*given)))
+    monkeypatch.setattr(Link, "send", noting)
     assert (table.pool(np.zeros((1_000, 1_000), int)) == 1_000).all()
     assert max(sizes) < PART_BYTES

@@ -116,7 +116,7 @@ def test_closing_a_client_reports_a_failure_that_no_call_has(server, new_table):
     table.drop()
     with refused("NOT_FOUND", table.name):
         forgotten.add(KEYS, ONES)
-        while forgotten._inner._delivery.is_underway:
+        while forgotten._inner._sender.is_underway:
             pass
         del forgotten
         other.close()

@@ -10,14 +10,14 @@ import pytest
 
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import DataLoss, Unavailable
-from embedserve.engine.device.interface import CpuDevice
-from embedserve.engine.storage import DataDirectory
+from embedserve.engine.device.cpu import CpuDevice
+from embedserve.engine.settings import EngineSettings
+from embedserve.engine.storage.data_directory import DataDirectory
 from embedserve.server.gateway.coordinator import Coordinator, Proposal
 from embedserve.server.gateway.registry import ShardRegistry
 from embedserve.server.shard.control import ShardSettings
-from embedserve.server.shard.server import Shard
+from embedserve.server.shard.server import ShardServer
 from embedserve.wire.addresses import Address
-from embedserve.wire.runtime.event_loop import AsyncioRuntime
 
 MATRIX = np.ones((2, 3), np.float32)
 
@@ -46,7 +46,7 @@ class Mortal:
         self.settings, self.shard, self.traps = settings, None, {}
 
     async def start(self):
-        self.shard = self.shard or await Shard.start(self.settings, CpuDevice(), "127.0.0.1")
+        self.shard = self.shard or await ShardServer.start(self.settings, CpuDevice(), "127.0.0.1")
 
     async def die(self):
         if shard := self.shard:
@@ -74,26 +74,26 @@ class Cluster:
         self.in_memory = directory is None
         stored = () if self.in_memory else (directory.root, directory.run)
         listen = Address("127.0.0.1", 0)
-        self.shards = [Mortal(ShardSettings(id_, 2, listen, *stored)) for id_ in range(2)]
+        self.shards = [
+            Mortal(ShardSettings(EngineSettings(id_, 2, *stored), listen)) for id_ in range(2)
+        ]
 
     async def start(self):
-        seats = ShardRegistry(self.shards, AsyncioRuntime(), "127.0.0.1")
-        self.coordinator = Coordinator(seats, in_memory=self.in_memory)
+        self.coordinator = Coordinator(ShardRegistry(self.shards), in_memory=self.in_memory)
         for id_ in range(2):
             await self.bring_back(id_)
 
     async def stop(self):
-        await self.coordinator.seats.close()
         for shard in self.shards:
             await shard.die()
 
     async def kill(self, id_):
-        self.coordinator.seats.mark_down(self.coordinator.seats[id_], "killed")
+        self.coordinator.shards.mark_down(self.coordinator.shards[id_], "killed")
         await self.shards[id_].die()
 
     async def bring_back(self, id_):
         await self.shards[id_].start()
-        await self.coordinator.admit(self.coordinator.seats[id_])
+        await self.coordinator.admit(self.coordinator.shards[id_])
 
     async def agreed_catalog(self):
         await self.coordinator.exclusively(partial(asyncio.sleep, 0))

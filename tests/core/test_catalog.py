@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from embedserve.core.catalog import Catalog, TableRef
-from embedserve.core.definition import define_table
+from embedserve.core.catalog import Catalog
+from embedserve.core.definition import TableRef, define_table
 from embedserve.core.errors import (
     AlreadyExists,
     InvalidArgument,

@@ -77,7 +77,7 @@ def test_a_head_and_a_worker_serve_over_tls_and_stop_cleanly(root):
             with refused("UNAUTHENTICATED", "token"), Client("127.0.0.1:50051", tls=tls) as client:
                 client.table("items")
             listening = run("ss", "-ltnH").stdout
-            assert ":9500 " in listening
+            assert ":9500 " in listening and ":9600 " in listening
             assert ":8265 " not in listening
 
             # As when the cluster is deleted. The worker must outlast the gateway's last call.

@@ -15,7 +15,8 @@ OVERLAYS = {"cpu": "cpu", "950pr": "npu"}
 
 
 def client_ports(config):
-    shards = range(config.first_shard_port, config.first_shard_port + config.shards)
+    firsts = (config.first_shard_port, config.first_stream_port)
+    shards = [first + shard for first in firsts for shard in range(config.shards)]
     return {config.listen.port, *shards}
 
 

@@ -9,7 +9,7 @@ from embedserve.core.reads import Read
 from embedserve.core.tickets import Ticket
 from embedserve.core.updates import Operation, checked_update
 from embedserve.engine.changes import Install
-from embedserve.engine.device.interface import CpuDevice
+from embedserve.engine.device.cpu import CpuDevice
 from embedserve.engine.store import Store
 
 DEVICE = CpuDevice()

@@ -72,7 +72,7 @@ class TableMachine(RuleBasedStateMachine):
 
     def push(self, *arguments, **options):
         commit = Commit(0, [update(self.table.definition, *arguments, **options)])
-        self.store.prepare(commit)
+        self.store.reserve(commit)
         self.store.apply(commit)
 
     @rule(keys=batches, seed=seeds)
@@ -124,7 +124,7 @@ class TableMachine(RuleBasedStateMachine):
         matrix = self.values(seed, self.dim, width).astype(np.float32).astype(DTYPES[self.dtype])
         catalog = self.store.catalog.set_projection(self.table.definition, name, width)
         install = Install(catalog, {(1, name): matrix})
-        self.store.prepare(install)
+        self.store.reserve(install)
         self.add(KEYS[seed % 100 :][:9], seed)  # a push may come while it is being built
         self.store.apply(install)
         self.matrices[name] = matrix

@@ -114,7 +114,7 @@ def test_a_push_that_cannot_fit_is_refused_before_any_of_it_is_applied(monkeypat
     store = store_with(defined(dim=1))
     halves = [update(store.catalog.by_id[1], "set", [n, n + 1], [[1], [1]]) for n in (0, 2)]
     with pytest.raises(ResourceExhausted, match="at most 3 rows"):
-        store.prepare(Commit(0, halves))
+        store.reserve(Commit(0, halves))
     assert len(store.tables[1]) == 0
 
 
@@ -123,7 +123,7 @@ def test_a_lost_table_says_so_until_it_is_dropped():
     definition = store.catalog.by_id[1]
     store.lost.add(1)
     with pytest.raises(DataLoss, match="items"):
-        store.prepare(Commit(0, [update(definition, "delete", [1])]))
+        store.reserve(Commit(0, [update(definition, "delete", [1])]))
     store.apply(Install(store.catalog.drop(definition).create(defined()), {}))
     assert not store.lost
     assert len(store.table(store.catalog.by_name["items"])) == 0

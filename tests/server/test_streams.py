@@ -1,71 +1,81 @@
+"""How a stream pushes back, whichever port it is on."""
+
 import asyncio
 
-import grpc
-
-from embedserve.core.limits import MIB, STREAM_BACKLOG_BYTES
-from embedserve.server.rpc.budget import Budget
-from embedserve.server.rpc.stream import Later, Stream
+from embedserve.core.limits import MIB, STREAM_BACKLOG_BYTES, Limits
+from embedserve.server.rpc.access import Access
+from embedserve.server.rpc.context import ServerContext
+from embedserve.server.rpc.method import Deferred, Method
+from embedserve.server.rpc.stream import RowStream, stream_error
 
 
 class Peer:
-    """The client's end of a stream. It reads replies only while `reading` is set."""
+    """The client's end of a stream. It sends until it is paused, and reads only when told to."""
 
-    def __init__(self, requests):
-        self.requests, self.replies = asyncio.Queue(), []
-        self.reading = asyncio.Event()
-        for request in requests:
-            self.requests.put_nowait(request)
+    partial_bytes = 0
 
-    async def read(self):
-        return await self.requests.get()
+    def __init__(self, requests, handle):
+        self.requests, self.unsent, self.replies = list(requests), [], []
+        self.paused, self.ending = False, []
+        self.context = ServerContext("0", Access(), Limits())
+        self.context.admit("LookupStream", {})
+        method = Method("LookupStream", lambda data: (data, None), lambda data, *_: handle(data))
+        self.stream = RowStream(method, self.context, self, None)
 
-    async def write(self, reply):
-        await self.reading.wait()
-        self.replies.append(reply)
+    async def settle(self, *, reading):
+        for _ in range(500):
+            if self.requests and not self.paused:
+                self.stream.receive(self.requests.pop(0))
+            if reading:
+                self.replies += self.unsent
+                self.unsent = []
+            self.stream.advance()
+            await asyncio.sleep(0)
 
+    @property
+    def unsent_bytes(self):
+        return sum(map(len, self.unsent))
 
-async def settle():
-    for _ in range(500):
-        await asyncio.sleep(0)
+    def send(self, reply):
+        self.unsent.append(b"".join(reply))
+
+    def flush(self):
+        pass
+
+    def set_paused(self, paused):
+        self.paused = paused
+
+    def finish(self, error):
+        self.ending.append(error)
 
 
 def test_a_client_that_does_not_read_is_not_read_from():
     async def main():
-        memory = Budget("memory", MIB)
-        peer = Peer([bytes(MIB)] * 100 + [grpc.aio.EOF])
-
-        async def begin(*_):
-            return [bytes(MIB)]
-
-        serving = asyncio.create_task(Stream(peer, begin, memory).serve())
-        await settle()
-        assert 101 - peer.requests.qsize() <= STREAM_BACKLOG_BYTES // MIB + 2
-        assert memory.used >= STREAM_BACKLOG_BYTES
-        peer.reading.set()
-        await serving
-        assert memory.used == 0
-        assert len(peer.replies) == 100
+        peer = Peer([bytes(MIB)] * 100, lambda _: [[bytes(MIB)]])
+        await peer.settle(reading=False)
+        assert 100 - len(peer.requests) <= STREAM_BACKLOG_BYTES // MIB + 2
+        assert peer.context.memory.used >= STREAM_BACKLOG_BYTES
+        await peer.settle(reading=True)
+        assert (len(peer.replies), peer.context.memory.used) == (100, 0)
 
     asyncio.run(main())
 
 
-def test_draining_answers_what_was_taken_but_does_not_wait_for_a_group():
+def test_stopping_answers_what_was_taken_but_does_not_wait_for_a_group():
     async def main():
-        memory = Budget("memory", MIB)
-        peer, slow = Peer([b"slow", b"held"]), asyncio.Future()
-        peer.reading.set()
-
-        async def begin(request, _):
-            return Later(slow, 0) if request == b"slow" else Later(asyncio.Future(), None)
-
-        stream = Stream(peer, begin, memory)
-        serving = asyncio.create_task(stream.serve())
-        await settle()
-        stream.drain()
-        await settle()
-        assert not serving.done()
-        slow.set_result([b"answer"])
-        await serving
-        assert peer.replies == [b"answer"]
+        slow, stopping = asyncio.Future(), stream_error("the server is stopping")
+        answers = {b"slow": Deferred(slow, 0), b"held": Deferred(asyncio.Future(), None)}
+        peer = Peer(answers, answers.get)
+        await peer.settle(reading=True)
+        peer.stream.end_requests(stopping)
+        await peer.settle(reading=True)
+        assert not peer.ending
+        slow.set_result([[b"answer"]])
+        await peer.settle(reading=True)
+        assert (peer.replies, peer.ending) == ([b"answer"], [stopping])
+        peer.stream.close()
+        await peer.settle(reading=True)
+        context = peer.context
+        assert (context.memory.used, context.calls.used, context.metrics.unanswered) == (0, 0, 0)
 
     asyncio.run(main())

@@ -7,12 +7,22 @@ import numpy as np
 
 from embedserve.core.hashing import shard_of
 from embedserve.engine.changes import Commit, Install
-from embedserve.engine.storage import DataDirectory, ShardStorage
+from embedserve.engine.settings import EngineSettings
+from embedserve.engine.shard import ShardEngine
+from embedserve.engine.storage.data_directory import DataDirectory
 from embedserve.engine.storage.disk import REAL_DISK
 from embedserve.engine.storage.jobs import directly
+from embedserve.engine.storage.shard_storage import ShardStorage
 from tests.engine.helpers import DEVICE, defined, rows_of, update
 
 ROOT = Path("/volume/data")
+
+
+def commit(storage, change):
+    """By the engine's own function. It does not wait for the sync."""
+    engine = vars(storage).get("engine") or ShardEngine(EngineSettings(), storage.store, storage)
+    storage.engine = engine
+    engine.commit(change)
 
 
 class Cluster:
@@ -49,7 +59,7 @@ class Cluster:
         return self.shards[shard]._folder.path
 
     def commit(self, shard, change):
-        shard.commit(change)
+        commit(shard, change)
         if pending := shard.durable():
             pending.result(timeout=60)
 

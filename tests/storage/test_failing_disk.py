@@ -14,7 +14,7 @@ from embedserve.core.errors import ResourceExhausted
 from embedserve.engine.storage import schedule
 from embedserve.engine.storage.jobs import directly
 from tests.engine.helpers import ticket
-from tests.storage.cluster import Cluster, count, counted, one_more, total, total_on
+from tests.storage.cluster import Cluster, commit, count, counted, one_more, total, total_on
 from tests.storage.simulated_disk import SimulatedDisk
 
 
@@ -83,7 +83,7 @@ def test_a_failed_sync_is_never_trusted_again(disk):
 
         disk.heal()
         with pytest.raises(ResourceExhausted, match="writes are refused"):
-            shard.commit(one_more(cluster))
+            commit(shard, one_more(cluster))
         # A retry of the third push finds it applied, and still may not be acknowledged.
         assert isinstance(shard.durable().exception(), ResourceExhausted)
         assert total(cluster) == 3
@@ -132,10 +132,10 @@ def test_a_failed_sync_fails_those_who_wait_for_the_next_one_too(disk):
         (shard,) = cluster.shards
         disk.before_sync = lambda path: (syncing.set(), proceed.wait())
         disk.fail("sync")
-        shard.commit(one_more(cluster))
+        commit(shard, one_more(cluster))
         first = shard.durable()
         syncing.wait()
-        shard.commit(one_more(cluster))
+        commit(shard, one_more(cluster))
         second = shard.durable()
         proceed.set()
         assert all(isinstance(f.exception(60), ResourceExhausted) for f in (first, second))

@@ -11,13 +11,15 @@ from contextlib import closing, contextmanager
 import pytest
 
 from embedserve.core.errors import FailedPrecondition, InvalidArgument, Unavailable
-from embedserve.engine.storage import DataDirectory, ShardStorage, locks
+from embedserve.engine.storage import locks
+from embedserve.engine.storage.data_directory import DataDirectory
+from embedserve.engine.storage.shard_storage import ShardStorage
 from tests.engine.helpers import DEVICE
 from tests.storage.cluster import Cluster, count, counted, total
 
 HOLD_DIRECTORY = """
 import pathlib, sys
-from embedserve.engine.storage import DataDirectory
+from embedserve.engine.storage.data_directory import DataDirectory
 directory = DataDirectory.open(pathlib.Path(sys.argv[1]), None, 1)
 print("torch" in sys.modules, flush=True)
 sys.stdin.read()
@@ -25,11 +27,11 @@ sys.stdin.read()
 
 PUSH_FOR_EVER = """
 import itertools, pathlib, sys
-from tests.storage.cluster import DEVICE, Commit, ShardStorage, update
+from tests.storage.cluster import commit, DEVICE, Commit, ShardStorage, update
 shard = ShardStorage.open(pathlib.Path(sys.argv[1]), 0, 1, DEVICE, "interval", sys.argv[2])
 push = Commit(1, [update(shard.store.catalog.by_name["n"], "add", [7], [[1]])])
 for acknowledged in itertools.count(1):
-    shard.commit(push)
+    commit(shard, push)
     print(acknowledged, flush=True)
 """
 

@@ -8,12 +8,12 @@ import pytest
 
 from embedserve.core.catalog import Catalog
 from embedserve.core.errors import Unavailable
-from embedserve.engine.changes import Commit, DropGroup, Install
+from embedserve.engine.changes import Commit, DropGroup
 from embedserve.engine.ordering.groups import GroupKey
 from embedserve.engine.storage import log, schedule
 from embedserve.engine.table.table import Table
 from tests.engine.helpers import defined, ticket, update
-from tests.storage.cluster import Cluster, count, counted, one_more, total_on
+from tests.storage.cluster import Cluster, commit, count, counted, one_more, total_on
 from tests.storage.everything import knowledge, write_everything
 
 
@@ -26,8 +26,8 @@ def test_everything_that_a_shard_knows_comes_back(disk, checkpointed):
             cluster.checkpoint()
         with Cluster(disk.after_power_cut()) as recovered:
             assert knowledge(recovered) == knowledge(cluster)
-            assert bool(recovered.shards[0].snapshot_time_ms) == checkpointed
-            assert recovered.shards[0].snapshot_time_ms == cluster.shards[0].snapshot_time_ms
+            assert bool(recovered.shards[0].checkpoint_time_ms) == checkpointed
+            assert recovered.shards[0].checkpoint_time_ms == cluster.shards[0].checkpoint_time_ms
 
 
 def test_a_full_ledger_comes_back_in_order(disk):
@@ -47,12 +47,12 @@ def test_commits_made_during_a_sync_share_the_next(disk):
         (shard,) = cluster.shards
         assert shard.durable() is None
         disk.before_sync = lambda path: (syncs.release(), proceed.acquire())
-        shard.commit(one_more(cluster))
+        commit(shard, one_more(cluster))
         first = shard.durable()
         syncs.acquire()
         later = []
         for _ in range(5):
-            shard.commit(one_more(cluster))
+            commit(shard, one_more(cluster))
             later.append(shard.durable())
         assert not first.cancel()
 
@@ -101,7 +101,7 @@ def test_altering_one_of_many_tables_logs_that_table_alone(disk):
         altered = cluster.catalog.alter(cluster.catalog.by_name["table-7"], deterministic=True)
         cluster.install(altered, shard.store.matrices())
         assert shard.log_bytes - before < 500
-        shard.commit(Install(catalog, {}))  # a late copy of an earlier one
+        shard.engine.install(catalog, {})  # a late copy of an earlier one
         with Cluster(disk.after_power_cut()) as recovered:
             assert recovered.catalog == cluster.catalog == altered
 
@@ -187,7 +187,7 @@ def test_checkpoints_beside_four_writers_keep_exact_sums(tmp_path, monkeypatch):
         batches = np.random.default_rng(seed).integers(0, rows, (100, 50))
         for keys in batches:
             with lock:
-                shard.commit(Commit(1, [update(table, "add", keys, np.ones((50, 64)))]))
+                commit(shard, Commit(1, [update(table, "add", keys, np.ones((50, 64)))]))
             if pending := shard.durable():
                 pending.result(60)
         return np.bincount(batches.ravel(), minlength=rows)

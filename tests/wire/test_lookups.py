@@ -9,7 +9,7 @@ from embedserve.core.definition import define_table
 from embedserve.core.reads import Read, Result
 from embedserve.engine.table.repeats import without_repeats
 from embedserve.v1.rows_pb2 import LookupResponse
-from embedserve.wire.messages.lookups import encode_replies
+from embedserve.wire.messages.replies import encode_replies
 
 
 def tensor(reply, packed, dtype):
@@ -33,7 +33,7 @@ def test_only_a_whole_result_has_places(count, replies, has_places):
     read = Read(define_table("t", 64), np.zeros(count, int), allows_places=True)
     encoded = encode_replies(1, [read], [Result(rows, places=places)], streamed=True)
     received = []
-    for reply in map(LookupResponse.FromString, encoded):
+    for reply in map(LookupResponse.FromString, map(b"".join, encoded)):
         (result,) = reply.results
         sent = tensor(reply, result.packed_rows, np.float32).reshape(-1, 64)
         assert result.HasField("packed_places") == has_places

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from embedserve.core.errors import InvalidArgument
 from embedserve.v1.rows_pb2 import LookupRequest
-from embedserve.wire.messages.payload import Packer, parse
+from embedserve.wire.messages.payload import PayloadLayout, pack, parse
 
 fields = st.one_of(
     st.binary(max_size=200).map(lambda data: LookupRequest(payload=data).SerializeToString()),
@@ -34,10 +34,10 @@ def test_parsing_agrees_with_protobuf(data):
 @given(st.lists(st.integers(0, 70_000), min_size=1, max_size=4))
 def test_protobuf_reads_what_is_packed_and_it_is_aligned(sizes):
     arrays = [np.full(size, index + 1, np.uint8) for index, size in enumerate(sizes)]
-    request, packer = LookupRequest(id=3), Packer()
+    request, layout = LookupRequest(id=3), PayloadLayout()
     for array in arrays:
-        packer.add(array, request.reads.add().packed_keys)
-    data = packer.serialize(request)
+        layout.place(array.nbytes, request.reads.add().packed_keys)
+    data = b"".join(pack(arrays, request.SerializeToString()))
     decoded = LookupRequest.FromString(data)
     payload_start = len(data) - request.ByteSize() - len(decoded.payload)
     for array, read in zip(arrays, decoded.reads, strict=True):

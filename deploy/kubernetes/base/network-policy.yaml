@@ -16,6 +16,7 @@ spec:
       ports:
         - { port: 50051 }
         - { port: 9500, endPort: 9563 } # up to 64 shards
+        - { port: 9600, endPort: 9663 } # and their stream ports
     - from:
         - namespaceSelector:
             matchLabels: { kubernetes.io/metadata.name: monitoring }

@@ -1,17 +1,14 @@
-"""Where rows live. Table logic sees only this interface, so each device is one more class."""
+"""What a table needs of the place where its rows live. Each device implements these two."""
 
-import warnings
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from embedserve.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, Array, DType
+from embedserve.core.bags import Bags
+from embedserve.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, Array, DType, Positions
 from embedserve_kernels.backend import Backend
-from embedserve_kernels.cpu.memory import HugePages
-from embedserve_kernels.dispatch import backend_for
 
 TORCH_DTYPES = {
     FLOAT32: torch.float32,
@@ -26,24 +23,11 @@ class RowType(NamedTuple):
     dtype: DType
 
 
-class Column(Protocol):
-    """A (slots, width) array on a device."""
-
-    row: RowType
-
-    @property
-    def tensor(self) -> Tensor:
-        """The whole array. Do not keep it: `grow` may move it."""
-
-    def grow(self, slots: int) -> None:
-        """Hold at least `slots` rows, the new ones zero, or raise MemoryError and stay intact."""
-
-
 class Device(Protocol):
     name: str
     kernels: Backend
 
-    def column(self, width: int, dtype: DType) -> Column:
+    def column(self, width: int, dtype: DType) -> "Column":
         """A new column, without rows."""
 
     def stage(self, *arrays: Array) -> list[Tensor]:
@@ -52,91 +36,64 @@ class Device(Protocol):
     def fetch(self, tensor: Tensor) -> Array:
         """A tensor of the caller's own, on the host, once all work on it is done."""
 
-    def collect(self, launch: Callable[[Tensor], None], count: int, row: RowType) -> Array:
-        """The `count` rows that `launch` writes to the tensor that it is given, on the host."""
-
     def wait(self) -> None:
         """Return when every kernel launched so far has finished."""
 
 
-class CpuDevice:
-    name = "cpu"
+class Column(ABC):
+    """A (slots, width) array on a device, with the three commonest calls on it.
 
-    def __init__(self) -> None:
-        self.kernels = backend_for(torch.device("cpu"))
+    These take and give host arrays, and have finished when they return. `slots` is (n,).
+    """
 
-    def column(self, width: int, dtype: DType) -> Column:
-        return _HostColumn(width, dtype)
+    def __init__(self, device: Device, row: RowType) -> None:
+        self.device, self.row = device, row
 
-    def stage(self, *arrays: Array) -> list[Tensor]:
-        return list(map(as_tensor, arrays))
+    @property
+    @abstractmethod
+    def tensor(self) -> Tensor:
+        """The whole array. Do not keep it: `grow` may move it."""
 
-    def fetch(self, tensor: Tensor) -> Array:
-        return as_array(tensor)
-
-    def collect(self, launch: Callable[[Tensor], None], count: int, row: RowType) -> Array:
-        rows = np.empty((count, row.width), row.dtype)  # several times cheaper than by torch
-        launch(as_tensor(rows))
-        return rows
-
-    def wait(self) -> None:
-        """CPU kernels have finished when they return."""
-
-
-class HostArray:
-    """A zero-filled array on huge pages that grows without being copied."""
-
-    def __init__(self, dtype: DType, row_shape: tuple[int, ...] = ()) -> None:
-        self._row = np.dtype((dtype, row_shape))
-        self._pages = HugePages(self._row.itemsize)
-        self._view(1)
-
-    def grow(self, rows: int) -> None:
-        length = len(self.array)
-        if rows <= length:
-            return
-        # Untouched pages cost nothing, so grow ahead and seldom.
-        wanted = max(rows, length + length // 4)
-        del self.array  # the pages can move only while nothing points into them
-        try:
-            self._pages.grow(wanted * self._row.itemsize)
-            length = wanted
-        finally:
-            self._view(length)
-
-    def _view(self, rows: int) -> None:
-        flat = self._pages.array[: rows * self._row.itemsize].view(self._row.base)
-        self.array: Array = flat.reshape(rows, *self._row.shape)
-
-
-class _HostColumn:
-    def __init__(self, width: int, dtype: DType) -> None:
-        self.row = RowType(width, dtype)
-        self._rows = HostArray(dtype, (width,))
-        self.tensor = as_tensor(self._rows.array)
-
+    @abstractmethod
     def grow(self, slots: int) -> None:
-        if slots > len(self._rows.array):
-            del self.tensor
-            try:
-                self._rows.grow(slots)
-            finally:
-                self.tensor = as_tensor(self._rows.array)
+        """Hold at least `slots` rows, the new ones zero, or raise MemoryError and stay intact."""
+
+    def gather(self, slots: Positions) -> Array:
+        """A copy of the rows at `slots`, (n, width)."""
+        out = self.tensor.new_empty((len(slots), self.row.width))
+        self.device.kernels.gather_rows(self.tensor, self.device.stage(slots)[0], out)
+        return self.device.fetch(out)
+
+    def pool(self, slots: Positions, bags: Bags) -> Array:
+        """Each bag's weighted sum of the rows at `slots`, (bags, width) float32."""
+        return pool(self.device, self.tensor, slots, bags)
+
+    def add(
+        self, slots: Positions, values: Array, alpha: float, deterministic: bool, unique: bool
+    ) -> bool:
+        """`rows[slots] += alpha * values`, in place. False if all are known to stay finite."""
+        rows, (indices, staged) = self.tensor, self.device.stage(slots, values)
+        may_overflow = self.device.kernels.index_add_(
+            rows,
+            indices,
+            as_operand(staged, rows),
+            alpha=alpha,
+            deterministic=deterministic,
+            unique=unique,
+        )
+        self.device.wait()
+        return may_overflow
 
 
-def as_tensor(array: Array) -> Tensor:
-    """A CPU tensor over the array's memory."""
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+def pool(device: Device, source: Tensor, indices: Positions, bags: Bags) -> Array:
+    """As `Column.pool`, from any rows on the device."""
+    given = () if bags.weights is None else (bags.weights,)
+    staged, offsets, *weights = device.stage(indices, bags.offsets, *given)
+    out = source.new_empty((len(bags), source.shape[1]), dtype=torch.float32)
+    device.kernels.pool_rows(source, staged, offsets, out, weights=weights[0] if weights else None)
+    return device.fetch(out)
 
 
-def as_array(tensor: Tensor) -> Array:
-    """An array over the CPU tensor's memory."""
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(BFLOAT16)
-    return tensor.numpy()
-
-
-# Requests are read where they arrive, in immutable bytes, and no kernel writes to its inputs.
-warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
+def as_operand(values: Tensor, rows: Tensor) -> Tensor:
+    """Kernels take values in the rows' type or in float32, which holds either half type exactly."""
+    return values if values.dtype == rows.dtype else values.to(torch.float32)

@@ -1,6 +1,5 @@
 """Rows on an Ascend NPU. A shard sees one NPU, and queues all its work on that NPU's one stream."""
 
-from collections.abc import Callable
 from itertools import accumulate
 from typing import Protocol
 
@@ -10,7 +9,8 @@ from torch import Tensor
 
 from embedserve.core.dtypes import Array, DType
 from embedserve.core.limits import MIB
-from embedserve.engine.device.interface import TORCH_DTYPES, Column, RowType, as_array, as_tensor
+from embedserve.engine.device.host import as_array, as_tensor
+from embedserve.engine.device.interface import TORCH_DTYPES, Column, RowType
 from embedserve_kernels.ascend.self_check import self_check
 from embedserve_kernels.backend import Backend
 from embedserve_kernels.dispatch import backend_for
@@ -84,7 +84,7 @@ class NpuDevice:
         self_check(self.kernels, self._runtime.device)
 
     def column(self, width: int, dtype: DType) -> Column:
-        return _NpuColumn(self._runtime, width, dtype)
+        return _NpuColumn(self, self._runtime, width, dtype)
 
     def stage(self, *arrays: Array) -> list[Tensor]:
         padded = (array.nbytes + -array.nbytes % _ALIGNMENT_BYTES for array in arrays)
@@ -102,26 +102,20 @@ class NpuDevice:
         self.wait()
         return as_array(tensor.cpu())
 
-    def collect(self, launch: Callable[[Tensor], None], count: int, row: RowType) -> Array:
-        dtype, device = TORCH_DTYPES[row.dtype], self._runtime.device
-        rows = torch.empty((count, row.width), dtype=dtype, device=device)
-        launch(rows)
-        return self.fetch(rows)
-
     def wait(self) -> None:
         self._runtime.synchronize()
 
 
-class _NpuColumn:
+class _NpuColumn(Column):
     """Kernels need one contiguous array, and the device cannot extend one in place.
 
     So a column moves to grow: within the device while both copies fit, and otherwise by way of host
     memory, which is slow but lets one table fill the device.
     """
 
-    def __init__(self, runtime: Runtime, width: int, dtype: DType) -> None:
+    def __init__(self, device: NpuDevice, runtime: Runtime, width: int, dtype: DType) -> None:
+        super().__init__(device, RowType(width, dtype))
         self._runtime = runtime
-        self.row = RowType(width, dtype)
         self._row_bytes = width * dtype.itemsize
         self._rows: Tensor | Array = np.empty((0, width), dtype)  # an array while on the host
 

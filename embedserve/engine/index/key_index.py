@@ -8,13 +8,14 @@ import numpy as np
 from embedserve.core.dtypes import Array, Keys, Mask, Positions
 from embedserve.core.errors import ResourceExhausted
 from embedserve.core.limits import MAX_ROWS_PER_SHARD
-from embedserve.engine.device.interface import HostArray
+from embedserve.engine.device.host import HostArray
 from embedserve.engine.index import probing
 
 # Slot 0 belongs to no key. Its rows stay zero, so that a gather needs no branch for absent keys.
 ABSENT = 0
 
 _INT64 = np.dtype(np.int64)
+_NONE = np.empty(0, _INT64)
 _LAST_HASH = 2**63 - 1
 _LAST_STAMP = 2**31 - 1
 _FIRST_BITS = 6
@@ -53,13 +54,14 @@ class KeyIndex:
         self._free = HostArray(_INT64)
         self.free_count = 0
         self.slot_count = 1
+        self._note_halves()
 
     def __len__(self) -> int:
         return self.slot_count - 1 - self.free_count
 
     @property
     def size_bytes(self) -> int:
-        entries = sum(array.nbytes for array, _, _ in self._halves())
+        entries = sum(array.nbytes for array, *_ in self._halves)
         return entries + 9 * self.slot_count + 8 * self.free_count
 
     def keys_at(self, slots: Positions) -> Keys:
@@ -77,6 +79,7 @@ class KeyIndex:
         if wanted > _GROW_AT_LOAD * (self._grown or self._entries).capacity:
             self._move(self._entries.capacity)
             self._grown = _Entries(int(wanted / _GROW_AT_LOAD).bit_length())
+            self._note_halves()
         slots = max(self.slot_count, wanted + 1)
         for array in (self._keys, self._live, self._free):
             array.grow(slots)
@@ -84,27 +87,29 @@ class KeyIndex:
 
     def find(self, keys: Keys) -> Positions:
         """Each key's slot, or ABSENT."""
-        slots = np.empty(len(keys), np.int64)
-        for half in self._halves():
+        slots = np.empty(len(keys), _INT64)
+        for half in self._halves:
             probing.find(*half, keys, self._salt, slots)
         return slots
 
     def place(self, keys: Keys) -> Placement:
         """Find each key, giving a slot to those without one. `reserve` comes first."""
-        self._move(max(_MOVED_AT_LEAST, _MOVED_PER_KEY * len(keys)))
-        stamp, spare = self._next_stamp(), self._spare(len(keys))
-        out, counts = np.empty((3, len(keys)), np.int64), (0, 0)
-        for half in self._halves():
-            counts = probing.place(*half, keys, self._salt, stamp, spare, out, *counts)
+        if self._grown:
+            self._move(max(_MOVED_AT_LEAST, _MOVED_PER_KEY * len(keys)))
+        stamp, spare = self._next_stamp(), (self._free.array, self.free_count, self.slot_count)
+        out, counts = np.empty((3, len(keys)), _INT64), (0, 0)
+        for half in self._halves:
+            counts = probing.place(*half, keys, self._salt, stamp, *spare, out, *counts)
+        if not counts[1]:
+            return Placement(out[0], out[1, : counts[0]], _NONE)
         placement = Placement(out[0], out[1, : counts[0]], out[2, : counts[1]])
-        if counts[1]:
-            self._occupy(spare[: counts[1]], keys[placement.created])
+        self._occupy(placement.slots[placement.created], keys[placement.created])
         return placement
 
     def remove(self, keys: Keys) -> Positions:
         """Forget the keys, and return the slots that this frees."""
-        slots = np.empty(len(keys), np.int64)
-        for half in self._halves():
+        slots = np.empty(len(keys), _INT64)
+        for half in self._halves:
             probing.remove(*half, keys, self._salt, slots)
         freed: Positions = slots[slots != ABSENT]
         self._live.array[freed] = False
@@ -120,13 +125,13 @@ class KeyIndex:
         if not np.array_equal(self.find(self.keys_at(live)), live):
             raise AssertionError("some key does not lead to its slot")
 
-    def _halves(self) -> list[tuple[Array, int, tuple[int, int]]]:
-        """Each array of entries, with its shift and the span of hashes that it holds."""
+    def _note_halves(self) -> None:
+        """List each array of entries, with its shift and the lowest and highest hash in it."""
         boundary = self._moved << self._entries.shift
-        halves = [(self._entries.array, self._entries.shift, (boundary, _LAST_HASH))]
+        self._halves: list[tuple[Array, int, int, int]] = []
+        self._halves.append((self._entries.array, self._entries.shift, boundary, _LAST_HASH))
         if self._grown:
-            halves.append((self._grown.array, self._grown.shift, (0, boundary - 1)))
-        return halves
+            self._halves.append((self._grown.array, self._grown.shift, 0, boundary - 1))
 
     def _move(self, home_count: int) -> None:
         old, new = self._entries, self._grown
@@ -137,22 +142,15 @@ class KeyIndex:
         self._moved = end
         if end == old.capacity:
             self._entries, self._grown, self._moved = new, None, 0
+        self._note_halves()
 
     def _next_stamp(self) -> int:
         if self._stamp == _LAST_STAMP:
-            for array, _, _ in self._halves():
+            for array, *_ in self._halves:
                 array[:, probing.WORD] &= probing.SLOT_BITS
             self._stamp = 0
         self._stamp += 1
         return self._stamp
-
-    def _spare(self, count: int) -> Positions:
-        """The next `count` slots to give out: freed ones first."""
-        reused = min(count, self.free_count)
-        spare = np.arange(self.slot_count - reused, self.slot_count - reused + count)
-        if reused:
-            spare[:reused] = self._free.array[self.free_count - reused : self.free_count][::-1]
-        return spare
 
     def _occupy(self, slots: Positions, keys: Keys) -> None:
         reused = min(len(slots), self.free_count)

@@ -5,7 +5,7 @@ reserved. Its high half stamps the last batch that touched the entry, which find
 keys at no further cache miss. A key's home is the top bits of its 63-bit hash.
 
 While the index grows, hashes are divided between two arrays of entries. So each kernel acts only on
-the keys whose hash lies in `span`, both ends included.
+the keys whose hash is from `low` to `high`, both included.
 """
 
 import numpy as np
@@ -56,12 +56,12 @@ def _probe(entries: Array, home: int, key: int) -> int:
 
 @kernel
 def find(
-    entries: Array, shift: int, span: tuple[int, int], keys: Keys, salt: int, slots: Array
+    entries: Array, shift: int, low: int, high: int, keys: Keys, salt: int, slots: Array
 ) -> None:
     hashes = _hashes(entries, shift, keys, salt)
     for i in range(len(keys)):
         _prefetch_home(entries, shift, hashes[i + _AHEAD])
-        if span[0] <= hashes[i] <= span[1]:
+        if low <= hashes[i] <= high:
             slots[i] = entries[_probe(entries, hashes[i] >> shift, keys[i]), WORD] & SLOT_BITS
 
 
@@ -69,29 +69,34 @@ def find(
 def place(
     entries: Array,
     shift: int,
-    span: tuple[int, int],
+    low: int,
+    high: int,
     keys: Keys,
     salt: int,
     stamp: int,
-    spare: Array,
+    free: Array,
+    free_count: int,
+    slot_count: int,
     out: Array,
     distinct_count: int,
     created_count: int,
 ) -> tuple[int, int]:
-    """Find each key, giving a new one the next of the `spare` slots.
+    """Find each key. A new one gets a slot from the end of `free[:free_count]`, or else the next
+    from `slot_count` on.
 
-    Fills the rows of `out`: each key's slot, the distinct slots, and the positions at which keys
-    were created. Returns how far the last two are filled.
+    Fills the rows of `out`, (3, keys): each key's slot, the distinct slots, and the positions at
+    which keys were created. Returns how far the last two are filled.
     """
     hashes = _hashes(entries, shift, keys, salt)
     for i in range(len(keys)):
         _prefetch_home(entries, shift, hashes[i + _AHEAD])
-        if not span[0] <= hashes[i] <= span[1]:
+        if not low <= hashes[i] <= high:
             continue
         at = _probe(entries, hashes[i] >> shift, keys[i])
         word = entries[at, WORD]
         if word == 0:
-            word = spare[created_count]
+            unused = free_count - created_count
+            word = free[unused - 1] if unused > 0 else slot_count - unused
             entries[at, KEY] = keys[i]
             out[2, created_count] = i
             created_count += 1
@@ -106,7 +111,8 @@ def place(
 def remove(
     entries: Array,
     shift: int,
-    span: tuple[int, int],
+    low: int,
+    high: int,
     keys: Keys,
     salt: int,
     slots: Array,
@@ -116,7 +122,7 @@ def remove(
     hashes = _hashes(entries, shift, keys, salt)
     for i in range(len(keys)):
         _prefetch_home(entries, shift, hashes[i + _AHEAD])
-        if not span[0] <= hashes[i] <= span[1]:
+        if not low <= hashes[i] <= high:
             continue
         hole = _probe(entries, hashes[i] >> shift, keys[i])
         slots[i] = entries[hole, WORD] & SLOT_BITS

@@ -3,7 +3,7 @@
 import numpy as np
 
 from embedserve.core.dtypes import Array, Positions
-from embedserve.engine.device.interface import HostArray
+from embedserve.engine.device.host import HostArray
 from embedserve_kernels.cpu.intrinsics import prefetch
 from embedserve_kernels.cpu.jit import inline, kernel
 

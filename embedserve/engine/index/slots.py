@@ -33,7 +33,8 @@ class Slots:
     def place(self, keys: Keys, time_ms: int) -> Placement:
         """The slots of keys that are about to be written."""
         placement = self.index.place(keys)
-        self._preserve(placement.distinct)
+        if self._cursors:
+            self._preserve(placement.distinct)
         if self._recency:
             self._recency.touch(placement.distinct, time_ms)
         return placement
@@ -71,10 +72,9 @@ class Slots:
         return cursor
 
     def _preserve(self, slots: Positions) -> None:
-        if self._cursors:
-            self._cursors = self._open_cursors()
-            for cursor in self._cursors:
-                cursor.preserve(slots)
+        self._cursors = self._open_cursors()
+        for cursor in self._cursors:
+            cursor.preserve(slots)
 
     def _open_cursors(self) -> list[SnapshotCursor]:
         return [cursor for cursor in self._cursors if not cursor.finished]

@@ -1,4 +1,9 @@
-"""Decides when a push is applied: now, never (it has been), or with its group's step."""
+"""Decides when a push is applied: now, never (it has been), or with its group's step.
+
+A push without a ticket is applied as it comes. One with a ticket is applied at most once, and never
+before a push that it follows. A group member's push is a step: it is held until its rank's earlier
+steps are applied and, on a deterministic table, until every remaining rank has sent that step too.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -16,44 +21,52 @@ from embedserve.core.errors import (
     StaleTable,
 )
 from embedserve.core.gradients import with_gradients_merged
-from embedserve.core.limits import MAX_GROUPS, MAX_STEPS_AHEAD
+from embedserve.core.limits import MAX_GROUPS, MAX_REMEMBERED_WRITERS, MAX_STEPS_AHEAD
 from embedserve.core.reports import GroupStatus
 from embedserve.core.tickets import Membership, Push, Ticket
 from embedserve.engine.changes import Change, Commit, DropGroup
+from embedserve.engine.ordering.fences import Fences
 from embedserve.engine.ordering.groups import Group, GroupKey
 from embedserve.engine.ordering.waiting import Held, WaitingRoom
 from embedserve.engine.store import Store
 
-_HOLDERS = 8
+_WRITERS_PER_RANK = 8
 _CLOCK_SKEW_MS = 86_400_000
 
 
 class Sequencer:
     """`commit` must log a change and apply it to the store, or raise and do neither."""
 
-    def __init__(self, store: Store, commit: Callable[[Change], None]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        commit: Callable[[Change], None],
+        max_clients: int = MAX_REMEMBERED_WRITERS,
+    ) -> None:
         self._store = store
         self._commit = commit
+        self._fences = Fences(max_clients)
         self.waiting = WaitingRoom()
         # By group and rank, the writers seen here, the present one last.
         self._holders: dict[GroupKey, dict[int, deque[bytes]]] = {}
 
     def submit(self, push: Push) -> "Future[None] | None":
         """Returns nothing once the push is applied, or a future if it has to wait for others."""
-        ticket, time_ms = push.ticket, now_ms()
+        ticket, time_ms, dedup = push.ticket, now_ms(), self._store.dedup
         if ticket is None:
             self._commit(Commit(time_ms, push.updates))
-        elif ticket.first_sent_ms > time_ms + _CLOCK_SKEW_MS:
+            return None
+        if ticket.first_sent_ms > time_ms + _CLOCK_SKEW_MS:
             # Once its writer was forgotten, no one's retry could be placed until that time.
             raise InvalidArgument(f"first_sent_ms, {ticket.first_sent_ms}, is over a day ahead")
-        elif self._store.dedup.has_applied(ticket):
-            pass
-        elif ticket.membership is None:
-            self._store.dedup.check_turn(ticket)
-            self._store.dedup.check_room(ticket, time_ms)
-            self._commit(Commit(time_ms, push.updates, [ticket]))
-        else:
+        if dedup.has_applied(ticket):
+            return None
+        self._fences.check(ticket)
+        if ticket.membership:
             return self._submit_for_member(push, ticket, ticket.membership)
+        dedup.check_turn(ticket)
+        dedup.check_room(ticket, time_ms)
+        self._commit(Commit(time_ms, push.updates, [ticket]))
         return None
 
     def drop_group(self, key: GroupKey) -> None:
@@ -118,7 +131,9 @@ class Sequencer:
 
     def _take_rank(self, key: GroupKey, ticket: Ticket, member: Membership) -> None:
         """Two live writers of one rank would each have steps dropped as the other's repeats."""
-        writers = self._holders.setdefault(key, {}).setdefault(member.rank, deque(maxlen=_HOLDERS))
+        writers = self._holders.setdefault(key, {}).setdefault(
+            member.rank, deque(maxlen=_WRITERS_PER_RANK)
+        )
         if ticket.writer not in writers:
             writers.append(ticket.writer)
         elif ticket.writer != writers[-1]:

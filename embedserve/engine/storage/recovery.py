@@ -4,7 +4,6 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from embedserve.core.errors import FailedPrecondition
 from embedserve.engine.changes import Change, Commit, Install
 from embedserve.engine.device.interface import Device
 from embedserve.engine.index.snapshot_cursor import Chunk
@@ -102,10 +101,3 @@ class Recovery:
 def replay_cost(change: Change) -> int:
     """How many small updates take as long to replay."""
     return max(1, len(change.updates)) if isinstance(change, Commit) else 1
-
-
-def check_prepared(store: Store, install: Install) -> None:
-    for table in store.restores(install.catalog):
-        prepared = store.restored.get(table.id)
-        if prepared is None or prepared.definition.restored_version != table.restored_version:
-            raise FailedPrecondition(f"the restore of {table} was not prepared on this shard")

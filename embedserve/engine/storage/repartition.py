@@ -8,14 +8,14 @@ from pathlib import Path
 
 from embedserve.core.clock import now_ms
 from embedserve.engine.changes import Install
-from embedserve.engine.device.interface import CpuDevice
+from embedserve.engine.device.cpu import CpuDevice
 from embedserve.engine.ordering.groups import Group, GroupKey
 from embedserve.engine.storage.capture import Capture, overlapping, owned
 from embedserve.engine.storage.disk import Disk
 from embedserve.engine.storage.image import Head, Rows, Summary, write_image
 from embedserve.engine.storage.jobs import directly
 from embedserve.engine.storage.layout import Layout
-from embedserve.engine.storage.recovery import Recovery, check_prepared
+from embedserve.engine.storage.recovery import Recovery
 from embedserve.engine.storage.shard_folder import ShardFolder
 from embedserve.engine.store import Store
 
@@ -69,7 +69,7 @@ class _Sources:
 
     def _roll_forward(self, store: Store) -> None:
         if store.catalog.version < self._install.catalog.version:
-            check_prepared(store, self._install)
+            store.reserve(self._install)
             store.apply(self._install)
 
 

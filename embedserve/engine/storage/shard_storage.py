@@ -24,7 +24,7 @@ from embedserve.engine.storage.journal import Journal
 from embedserve.engine.storage.layout import ROOT_MANIFEST, SERVER_LOCK, Layout, shard_name
 from embedserve.engine.storage.locks import token_in
 from embedserve.engine.storage.records import UNFINISHED_SUFFIX, making_sense_of, read_manifest
-from embedserve.engine.storage.recovery import Recovery, check_prepared, replay_cost
+from embedserve.engine.storage.recovery import Recovery, replay_cost
 from embedserve.engine.storage.saved_rows import saved_rows
 from embedserve.engine.storage.schedule import Backoff, allowed_surplus_bytes, row_bytes
 from embedserve.engine.storage.shard_folder import ShardFolder
@@ -36,7 +36,7 @@ _CATCH_UP_S = 0.02
 
 
 class ShardStorage:
-    """Call `commit` under the shard's lock, and the long jobs without it.
+    """Call `log` under the shard's lock, and the long jobs without it.
 
     The long jobs block, and run one at a time. They reach the store only through `exclusively`.
     """
@@ -93,7 +93,7 @@ class ShardStorage:
         return self._journal.log_bytes
 
     @property
-    def snapshot_time_ms(self) -> int:
+    def checkpoint_time_ms(self) -> int:
         """When the last checkpoint was taken, or 0."""
         return self._journal.checkpoint_time_ms
 
@@ -125,33 +125,26 @@ class ShardStorage:
         self._log_bound_bytes = usage.row_bytes + 2 * allowed_surplus_bytes(usage.row_bytes)
         return usage.calls_for_checkpoint
 
-    def commit(self, change: Change) -> None:
-        """Log the change and apply it, or raise and do neither. `durable` comes before the answer.
-
-        An install of a catalog that is not newer does nothing.
-        """
-        store = self.store
+    def log(self, change: Change) -> None:
+        """Append a change that is about to be applied. `durable` comes before its answer."""
         self._check_running()
         if isinstance(change, Install):
-            if change.catalog.version <= store.catalog.version:
-                return
-            check_prepared(store, change)
+            self._append(change)
+            self._restore = None
         elif self.log_bytes > self._log_bound_bytes and not self._checkpoint_failure:
             raise Overloaded("the log is waiting for a checkpoint", retry_after_s=_CATCH_UP_S)
-        store.prepare(change)
-        entry = entry_of(change, store.catalog)
-        self._journal.append(entry, replay_cost(change), must_sync=not isinstance(change, Commit))
-        try:
-            self._folder.lock.check(cached=True)  # every sync makes the full check
-            store.apply(change)
-        except BaseException as error:
-            # The log is now ahead of memory. A retry here would be applied twice in replay.
-            self._halted = f"the shard must restart from its log: {error!s}"
-            logged = Unavailable(self._halted)
-            logged.maybe_applied = True
-            raise logged from error
-        if isinstance(change, Install):
-            self._restore = None
+        else:
+            self._append(change)
+
+    def halt(self, fault: BaseException) -> Unavailable:
+        """Refuse all from now on, since a logged change was not applied. Gives the error for it.
+
+        The log is ahead of memory, so a retry of that change would be applied twice in replay.
+        """
+        self._halted = f"the shard must restart from its log: {fault!s}"
+        error = Unavailable(self._halted)
+        error.maybe_applied = True
+        return error
 
     def durable(self) -> "Future[None] | None":
         """None if all that was committed may be acknowledged now; else what to wait for.
@@ -232,6 +225,14 @@ class ShardStorage:
                         self._checkpoint(directly)
             finally:
                 self._journal.close()
+
+    def _append(self, change: Change) -> None:
+        entry = entry_of(change, self.store.catalog)
+        self._journal.append(entry, replay_cost(change), must_sync=not isinstance(change, Commit))
+        try:
+            self._folder.lock.check(cached=True)  # every sync makes the full check
+        except BaseException as fault:
+            raise self.halt(fault) from fault
 
     def _check_running(self) -> None:
         if self._halted or self._closing:

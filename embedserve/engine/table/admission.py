@@ -6,7 +6,7 @@ The counts are exact. A sketch would be smaller, but would admit differently on 
 import numpy as np
 
 from embedserve.core.dtypes import Keys, Mask
-from embedserve.engine.device.interface import HostArray
+from embedserve.engine.device.host import HostArray
 from embedserve.engine.index.slots import Slots
 from embedserve.engine.index.snapshot_cursor import Chunk, SnapshotCursor
 
@@ -24,7 +24,7 @@ class AdmissionCounter:
         self._counts.grow(self.slots.reserve(key_count))
 
     def count(self, keys: Keys, min_count: int, time_ms: int) -> Mask:
-        """Count each key. Returns which have now been seen enough; those are forgotten."""
+        """Count each key. Returns which have now come often enough; those are forgotten."""
         slots = self.slots.place(keys, time_ms).slots
         np.add.at(self._counts.array, slots, 1)
         admitted: Mask = self._counts.array[slots] >= min_count

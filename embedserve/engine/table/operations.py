@@ -12,7 +12,7 @@ from embedserve.core.dtypes import Array
 from embedserve.core.limits import MIB
 from embedserve.core.optimizers import Optimizer
 from embedserve.core.updates import REDUCTIONS, Operation, Update
-from embedserve.engine.device.interface import Device
+from embedserve.engine.device.interface import Device, as_operand
 from embedserve.engine.index.key_index import Placement
 from embedserve.engine.table.projection import multiplied
 from embedserve_kernels.backend import Reduction, Rule
@@ -64,7 +64,7 @@ def _add(batch: _Batch) -> Plan:
         return batch.device.kernels.index_add_(
             rows,
             slots,
-            _operand(values, rows),
+            as_operand(values, rows),
             alpha=batch.update.alpha,
             deterministic=batch.table.deterministic,
             unique=batch.unique,
@@ -94,7 +94,7 @@ def _reduce(batch: _Batch) -> Plan:
             batch.device.kernels.index_reduce_(
                 rows,
                 slots[part],
-                _operand(values[part], rows),
+                as_operand(values[part], rows),
                 cast(Reduction, batch.update.operation.value),
                 include_self=include_self,
                 deterministic=batch.table.deterministic,
@@ -112,7 +112,7 @@ def _add_elements(batch: _Batch) -> Plan:
         return batch.device.kernels.add_elements_(
             rows.view(-1),
             offsets,
-            _operand(values, rows),
+            as_operand(values, rows),
             alpha=batch.update.alpha,
             deterministic=batch.table.deterministic,
         )
@@ -154,7 +154,7 @@ def _gradients(batch: _Batch) -> Plan:
             rows,
             batch.state,
             slots,
-            _operand(gradients, rows),
+            as_operand(gradients, rows),
             _rule(batch.table.check_has_optimizer()),
             sources=sources,
             scales=scales,
@@ -180,11 +180,6 @@ def _rule(optimizer: Optimizer) -> Rule:
     if "betas" in settings:
         settings["beta1"], settings["beta2"] = settings.pop("betas")
     return Rule(cast(Any, optimizer.kind), **settings)
-
-
-def _operand(values: Tensor, rows: Tensor) -> Tensor:
-    """Kernels take values in the rows' type or in float32, which holds either half type exactly."""
-    return values if values.dtype == rows.dtype else values.to(torch.float32)
 
 
 _PLANNERS: dict[Operation, Callable[[_Batch], Plan]] = {

@@ -1,23 +1,18 @@
 """One shard's rows of one table."""
 
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from time import perf_counter
-from typing import ParamSpec, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from embedserve.core.bags import Bags
 from embedserve.core.definition import Projection, TableDefinition
-from embedserve.core.dtypes import FLOAT32, Array, Keys, Positions
+from embedserve.core.dtypes import FLOAT32, Array, Keys, Mask
 from embedserve.core.errors import ResourceExhausted
 from embedserve.core.limits import MIB
 from embedserve.core.reads import Read, Result
 from embedserve.core.updates import REDUCTIONS, REMOVALS, Operation, Update
-from embedserve.engine.device.interface import Column, Device, RowType
+from embedserve.engine.device.interface import Device, pool
 from embedserve.engine.index.key_index import ABSENT, Placement
 from embedserve.engine.index.slots import CHUNK_BYTES, Slots
 from embedserve.engine.index.snapshot_cursor import Chunk, SnapshotCursor
@@ -29,9 +24,7 @@ from embedserve.engine.table.projection import ProjectedRows
 from embedserve.engine.table.repeats import without_repeats
 from embedserve.engine.table.validation import check_array, check_chunk
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
+# A batch up to this size is given room as if all its keys were new.
 _PRESUMED_BYTES = 32 * MIB
 _IGNORING_INITIAL = (Operation.SET, *REDUCTIONS)
 _ADMITTED_AT_ONCE = (Operation.SET, Operation.SET_STATE)
@@ -67,18 +60,18 @@ class Table:
 
     @property
     def size_bytes(self) -> int:
-        sightings = self.admission.size_bytes if self.admission else 0
+        counted = self.admission.size_bytes if self.admission else 0
         matrices = sum(2 * each.matrix.nbytes for each in self._projections.values())
         columns = self._index.slot_count * self.slot_bytes
-        return columns + self.slots.size_bytes + sightings + matrices
+        return columns + self.slots.size_bytes + counted + matrices
 
     @property
     def saved_bytes(self) -> int:
-        """What its cursors come to."""
-        table, sighted = self.definition, len(self.admission.slots.index) if self.admission else 0
+        """The size of all that its `cursors` give."""
+        table, counted = self.definition, len(self.admission.slots.index) if self.admission else 0
         key_bytes = 16 if table.evicts else 8
         row_bytes = table.dim * table.numpy_dtype.itemsize + 4 * table.state_dim
-        return len(self) * (key_bytes + row_bytes) + sighted * (key_bytes + 8)
+        return len(self) * (key_bytes + row_bytes) + counted * (key_bytes + 8)
 
     def reserve(self, key_count: int) -> None:
         """Make room for so many new keys, so that `apply` cannot fail halfway."""
@@ -115,7 +108,10 @@ class Table:
         return len(np.unique(keys[self._index.find(keys) == ABSENT]))
 
     def apply(self, update: Update, time_ms: int = 0) -> None:
-        """The one way to change rows. Afterwards every projection of them is current."""
+        """The one way to change rows. Afterwards every projection of them is current.
+
+        `update` is only read. `time_ms` becomes the rows' time of last write.
+        """
         if not len(update.keys):
             return
         if update.operation in REMOVALS:
@@ -126,31 +122,40 @@ class Table:
             update = self._admitted(update, self.admission, time_ms)
             if not len(update.keys):
                 return
-        placement = self._timed("key_index", self.slots.place, update.keys, time_ms)
+        began_s = perf_counter()
+        placement = self.slots.place(update.keys, time_ms)
+        self._note_time("key_index", began_s)
         self.meter.pushed(update, len(placement.distinct), self._write(update, placement))
 
     def read(self, read: Read) -> Result:
-        slots = self._timed("key_index", self._index.find, read.keys)
-        found = slots != ABSENT if read.needs_found else None
-        read.check_found(found)
+        """Rows for the read's keys or bags, (`read.row_count`, `read.dim`), in new arrays.
+
+        With `read.allows_places`, repeated rows may come once. The table does not change.
+        """
+        began_s = perf_counter()
+        slots = self._index.find(read.keys)
+        began_s = self._note_time("key_index", began_s)
+        found = places = None
+        if read.needs_found:
+            found = slots != ABSENT
+            read.check_found(found)
         self.meter.read(read)
         if read.omit_rows:
             return Result(np.empty((len(slots), 0), read.dtype), found)
-        projected = self._projected(read.projection)
-        column, places = projected.column if projected else self._rows, None
-        if self.definition.initializer and read.missing == "initial" and not slots.all():
-            rows, absent = self._gather(column, slots), slots == ABSENT
-            initial = self._initial(read.keys[absent])
-            rows[absent] = self._device.fetch(projected.of(initial) if projected else initial)
-            if read.bags is not None:
-                rows = self._pool(self._device.stage(rows)[0], np.arange(len(rows)), read.bags)
+        projected = self._projected(read.projection) if read.projection else None
+        column = projected.column if projected else self._rows
+        has_initial_rows = self.definition.initializer and read.missing == "initial"
+        if has_initial_rows and np.count_nonzero(slots) < len(slots):
+            rows = self._with_initial_rows(read, column.gather(slots), slots == ABSENT, projected)
         elif read.bags is not None:
-            rows = self._pool(column.tensor, slots, read.bags)
+            rows = column.pool(slots, read.bags)
         else:
             if read.allows_places:
                 slots, places = without_repeats(slots, read.bytes_per_row)
-            rows = self._gather(column, slots)
-        read.divide_sums(rows)
+            rows = column.gather(slots)
+        self._note_time("gather_rows" if read.bags is None else "pool_rows", began_s)
+        if read.mean:
+            read.divide_sums(rows)
         return Result(rows, found, read.projection_version, places)
 
     def cursor(self, projection: str = "", *, with_state: bool = True) -> SnapshotCursor:
@@ -159,7 +164,7 @@ class Table:
         if projected := self._projected(projection):
             columns["rows"] = projected.column
         return self.slots.cursor(
-            lambda slots: {name: self._gather(column, slots) for name, column in columns.items()},
+            lambda slots: {name: column.gather(slots) for name, column in columns.items()},
             self.slot_bytes,
         )
 
@@ -217,7 +222,7 @@ class Table:
     def check_integrity(self) -> None:
         self._index.check_integrity()
         free = (~self._index.live_slots()).nonzero()[0]
-        if any(self._gather(each, free).view(np.uint8).any() for each in self._columns.values()):
+        if any(each.gather(free).view(np.uint8).any() for each in self._columns.values()):
             raise AssertionError("a free slot is not zero")
 
     def _note_columns(self) -> None:
@@ -225,35 +230,52 @@ class Table:
         self.slot_bytes = sum(width * dtype.itemsize for width, dtype in (c.row for c in columns))
         self._reserved_rows = 0  # so many are known to fit
 
-    def _admitted(self, update: Update, sightings: AdmissionCounter, time_ms: int) -> Update:
+    def _admitted(self, update: Update, admission: AdmissionCounter, time_ms: int) -> Update:
         """The update without the keys that have no row, and have yet to earn one."""
         kept = self._index.find(update.keys) != ABSENT
         if kept.all():
             return update
         if update.operation in _ADMITTED_AT_ONCE:
-            sightings.forget(update.keys[~kept])
+            admission.forget(update.keys[~kept])
             return update
-        kept[~kept] = sightings.count(update.keys[~kept], self.definition.min_count or 0, time_ms)
-        self.meter.unadmitted(update, len(kept) - int(kept.sum()))
+        kept[~kept] = admission.count(update.keys[~kept], self.definition.min_count or 0, time_ms)
+        self.meter.rows[update.table.id].unadmitted += len(kept) - int(kept.sum())
         return update.take(kept.nonzero()[0])
 
     def _write(self, update: Update, placement: Placement) -> int:
         """Run the update's kernels. Returns how many of its rows are then not finite."""
-        kernels, rows = self._device.kernels, self._rows.tensor
+        began_s, seeds = perf_counter(), self._seeds(update, placement)
+        if update.operation is Operation.ADD and not (seeds or self._projections):
+            assert update.values is not None
+            mode = self.definition.deterministic, len(placement.distinct) == len(update.keys)
+            may_overflow = self._rows.add(placement.slots, update.values, update.alpha, *mode)
+            self._note_time("index_add", began_s)
+        else:
+            may_overflow = self._run_plan(update, placement, seeds)
+        if may_overflow and self.definition.dtype != "int32":
+            (distinct,) = self._device.stage(placement.distinct)
+            return self._device.kernels.count_nonfinite_rows(self._rows.tensor, distinct)
+        return 0
+
+    def _run_plan(self, update: Update, placement: Placement, seeds: tuple[Array, ...]) -> bool:
+        """Seed new rows, apply the update and refresh projections, from one copy to the device."""
+        device, rows = self._device, self._rows.tensor
         state = self._state.tensor if self._state else None
-        plan = operations.plan(self._device, self.definition, update, placement, state)
-        seeds = self._seeds(update, placement)
-        distinct, *staged = self._device.stage(placement.distinct, *seeds, *plan.arrays)
+        plan = operations.plan(device, self.definition, update, placement, state)
+        distinct, *staged = device.stage(placement.distinct, *seeds, *plan.arrays)
         if seeds:
             created, initial, *staged = staged
-            kernels.scatter_rows_(rows, created, initial.to(rows.dtype), unique=True)
-            self._device.wait()
-        may_overflow = self._timed(plan.operator, plan.launch, rows, *staged)
+            device.kernels.scatter_rows_(rows, created, initial.to(rows.dtype), unique=True)
+            device.wait()
+        began_s = perf_counter()
+        may_overflow = plan.launch(rows, *staged)
+        device.wait()
+        began_s = self._note_time(plan.operator, began_s)
         for projected in self._projections.values():
-            self._timed("gather_matmul_scatter", projected.refresh, rows, distinct)
-        if may_overflow and rows.is_floating_point():
-            return kernels.count_nonfinite_rows(rows, distinct)
-        return 0
+            projected.refresh(rows, distinct)
+            device.wait()
+            began_s = self._note_time("gather_matmul_scatter", began_s)
+        return bool(may_overflow)
 
     def _seeds(self, update: Update, placement: Placement) -> tuple[Array, ...]:
         """The slots and initial values of the new rows, where zeros will not do."""
@@ -263,13 +285,23 @@ class Table:
         initial = initial_rows(initializer, update.keys[created], self.definition.dim)
         return placement.slots[created], initial
 
-    def _initial(self, keys: Keys) -> Tensor:
-        assert self.definition.initializer
-        initial = initial_rows(self.definition.initializer, keys, self.definition.dim)
-        return self._device.stage(initial)[0].to(self._rows.tensor.dtype)
+    def _with_initial_rows(
+        self, read: Read, rows: Array, absent: Mask, projected: ProjectedRows | None
+    ) -> Array:
+        """Fill in the `absent` ones of a read's gathered `rows`, and pool them if it has bags."""
+        device, initializer = self._device, self.definition.initializer
+        assert initializer
+        (initial,) = device.stage(initial_rows(initializer, read.keys[absent], self.definition.dim))
+        initial = initial.to(self._rows.tensor.dtype)
+        rows[absent] = device.fetch(projected.of(initial) if projected else initial)
+        if read.bags is None:
+            return rows
+        return pool(device, device.stage(rows)[0], np.arange(len(rows)), read.bags)
 
     def _remove(self, keys: Keys) -> int:
-        freed = self._timed("key_index", self.slots.remove, keys)
+        began_s = perf_counter()
+        freed = self.slots.remove(keys)
+        self._note_time("key_index", began_s)
         if self.admission:
             self.admission.forget(keys)
         step = max(1, CHUNK_BYTES // self.slot_bytes)
@@ -284,25 +316,11 @@ class Table:
     def _projected(self, name: str) -> ProjectedRows | None:
         return self._projections[self.definition.projection(name)] if name else None
 
-    def _gather(self, column: Column, slots: Positions) -> Array:
-        device = self._device
-        gather = partial(device.kernels.gather_rows, column.tensor, *device.stage(slots))
-        return self._timed("gather_rows", device.collect, gather, len(slots), column.row)
-
-    def _pool(self, source: Tensor, slots: Positions, bags: Bags) -> Array:
-        device, given = self._device, () if bags.weights is None else (bags.weights,)
-        indices, offsets, *weights = device.stage(slots, bags.offsets, *given)
-        scales = weights[0] if weights else None
-        pool = partial(device.kernels.pool_rows, source, indices, offsets, weights=scales)
-        row = RowType(source.shape[1], FLOAT32)
-        return self._timed("pool_rows", device.collect, pool, len(bags), row)
-
-    def _timed(self, operator: str, run: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        start = perf_counter()
-        result = run(*args, **kwargs)
-        self._device.wait()
-        self.meter.kernel(operator, self.definition, perf_counter() - start)
-        return result
+    def _note_time(self, operator: str, began_s: float) -> float:
+        """Count the time since `began_s` as that of one kernel call, and return the time now."""
+        now_s = perf_counter()
+        self.meter.kernel_seconds[self.definition.mode][operator].observe(now_s - began_s)
+        return now_s
 
     def _full(self, error: MemoryError) -> ResourceExhausted:
         return ResourceExhausted(f"{self.definition}: {self._device.name} memory is full: {error}")

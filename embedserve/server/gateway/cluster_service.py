@@ -7,6 +7,7 @@ from embedserve.core.version import __version__
 from embedserve.server.gateway.coordinator import Coordinator
 from embedserve.server.rpc.method import Handler
 from embedserve.v1 import cluster_pb2 as pb
+from embedserve.wire.addresses import CAPABILITIES
 
 
 class ClusterService:
@@ -19,15 +20,15 @@ class ClusterService:
     async def _shard_map(
         self, _request: pb.GetShardMapRequest, _: memoryview
     ) -> pb.GetShardMapResponse:
-        addresses = [seat.address for seat in self._coordinator.seats]
+        addresses = [shard.address for shard in self._coordinator.shards]
         if not all(address.instance for address in addresses):
             raise Unavailable("the server is starting")
-        return pb.GetShardMapResponse(shards=map(asdict, addresses))
+        return pb.GetShardMapResponse(shards=map(asdict, addresses), capabilities=CAPABILITIES)
 
     async def _status(self, _request: pb.GetStatusRequest, _: memoryview) -> pb.GetStatusResponse:
         return pb.GetStatusResponse(
             version=__version__,
-            shards=map(asdict, await self._coordinator.seats.statuses()),
+            shards=map(asdict, await self._coordinator.shards.statuses()),
             tables=len(self._coordinator.known_tables),
             deterministic=self._deterministic,
         )

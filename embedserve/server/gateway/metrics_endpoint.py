@@ -11,13 +11,14 @@ from prometheus_client.registry import Collector
 
 from embedserve.core.errors import FailedPrecondition
 from embedserve.server.gateway.coordinator import Coordinator
+from embedserve.server.rpc.context import ServerContext
 from embedserve.wire.addresses import Address
 
 
 class MetricsEndpoint(Collector):
     """Each scrape asks every shard. One that does not answer at once is reported as down."""
 
-    def __init__(self, address: Address, coordinator: Coordinator, own: CollectorRegistry) -> None:
+    def __init__(self, address: Address, coordinator: Coordinator, own: ServerContext) -> None:
         self._coordinator, self._own = coordinator, own
         self._loop = asyncio.get_running_loop()
         registry = CollectorRegistry()
@@ -50,7 +51,7 @@ class MetricsEndpoint(Collector):
         return [f"{status}\n".encode()]
 
     async def _gather(self) -> Iterable[Metric]:
-        answers = await self._coordinator.seats.those_answering(lambda shard: shard.metrics())
+        answers = await self._coordinator.shards.those_answering(lambda control: control.metrics())
         up = GaugeMetricFamily("embedserve_shard_up", "1 if the shard answers.", labels=["shard"])
         mode = GaugeMetricFamily(
             "embedserve_table_deterministic",
@@ -59,7 +60,7 @@ class MetricsEndpoint(Collector):
         )
         for table in self._coordinator.known_tables:
             mode.add_metric([table.name], table.deterministic)
-        merged = {family.name: family for family in (up, mode, *self._own.collect())}
+        merged = {family.name: family for family in (up, mode, *self._own.families())}
         for shard, families in enumerate(answers):
             up.add_metric([str(shard)], families is not None)
             for family in families or ():

@@ -7,9 +7,7 @@ from typing import TypeVar
 
 from embedserve.core.errors import Error, Unavailable
 from embedserve.core.reports import ShardAddress, ShardStatus
-from embedserve.routing.route import Route, reroute
 from embedserve.server.shard.control import ShardControl
-from embedserve.wire.runtime.interface import Runtime
 
 T = TypeVar("T")
 
@@ -18,7 +16,7 @@ _REPORT_TIMEOUT_S = 2.0
 
 @dataclass
 class ShardEntry:
-    """A shard's place, which outlasts any one run of it."""
+    """What is known of one shard, through all runs of it."""
 
     id: int
     control: ShardControl
@@ -39,71 +37,66 @@ class ShardEntry:
 
 
 class ShardRegistry:
-    def __init__(self, controls: list[ShardControl], runtime: Runtime, local_host: str) -> None:
-        self._seats = [ShardEntry(index, control) for index, control in enumerate(controls)]
-        self._runtime, self._local_host = runtime, local_host
-        self._route: Route = ()
+    """`connect` is awaited with a shard's id and address before that shard counts as up."""
+
+    def __init__(
+        self,
+        controls: list[ShardControl],
+        connect: Callable[[int, ShardAddress], Awaitable[None]] | None = None,
+    ) -> None:
+        self._shards = [ShardEntry(index, control) for index, control in enumerate(controls)]
+        self._connect = connect
+
+    def __len__(self) -> int:
+        return len(self._shards)
 
     def __iter__(self) -> Iterator[ShardEntry]:
-        return iter(self._seats)
+        return iter(self._shards)
 
     def __getitem__(self, shard: int) -> ShardEntry:
-        return self._seats[shard]
+        return self._shards[shard]
 
     @property
     def all_up(self) -> bool:
-        return all(seat.up for seat in self._seats)
+        return all(shard.up for shard in self._shards)
 
-    @property
-    def route(self) -> Route:
-        if not self._route:
-            raise Unavailable("the server is starting")
-        return self._route
+    async def mark_up(self, shard: ShardEntry) -> None:
+        shard.last_status, address = await shard.control.status(), await shard.control.address()
+        if self._connect:
+            await self._connect(shard.id, address)
+        shard.address, shard.problem = address, ""
 
-    async def mark_up(self, seat: ShardEntry) -> None:
-        seat.last_status = await seat.control.status()
-        seat.address, seat.problem = await seat.control.address(), ""
-        if all(other.address.instance for other in self._seats):
-            addresses = [other.address for other in self._seats]
-            self._route, unused = reroute(self._runtime, self._route, addresses, self._local_host)
-            for endpoint in unused:
-                await endpoint.channel.close()
-
-    def mark_down(self, seat: ShardEntry, problem: str) -> None:
-        seat.address, seat.problem = replace(seat.address, up=False), problem
+    def mark_down(self, shard: ShardEntry, problem: str) -> None:
+        shard.address, shard.problem = replace(shard.address, up=False), problem
 
     def check_all_up(self) -> None:
-        for seat in self._seats:
-            seat.check_up()
+        for shard in self._shards:
+            shard.check_up()
 
     async def each(self, call: Callable[[ShardControl], Awaitable[T]]) -> list[T]:
         """Every shard's answer, or the first failure, but only once none is still at work."""
         self.check_all_up()
-        calls = [asyncio.ensure_future(call(seat.control)) for seat in self._seats]
+        calls = [asyncio.ensure_future(call(shard.control)) for shard in self._shards]
         await asyncio.gather(*calls, return_exceptions=True)
         return [finished.result() for finished in calls]
 
     async def those_answering(self, call: Callable[[ShardControl], Awaitable[T]]) -> list[T | None]:
         """Every shard's answer, or None if it gives none at once."""
 
-        async def ask(seat: ShardEntry) -> T | None:
+        async def ask(shard: ShardEntry) -> T | None:
             try:
-                return await asyncio.wait_for(call(seat.control), _REPORT_TIMEOUT_S)
+                return await asyncio.wait_for(call(shard.control), _REPORT_TIMEOUT_S)
             except (Error, TimeoutError):
                 return None
 
-        return await asyncio.gather(*(ask(s) if s.up else asyncio.sleep(0) for s in self._seats))
+        return await asyncio.gather(*(ask(s) if s.up else asyncio.sleep(0) for s in self._shards))
 
     async def statuses(self) -> list[ShardStatus]:
-        answers = await self.those_answering(lambda shard: shard.status())
-        return [answer or _silent(seat) for seat, answer in zip(self, answers, strict=True)]
-
-    async def close(self) -> None:
-        for endpoint in self._route:
-            await endpoint.channel.close()
+        answers = await self.those_answering(lambda control: control.status())
+        return [answer or _silent(shard) for shard, answer in zip(self, answers, strict=True)]
 
 
-def _silent(seat: ShardEntry) -> ShardStatus:
-    last = seat.last_status or ShardStatus(seat.id, up=False)
-    problem = seat.problem or "it does not answer"
-    return ShardStatus(seat.id, False, last.pid, last.node, last.device, problem=problem)
+def _silent(shard: ShardEntry) -> ShardStatus:
+    last = shard.last_status or ShardStatus(shard.id, up=False)
+    problem = shard.problem or "it does not answer"
+    return ShardStatus(shard.id, False, last.pid, last.node, last.device, problem=problem)

@@ -8,7 +8,7 @@ from embedserve.core.catalog import Catalog
 from embedserve.core.errors import FailedPrecondition, NotFound
 from embedserve.core.reports import Snapshot
 from embedserve.core.scalars import as_name
-from embedserve.engine.storage import DataDirectory
+from embedserve.engine.storage.data_directory import DataDirectory
 from embedserve.server.gateway.coordinator import Coordinator, Proposal
 from embedserve.server.rpc.method import Handler
 from embedserve.v1 import snapshots_pb2 as pb
@@ -44,7 +44,7 @@ class SnapshotService:
         async def save() -> Snapshot:
             folder = await asyncio.to_thread(directory.begin_snapshot, name)
             try:
-                await self._coordinator.seats.each(lambda shard: shard.save_snapshot(folder))
+                await self._coordinator.shards.each(lambda control: control.save_snapshot(folder))
                 catalog = self._coordinator.catalog
                 return await asyncio.to_thread(directory.finish_snapshot, folder, name, catalog)
             except Exception:

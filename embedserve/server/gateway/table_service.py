@@ -14,14 +14,14 @@ from embedserve.server.rpc.method import Handler
 from embedserve.v1 import common_pb2
 from embedserve.v1 import tables_pb2 as pb
 from embedserve.wire.messages.definitions import decode_new_table, decode_ref, encode_table
-from embedserve.wire.messages.tensors import decode_values, in_rows
+from embedserve.wire.messages.tensors import decode_values, in_rows, tensor_field
 
 _log = logging.getLogger(__name__)
 
 
 class TableService:
     def __init__(self, coordinator: Coordinator, *, deterministic: bool) -> None:
-        self._coordinator, self._seats = coordinator, coordinator.seats
+        self._coordinator, self._shards = coordinator, coordinator.shards
         self._deterministic = deterministic
 
     def handlers(self) -> dict[str, Handler]:
@@ -116,11 +116,13 @@ class TableService:
 
     async def _count(self, request: pb.CountRequest, _: memoryview) -> pb.CountResponse:
         table = self._table(request.table)
-        return pb.CountResponse(rows=sum(await self._seats.each(lambda shard: shard.count(table))))
+        return pb.CountResponse(
+            rows=sum(await self._shards.each(lambda control: control.count(table)))
+        )
 
     async def _digest(self, request: pb.DigestRequest, _: memoryview) -> pb.DigestResponse:
         table = self._table(request.table)
-        shares = await self._seats.each(lambda shard: shard.digest(table, request.state))
+        shares = await self._shards.each(lambda control: control.digest(table, request.state))
         return pb.DigestResponse(digest=f"{sum(shares) % 2**128:032x}")
 
     async def _set_projection(
@@ -130,7 +132,9 @@ class TableService:
 
         async def propose(catalog: Catalog) -> Proposal:
             table = self._table(request.table)
-            values = decode_values(table, payload, request.packed_matrix, request.matrix)
+            values = decode_values(
+                table, payload, tensor_field(request.packed_matrix, request.matrix)
+            )
             width = max(1, len(values) // table.dim)
             matrix = as_matrix(table, in_rows(table, values, table.dim, width))
             return Proposal(catalog.set_projection(table, name, width), {(table.id, name): matrix})
@@ -157,7 +161,7 @@ class TableService:
         table = self._table(request.table)
         if all(group.name != request.name for group in await self._groups(table)):
             raise NotFound(f"{table} has no open group {request.name!r}")
-        await self._seats.each(lambda shard: shard.drop_group(table, request.name))
+        await self._shards.each(lambda control: control.drop_group(table, request.name))
         return pb.DropGroupResponse()
 
     def _table(self, ref: common_pb2.TableRef) -> TableDefinition:
@@ -169,7 +173,7 @@ class TableService:
 
     async def _groups(self, table: TableDefinition) -> list[GroupStatus]:
         merged: dict[str, GroupStatus] = {}
-        for groups in await self._seats.each(lambda shard: shard.groups(table)):
+        for groups in await self._shards.each(lambda control: control.groups(table)):
             for group in groups:
                 merged[group.name] = _least_advanced(merged.get(group.name, group), group)
         return list(merged.values())

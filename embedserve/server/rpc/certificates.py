@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from embedserve.core.errors import InvalidArgument
 from embedserve.wire.credentials import Tls, read_pem
+from embedserve.wire.http2.tls import context_for, trust
 
 _INNER_NAME = "shards.embedserve.invalid"
 
@@ -40,22 +41,40 @@ class ServerTls:
         return Tls(self.inner.cert, self.inner.cert, self.inner.key, _INNER_NAME)
 
     def credentials(self) -> grpc.ServerCredentials:
-        own = (read_pem(self.key), read_pem(self.cert))
-        trusted = read_pem(self.client_ca) + b"\n" + self.inner.cert if self.client_ca else None
-        try:  # gRPC would only say that it cannot bind
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(self.cert, self.key, password="")
-            if self.client_ca:
-                context.load_verify_locations(self.client_ca)
+        """For grpcio. A client that asks for the inner name gets the inner certificate."""
+        self.context()  # which says what is wrong with a file; grpcio would only fail to bind
+        identities = [(read_pem(self.key), read_pem(self.cert)), (self.inner.key, self.inner.cert)]
+        trusted = self._trusted()
+        return grpc.ssl_server_credentials(identities, trusted, require_client_auth=bool(trusted))
+
+    def context(self) -> ssl.SSLContext:
+        """The same, for a stream port."""
+        try:
+            own = self._context_for(Identity(read_pem(self.cert), read_pem(self.key)))
         except ssl.SSLError as error:
             raise InvalidArgument(
                 f"{self.cert} and {self.key} must be a certificate and its unencrypted key, and "
                 f"a client CA must be certificates: {error.reason or 'not PEM'}"
             ) from None
-        # The name that a client asks for picks the certificate; the first is the default.
-        return grpc.ssl_server_credentials(
-            [own, (self.inner.key, self.inner.cert)], trusted, require_client_auth=bool(trusted)
-        )
+        inner = self._context_for(self.inner)
+
+        def choose(peer: ssl.SSLObject | ssl.SSLSocket, name: str | None, _: object) -> None:
+            if name == _INNER_NAME:
+                peer.context = inner
+
+        own.sni_callback = choose
+        return own
+
+    def _trusted(self) -> bytes | None:
+        return read_pem(self.client_ca) + b"\n" + self.inner.cert if self.client_ca else None
+
+    def _context_for(self, identity: Identity) -> ssl.SSLContext:
+        context = context_for(ssl.PROTOCOL_TLS_SERVER, identity.cert, identity.key)
+        if self.client_ca:
+            context.verify_mode = ssl.CERT_REQUIRED
+            trust(context, read_pem(self.client_ca))
+            trust(context, self.inner.cert)
+        return context
 
 
 def self_signed(host: str) -> Identity:

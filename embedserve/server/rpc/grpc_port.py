@@ -1,52 +1,56 @@
-"""A gRPC server with TLS, health and reflection."""
+"""The port that grpcio serves: every method, with TLS, health and reflection."""
 
+import asyncio
 import socket
-from collections.abc import Mapping
-from typing import Any
+import time
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from embedserve.core.errors import FailedPrecondition
-from embedserve.core.limits import MIB
-from embedserve.server.rpc.access import Access
-from embedserve.server.rpc.method import Door, Handler, Method
-from embedserve.wire.addresses import SERVER_OPTIONS, SERVICES, Address
+from embedserve.core.errors import Error, FailedPrecondition, InvalidArgument
+from embedserve.server.rpc.context import ServerContext
+from embedserve.server.rpc.method import OVERHEAD_BYTES, Deferred, Method, RequestScope
+from embedserve.server.rpc.stream import DRAIN_S, RowStream, stream_error
+from embedserve.wire.addresses import DESCRIPTORS, SERVER_OPTIONS, Address
+from embedserve.wire.messages.errors import DETAILS_KEY, as_status
+from embedserve.wire.messages.payload import Encoded
 
-_DRAIN_S = 10.0
 
+class GrpcPort:
+    """Health and reflection need no token."""
 
-class RpcServer:
-    """Serves `handlers`, by method name. Health and reflection need no token."""
-
-    def __init__(self, handlers: Mapping[str, Handler], access: Access, door: Door) -> None:
-        self._access, self._door = access, door
-        # Our own limits refuse with a cause and a metric. Past them, gRPC's are a backstop.
-        most_bytes = min(door.limits.max_message_bytes + 16 * MIB, 2**31 - 1)
+    def __init__(self, methods: Iterable[Method], context: ServerContext) -> None:
+        self._context = context
         self._server = grpc.aio.server(
-            options=[*SERVER_OPTIONS, ("grpc.max_receive_message_length", most_bytes)],
-            maximum_concurrent_rpcs=2 * door.limits.max_streams + 64,
+            options=[*SERVER_OPTIONS, ("grpc.max_receive_message_length", context.most_read_bytes)],
+            maximum_concurrent_rpcs=context.most_connections,
         )
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        self._services = []
-        for service in SERVICES.values():
-            if service.methods[0].name in handlers:
-                methods = {m.name: self._bind(m, handlers[m.name]) for m in service.methods}
-                generic = grpc.method_handlers_generic_handler(service.full_name, methods)
-                self._server.add_generic_rpc_handlers([generic])
-                self._services.append(service.full_name)
+        self._services: dict[str, dict[str, Any]] = {}
+        for method in methods:
+            service = DESCRIPTORS[method.name].containing_service.full_name
+            self._services.setdefault(service, {})[method.name] = self._bind(method)
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(*service) for service in self._services.items()]
+        )
         listed = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(listed, self._server)
 
     async def start(self, address: Address) -> Address:
         """Listen, not yet healthy. Returns the address with its real port."""
-        self._access.check_exposure(address)
+        access = self._context.access
+        access.check_exposure(address)
         check_port(address)
         try:
-            if tls := self._access.tls:
-                port = self._server.add_secure_port(str(address), tls.credentials())
+            if access.tls:
+                port = self._server.add_secure_port(str(address), access.tls.credentials())
             else:
                 port = self._server.add_insecure_port(str(address))
         except RuntimeError:
@@ -63,15 +67,114 @@ class RpcServer:
     async def stop(self) -> None:
         """Refuse new calls, and answer those under way."""
         await self._health.enter_graceful_shutdown()
-        for stream in self._door.streams:
-            stream.drain()
-        await self._server.stop(_DRAIN_S)
+        for stream in list(self._context.streams):
+            stream.end_requests(stream_error("the server is stopping"))
+        await self._server.stop(DRAIN_S)
 
-    def _bind(self, descriptor: Any, handle: Handler) -> Any:
-        method = Method(descriptor, handle, self._door)
-        if descriptor.client_streaming:
-            return grpc.stream_stream_rpc_method_handler(method.serve_stream)
-        return grpc.stream_unary_rpc_method_handler(method.serve_unary)
+    def _bind(self, method: Method) -> Any:
+        if DESCRIPTORS[method.name].client_streaming:
+            return grpc.stream_stream_rpc_method_handler(partial(self._serve_stream, method))
+        # As a stream of one, so that no byte is taken from a caller who is not let in.
+        return grpc.stream_unary_rpc_method_handler(partial(self._serve_unary, method))
+
+    async def _serve_unary(self, method: Method, _requests: Any, call: Any) -> bytes:
+        await self._admit(method, call)
+        scope = RequestScope(method, self._context, time.monotonic())
+        try:
+            if (request := await call.read()) is grpc.aio.EOF:
+                raise InvalidArgument(f"{method.name} was called without a request")
+            answer = scope.begin(request, _deadline_of(call))
+            while isinstance(answer, Deferred):
+                scope.defer(answer)
+                answer = await answer.answer
+        except BaseException as fault:
+            error = scope.fail(fault)
+            if not isinstance(fault, Exception):
+                raise
+        else:
+            scope.end()
+            return b"".join(answer[0])
+        finally:
+            self._context.calls.release(1)
+        return await _abort(call, error)
+
+    async def _serve_stream(self, method: Method, _requests: Any, call: Any) -> None:
+        await self._admit(method, call)
+        if error := await _StreamCall(method, self._context, call).serve():
+            await _abort(call, error)
+
+    async def _admit(self, method: Method, call: Any) -> None:
+        try:
+            self._context.admit(method.name, dict(call.invocation_metadata()))
+        except Error as error:
+            await _abort(call, RequestScope(method, self._context, time.monotonic()).fail(error))
+
+
+class _StreamCall:
+    """A `Transport` over one of grpcio's calls, which one task reads and another writes."""
+
+    partial_bytes = 0  # grpcio hands over whole messages only
+
+    def __init__(self, method: Method, context: ServerContext, call: Any) -> None:
+        self.unsent_bytes = 0
+        self._call, self._stream = call, RowStream(method, context, self, _deadline_of(call))
+        self._outbox: deque[bytes] = deque()
+        self._may_read, self._may_write = asyncio.Event(), asyncio.Event()
+        self._may_read.set()
+        self._is_finished = False
+        self._error: Error | None = None
+        self._writing = asyncio.create_task(self._write_all())
+
+    async def serve(self) -> Error | None:
+        """Gives the error that the stream ends with."""
+        reading = asyncio.create_task(self._read_all())
+        try:
+            await asyncio.wait([self._writing])
+        finally:
+            reading.cancel()
+            self._writing.cancel()
+            self._stream.close()
+        return self._error
+
+    def send(self, reply: Encoded) -> None:
+        self._outbox.append(b"".join(reply))
+        self.unsent_bytes += len(self._outbox[-1]) + OVERHEAD_BYTES
+        self._may_write.set()
+
+    def flush(self) -> None:
+        """The writing task does."""
+
+    def set_paused(self, paused: bool) -> None:
+        (self._may_read.clear if paused else self._may_read.set)()
+
+    def finish(self, error: Error | None) -> None:
+        self._is_finished, self._error = True, error
+        self._may_write.set()
+
+    def abort(self, error: Error) -> None:
+        self._error = error
+        self._writing.cancel()
+
+    async def _read_all(self) -> None:
+        with suppress(grpc.aio.BaseError):
+            while (request := await self._call.read()) is not grpc.aio.EOF:
+                self._stream.receive(request)
+                del request
+                self._stream.advance()
+                await asyncio.sleep(0)  # for its reply to be sent before the next read is set up
+                await self._may_read.wait()
+        self._stream.end_requests()
+
+    async def _write_all(self) -> None:
+        with suppress(grpc.aio.BaseError):  # the client has gone
+            while self._outbox or not self._is_finished:
+                if not self._outbox:
+                    self._may_write.clear()
+                    await self._may_write.wait()
+                    continue
+                await self._call.write(self._outbox[0])
+                self.unsent_bytes -= len(self._outbox.popleft()) + OVERHEAD_BYTES
+                self._stream.advance()
 
 
 def check_port(address: Address) -> None:
@@ -83,3 +186,15 @@ def check_port(address: Address) -> None:
             probe.bind(address)
     except OSError as error:
         raise FailedPrecondition(f"cannot listen on {address}: {error.strerror}") from None
+
+
+def _deadline_of(call: Any) -> float | None:
+    timeout_s = call.time_remaining()
+    return None if timeout_s is None else time.monotonic() + timeout_s
+
+
+async def _abort(call: Any, error: Error) -> NoReturn:
+    status = as_status(error)
+    with suppress(grpc.aio.InternalError):  # the client has gone
+        await call.abort(error.status, status.message, ((DETAILS_KEY, status.details),))
+    raise asyncio.CancelledError

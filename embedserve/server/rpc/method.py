@@ -1,206 +1,126 @@
-"""One RPC's way in and out: who may call it, whether there is room, and how it fails."""
+"""One request's way through a server: whether there is room and time for it, and how it ends."""
 
-import asyncio
 import logging
-import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
-import grpc
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from embedserve.core.errors import (
-    Error,
-    Internal,
-    InvalidArgument,
-    Overloaded,
-    ResourceExhausted,
-    Unavailable,
-)
-from embedserve.core.limits import Limits
-from embedserve.server.metrics.requests import RequestMetrics
-from embedserve.server.rpc import budget as admission
-from embedserve.server.rpc.budget import Budget
-from embedserve.server.rpc.stream import OVERHEAD_BYTES, Answer, Later, Stream
-from embedserve.server.rpc.tokens import Tokens
-from embedserve.wire.addresses import SHARD_INSTANCE_KEY
-from embedserve.wire.credentials import AUTHORIZATION_KEY
-from embedserve.wire.messages.errors import as_status, encode_error
-from embedserve.wire.messages.payload import parse
+from embedserve.core.errors import DeadlineExceeded, Error, Internal, ResourceExhausted
+from embedserve.core.limits import KIB
+from embedserve.server.rpc.context import ServerContext
+from embedserve.wire.addresses import DESCRIPTORS
+from embedserve.wire.http2.frames import Buffer
+from embedserve.wire.messages.payload import Encoded, parse
 
-# Takes the request and its payload. Unary methods may answer with a message.
-Handler: TypeAlias = Callable[[Any, memoryview], Awaitable[Answer | Message]]
-
-_UNREAD_S = 1.0
+# Counted for every request that waits, so that tiny ones are bounded too.
+OVERHEAD_BYTES = 4 * KIB
 _log = logging.getLogger(__name__)
 
 
-class Door:
-    """What all methods of one server share. A shard's knows which `instance` it is."""
+class Deferred(NamedTuple):
+    """An answer that is not ready yet, and how much of its stream's backlog it is until then.
 
-    def __init__(
-        self, tokens: Tokens, limits: Limits, metrics: RequestMetrics, instance: str = ""
-    ) -> None:
-        self.tokens, self.limits, self.metrics, self.instance = tokens, limits, metrics, instance
-        self.calls = Budget("max_streams", limits.max_streams)
-        self.memory = Budget("max_bytes_in_flight", limits.max_bytes_in_flight)
-        self.streams: set[Stream] = set()
-        text = "Streams and unary calls that are open."
-        metrics.watch("open_streams", text, lambda: self.calls.used)
-        text = "Requests and replies that are held in memory."
-        metrics.watch("in_flight_bytes", text, lambda: self.memory.used)
+    `backlog_bytes` is None for a push that waits for its group. The waiting room bounds those, and
+    to stop reading for them could keep out the very batch that they wait for.
+    """
 
-    def take_memory(self, size_bytes: int) -> None:
-        """When it is short, the client that has longest left a reply unread gives way."""
-        try:
-            self.memory.take(size_bytes)
-        except Overloaded:
-            slowest = min(self.streams, key=_blocked_since, default=None)
-            if slowest and _blocked_since(slowest) < time.monotonic() - _UNREAD_S:
-                slowest.cut_off()
-            raise
+    answer: Awaitable["Answer"]
+    backlog_bytes: int | None
 
 
-def _blocked_since(stream: Stream) -> float:
-    return stream.writing_since or math.inf
+Answer: TypeAlias = list[Encoded] | Deferred
+# Takes a request and its payload.
+Handler: TypeAlias = Callable[[Any, memoryview], Awaitable[Message]]
 
 
+@dataclass(frozen=True, slots=True)
 class Method:
-    def __init__(self, descriptor: Any, handle: Handler, door: Door) -> None:
-        self._name: str = descriptor.name
-        self._request: Any = GetMessageClass(descriptor.input_type)
-        self._response: Any = GetMessageClass(descriptor.output_type)
-        self._handle, self._door = handle, door
+    """`handle` takes what `parse` gives, and then a deadline on the monotonic clock, or None."""
 
-    async def serve_unary(self, _requests: Any, context: Any) -> bytes:
-        """Served as a stream of one, so that no byte is taken from a caller who is not let in."""
-        await self._admit(context)
-        visit = _Visit(self._name, self._door)
-        try:
-            if (data := await context.read()) is grpc.aio.EOF:
-                raise InvalidArgument(f"{self._name} was called without a request")
-            visit.charge(data)
-            request, payload = parse(self._request, data)
-            answer = await self._run(request, payload, time.monotonic(), context.time_remaining())
-            if isinstance(answer, Later):
-                answer = await visit.waiting_for(answer)
-            visit.end(None)
-            return answer.SerializeToString() if isinstance(answer, Message) else answer[0]
-        except BaseException as fault:
-            error = visit.fail(fault)
-        finally:
-            self._door.calls.release(1)
-        return await _abort(context, error)
-
-    async def serve_stream(self, _requests: Any, context: Any) -> None:
-        await self._admit(context)
-        stream = Stream(context, self._begin, self._door.memory)
-        self._door.streams.add(stream)
-        try:
-            await stream.serve()
-        finally:
-            self._door.streams.discard(stream)
-            self._door.calls.release(1)
-        if stream.cut_short:
-            error = Unavailable(stream.cut_short)
-            error.maybe_applied = True
-            await _abort(context, error)
-
-    async def _admit(self, context: Any) -> None:
-        metadata = dict(context.invocation_metadata())
-        try:
-            if metadata.get(SHARD_INSTANCE_KEY, self._door.instance) != self._door.instance:
-                raise Unavailable("that shard is no longer here")
-            self._door.tokens.check(self._name, metadata.get(AUTHORIZATION_KEY))
-            self._door.calls.take(1)
-        except Error as error:
-            await _abort(context, _Visit(self._name, self._door).fail(error))
-
-    async def _begin(self, data: bytes, arrival: float) -> Answer:
-        visit, request_id = _Visit(self._name, self._door), 0
-        try:
-            request, payload = parse(self._request, data)
-            request_id = request.id
-            visit.charge(data)
-            answer: Any = await self._run(request, payload, arrival, None)
-        except BaseException as fault:
-            return self._refusal(request_id, visit.fail(fault))
-        if isinstance(answer, Later):
-            return Later(self._finish(request_id, visit, answer), answer.size_bytes)
-        visit.end(None)
-        return answer  # type: ignore[no-any-return]
-
-    async def _finish(self, request_id: int, visit: "_Visit", later: Later) -> Sequence[bytes]:
-        try:
-            replies = await visit.waiting_for(later)
-        except BaseException as fault:
-            return self._refusal(request_id, visit.fail(fault))
-        visit.end(None)
-        return replies
-
-    def _run(
-        self, request: Any, payload: memoryview, arrival: float, timeout_s: float | None
-    ) -> Awaitable[Answer | Message]:
-        if timeout_ms := getattr(request, "timeout_ms", 0):
-            timeout_s = timeout_ms / 1000
-        until = None if timeout_s is None else arrival + timeout_s
-        admission.check_in_time(until)
-        admission.deadline.set(until)
-        return self._handle(request, payload)
-
-    def _refusal(self, request_id: int, error: Error) -> Sequence[bytes]:
-        return [self._response(id=request_id, error=encode_error(error)).SerializeToString()]
+    name: str
+    parse: Callable[[Buffer], tuple[Any, memoryview]]
+    handle: Callable[[Any, memoryview, float | None], Answer]
 
 
-async def _abort(context: Any, error: Error) -> NoReturn:
-    with suppress(grpc.aio.InternalError):  # the client has gone
-        await context.abort(*as_status(error))
-    raise asyncio.CancelledError
+def parser_for(method: str) -> Callable[[Buffer], tuple[Any, memoryview]]:
+    return partial(parse, GetMessageClass(DESCRIPTORS[method].input_type))
 
 
-class _Visit:
-    """One request's stay in the server, in the metrics and in the budget of memory."""
+def methods_of(handlers: Mapping[str, Handler]) -> list[Method]:
+    """For the calls that are not about rows, each of which is a coroutine."""
 
-    def __init__(self, method: str, door: Door) -> None:
-        self._method, self._door = method, door
-        self._began_s = time.perf_counter()
-        self._charged_bytes = 0
-        door.metrics.unanswered += 1
+    async def reply(handler: Handler, request: Any, payload: memoryview) -> Answer:
+        return [[(await handler(request, payload)).SerializeToString()]]
 
-    def charge(self, data: bytes) -> None:
-        if len(data) > (most := self._door.limits.max_message_bytes):
+    def handle(handler: Handler, request: Any, payload: memoryview, _: float | None) -> Answer:
+        return Deferred(reply(handler, request, payload), 0)
+
+    return [Method(name, parser_for(name), partial(handle, h)) for name, h in handlers.items()]
+
+
+def check_in_time(deadline: float | None) -> None:
+    if deadline is not None and time.monotonic() > deadline:
+        raise DeadlineExceeded("the request's deadline passed before its turn came")
+
+
+class RequestScope:
+    """One request, in the metrics and in the budget of memory, until `end` or `fail`."""
+
+    __slots__ = ("_arrival", "_charged_bytes", "_context", "_method", "_size_bytes", "id")
+
+    def __init__(self, method: Method, context: ServerContext, arrival: float) -> None:
+        self._method, self._context, self._arrival = method, context, arrival
+        self.id = self._size_bytes = self._charged_bytes = 0
+        context.metrics.unanswered += 1
+
+    def begin(self, data: Buffer, deadline: float | None) -> Answer:
+        """Check the request and hand it to its method. `deadline` is its call's."""
+        context, self._size_bytes = self._context, len(data)
+        request, payload = self._method.parse(data)
+        self.id = getattr(request, "id", 0)
+        if self._size_bytes > (most := context.limits.max_message_bytes):
             raise ResourceExhausted(
                 f"the message has {len(data)} bytes, and max_message_bytes is {most}; split it",
                 limit="max_message_bytes",
             )
-        size_bytes = len(data) + OVERHEAD_BYTES
-        self._door.take_memory(size_bytes)
-        self._charged_bytes = size_bytes
+        if context.memory.used >= context.memory.capacity:
+            raise context.short_of_memory()
+        if timeout_ms := getattr(request, "timeout_ms", 0):
+            deadline = self._arrival + timeout_ms / 1000
+        check_in_time(deadline)
+        return self._method.handle(request, payload, deadline)
 
-    async def waiting_for(self, later: Later) -> Sequence[bytes]:
-        if later.size_bytes is None:  # or waiting batches could keep out the one they wait for
-            self._discharge()
-        return await later.replies
+    def defer(self, deferred: Deferred) -> None:
+        """Count the request against memory while it waits, unless it waits for its group."""
+        self._charge(0 if deferred.backlog_bytes is None else self._size_bytes + OVERHEAD_BYTES)
 
-    def end(self, failure: BaseException | None) -> None:
-        self._discharge()
-        self._door.metrics.answered(self._method, time.perf_counter() - self._began_s, failure)
+    def end(self) -> None:
+        if self._charged_bytes:
+            self._charge(0)
+        metrics = self._context.metrics
+        metrics.unanswered -= 1
+        metrics.seconds[self._method.name].observe(time.monotonic() - self._arrival)
 
     def fail(self, fault: BaseException) -> Error:
-        """The error to answer with. A cancellation is raised again."""
-        if not isinstance(fault, Exception):
-            self.end(fault)
-            raise fault
-        if not isinstance(fault, Error):
-            _log.error("%s failed", self._method, exc_info=fault)
-            fault = Internal(f"{self._method} failed in the server: {fault!r}")
-            fault.maybe_applied = True
-        self.end(fault)
-        return fault
+        """End it, and give the error to answer with."""
+        name = self._method.name
+        if isinstance(fault, Error):
+            error = fault
+        else:
+            error = Internal(f"{name} failed in the server: {fault!r}")
+            error.maybe_applied = True
+            if isinstance(fault, Exception):  # and not a cancellation, which no one is told of
+                _log.error("%s failed", name, exc_info=fault)
+                fault = error
+        self._context.metrics.failed(name, fault)
+        self.end()
+        return error
 
-    def _discharge(self) -> None:
-        self._door.memory.release(self._charged_bytes)
-        self._charged_bytes = 0
+    def _charge(self, size_bytes: int) -> None:
+        self._context.memory.used += size_bytes - self._charged_bytes
+        self._charged_bytes = size_bytes

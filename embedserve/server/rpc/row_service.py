@@ -1,50 +1,67 @@
 """RowService, which the gateway and the shards serve alike."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
 
-from embedserve.server.rpc.method import Handler
-from embedserve.server.rpc.stream import Answer, Later
+from embedserve.server.rpc.method import Answer, Deferred, Method, parser_for
 from embedserve.v1 import rows_pb2
+from embedserve.wire.messages.lookups import LookupFields, lookup_fields, parse_lookup
 from embedserve.wire.messages.payload import parse
+from embedserve.wire.messages.pushes import parse_push
 
 
 class RowServer(Protocol):
-    async def push(self, request: rows_pb2.PushRequest, payload: memoryview) -> Answer:
-        """Return once the push has its place in the order, so that the next may be begun."""
+    """A `deadline` is on the monotonic clock."""
 
-    async def look_up(
-        self, request: rows_pb2.LookupRequest, payload: memoryview, *, streamed: bool
+    def push(
+        self, request: rows_pb2.PushRequest, payload: memoryview, deadline: float | None
+    ) -> Answer:
+        """The next push of its stream is not applied before it."""
+
+    def look_up(
+        self,
+        request: LookupFields,
+        payload: memoryview,
+        deadline: float | None,
+        streamed: bool = True,
+    ) -> Answer:
+        """Unless `streamed`, the answer is one reply, however large."""
+
+    def scan(
+        self, request: rows_pb2.ScanRequest, payload: memoryview, deadline: float | None
     ) -> Answer: ...
 
-    async def scan(self, request: rows_pb2.ScanRequest, payload: memoryview) -> Answer: ...
+
+def row_methods(server: RowServer) -> list[Method]:
+    return [
+        Method("Push", parse_push, server.push),
+        Method("PushStream", parse_push, server.push),
+        Method("Lookup", parse_lookup, partial(server.look_up, streamed=False)),
+        Method("LookupStream", parse_lookup, server.look_up),
+        Method("Scan", parser_for("Scan"), server.scan),
+        Method("Contains", parser_for("Contains"), partial(_contains, server)),
+    ]
 
 
-def row_handlers(server: RowServer) -> dict[str, Handler]:
-    return {
-        "Push": server.push,
-        "PushStream": server.push,
-        "Lookup": partial(server.look_up, streamed=False),
-        "LookupStream": partial(server.look_up, streamed=True),
-        "Scan": server.scan,
-        "Contains": partial(_contains, server),
-    }
-
-
-def acknowledgement(request: rows_pb2.PushRequest) -> Sequence[bytes]:
-    return [rows_pb2.PushResponse(id=request.id).SerializeToString()]
-
-
-async def _contains(
-    server: RowServer, request: rows_pb2.ContainsRequest, payload: memoryview
-) -> rows_pb2.ContainsResponse:
+def _contains(
+    server: RowServer,
+    request: rows_pb2.ContainsRequest,
+    payload: memoryview,
+    deadline: float | None,
+) -> Answer:
     read = rows_pb2.Read(
         table=request.table, keys=request.keys, packed_keys=request.packed_keys, omit_rows=True
     )
-    answer = await server.look_up(rows_pb2.LookupRequest(reads=[read]), payload, streamed=False)
-    (reply,) = await answer.replies if isinstance(answer, Later) else answer
-    response, masks = parse(rows_pb2.LookupResponse, reply)
+    lookup = lookup_fields(rows_pb2.LookupRequest(reads=[read]))
+    return Deferred(_as_found(server.look_up(lookup, payload, deadline, streamed=False)), 0)
+
+
+async def _as_found(answer: Answer) -> Answer:
+    while isinstance(answer, Deferred):
+        answer = await answer.answer
+    response, masks = parse(rows_pb2.LookupResponse, b"".join(answer[0]))
     result = response.results[0]
     packed = masks[result.packed_found.offset :][: result.packed_found.length]
-    return rows_pb2.ContainsResponse(found=result.found or map(bool, packed))
+    return [
+        [rows_pb2.ContainsResponse(found=result.found or map(bool, packed)).SerializeToString()]
+    ]

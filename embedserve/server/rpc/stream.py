@@ -1,182 +1,217 @@
-"""Serves one long-lived stream: requests in order, answers as they are ready, memory bounded."""
+"""Serves one long-lived stream, on either port: requests in order, answers as they are ready.
+
+Memory is bounded by pushing back. A client that leaves its replies unread, or has too much under
+way, has no further request begun. Once those have piled up, it is no longer read from.
+"""
 
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import Protocol
 
-import grpc
-
+from embedserve.core.errors import Error, Unavailable
 from embedserve.core.limits import KIB, MIB, STREAM_BACKLOG_BYTES
-from embedserve.server.rpc.budget import Budget
+from embedserve.server.rpc.context import ServerContext
+from embedserve.server.rpc.method import OVERHEAD_BYTES, Answer, Deferred, Method, RequestScope
+from embedserve.wire.http2.frames import Buffer
+from embedserve.wire.messages.payload import Encoded
+from embedserve.wire.messages.replies import encode_refusal
 
-# Counted for every message, so that tiny ones are bounded too.
-OVERHEAD_BYTES = 4 * KIB
+# How long a server that is stopping waits for the requests under way.
+DRAIN_S = 10.0
 # A deadline counts from when its request is read, so reading goes on while one waits its turn.
 _READ_AHEAD_BYTES = 2 * MIB
-# A small request is answered first, for its latency. Behind a large one, the next read goes first.
-_ANSWERED_FIRST_BYTES = 16 * KIB
+_QUEUED_REQUEST_BYTES = 256  # what Python spends on each
+# A stream begins requests for this long, and then lets the other streams have their turn.
+_TURN_S = 0.000_5
+# A client that moves less than this is not making progress.
+_PROGRESS_BYTES = 64 * KIB
 
 
-class Later(NamedTuple):
-    """Replies that are not ready yet, and the memory that is tied up until they are.
-
-    `size_bytes` is None for a push that waits for its group. The waiting room bounds those, and
-    to stop reading for them could keep out the very batch that they wait for.
-    """
-
-    replies: Awaitable[Sequence[bytes]]
-    size_bytes: int | None
-
-
-Answer: TypeAlias = Sequence[bytes] | Later
-
-
-class _Bell:
-    """Wakes one waiter, at a fraction of what an `asyncio.Queue` or `Event` costs."""
-
-    def __init__(self) -> None:
-        self._new_future = asyncio.get_running_loop().create_future
-        self._rung: asyncio.Future[None] | None = None
-
-    def wait(self) -> Awaitable[None]:
-        self._rung = self._new_future()
-        return self._rung
-
-    def ring(self, *_: object) -> None:
-        if self._rung and not self._rung.done():
-            self._rung.set_result(None)
-
-
-class Stream:
-    """A client that does not read its answers is no longer read from.
-
-    `begin` takes a request and its time of arrival. Queued messages count against `memory`.
-    """
-
-    def __init__(
-        self, context: Any, begin: Callable[[bytes, float], Awaitable[Answer]], memory: Budget
-    ) -> None:
-        self._context, self._begin, self._memory = context, begin, memory
-        self._inbox: deque[tuple[bytes, float]] = deque()
-        self._outbox: deque[bytes] = deque()
-        self._inbox_bytes = self._backlog_bytes = self._charged_bytes = 0
-        self._may_read, self._may_begin, self._may_write, self._may_end = (
-            _Bell() for _ in range(4)
-        )
-        self._pending: set[asyncio.Task[None]] = set()
-        self._is_beginning = False
-        self.cut_short = ""  # why, if the server ended the stream
-        self.writing_since: float | None = None
-        self._reading = asyncio.create_task(self._read_all())
-        self._writing = asyncio.create_task(self._write_all())
-
-    async def serve(self) -> None:
-        beginning = asyncio.create_task(self._begin_all())
-        tasks = (self._reading, self._writing, beginning)
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in tasks:
-                task.add_done_callback(self._may_end.ring)
-            while not (self._writing.done() or beginning.done() or self._is_done):
-                await self._may_end.wait()
-            for task in tasks:
-                if task.done() and not task.cancelled():
-                    task.result()
-        finally:
-            for task in tasks:
-                task.cancel()
-            try:
-                await asyncio.sleep(0)  # a task cancelled before it starts would not clean up
-            finally:
-                for task in self._pending:
-                    task.cancel()
-                self._charge(-self._charged_bytes)
-
-    def drain(self) -> None:
-        """Take no more requests, and end once those taken are answered."""
-        self.cut_short = "the server is stopping"
-        self._reading.cancel()
-        self._may_end.ring()
-
-    def cut_off(self) -> None:
-        self.cut_short = "this client left its replies unread while the server was short of memory"
-        self.writing_since = None
-        self._writing.cancel()
+class Transport(Protocol):
+    """The client's end of a stream, as a port offers it."""
 
     @property
-    def _is_done(self) -> bool:
-        waits_for_groups = self._pending and not self.cut_short
-        return not (
-            self._inbox_bytes or self._is_beginning or self._backlog_bytes or waits_for_groups
+    def unsent_bytes(self) -> int: ...
+
+    @property
+    def partial_bytes(self) -> int:
+        """What has come of a request that is not yet whole."""
+
+    def send(self, reply: Encoded) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def set_paused(self, paused: bool) -> None: ...
+
+    def finish(self, error: Error | None) -> None:
+        """End the stream after the replies."""
+
+    def abort(self, error: Error) -> None:
+        """End the stream without the replies that are unsent."""
+
+
+class RowStream:
+    """The port calls `advance` whenever it has read or written, and `close` at the end."""
+
+    def __init__(
+        self, method: Method, context: ServerContext, transport: Transport, deadline: float | None
+    ) -> None:
+        self.inbox: deque[tuple[Buffer, float]] = deque()  # with their times of arrival
+        # Since when the client has held up memory, by not reading or by not sending the rest.
+        self.stalled_since: float | None = None
+        self._method, self._context, self._transport = method, context, transport
+        self._deadline = deadline
+        self._inbox_bytes = self._deferred_bytes = self._charged_bytes = self._held_up_bytes = 0
+        self._deferred: set[asyncio.Future[Answer]] = set()
+        self._is_paused = self._awaits_turn = self._has_all_requests = False
+        self._is_over = False  # no further reply is sent, though some may still be on their way
+        self._is_closed = False
+        self._ending: Error | None = None
+        context.streams.add(self)
+
+    def receive(self, request: Buffer) -> None:
+        if not self._has_all_requests:
+            self.inbox.append((request, time.monotonic()))
+            self._inbox_bytes += len(request) + _QUEUED_REQUEST_BYTES
+
+    def end_requests(self, error: Error | None = None) -> None:
+        """Take no more, and end once those taken are answered.
+
+        With an `error` it ends with that, and without waiting for any group.
+        """
+        self._has_all_requests, self._ending = True, self._ending or error
+        self.advance()
+
+    def advance(self) -> None:
+        """Begin the requests that there is room for, and send what is ready."""
+        transport, inbox = self._transport, self.inbox
+        if inbox and not self._awaits_turn:
+            turn_ends_at = time.monotonic() + _TURN_S if len(inbox) > 1 else 0
+            while self._has_room():
+                self._begin(*inbox.popleft())
+                if not inbox or time.monotonic() > turn_ends_at:
+                    break
+        transport.flush()
+        if not self._is_closed:
+            self._account()
+        if inbox:
+            if not self._awaits_turn and self._has_room():
+                self._awaits_turn = True
+                asyncio.get_running_loop().call_soon(self._take_turn)
+        elif self._has_all_requests and not self._is_over:
+            is_waiting = self._deferred_bytes if self._ending else self._deferred
+            if not is_waiting:
+                self._is_over = True
+                transport.finish(self._ending)
+
+    def cut_off(self, error: Error | None = None) -> None:
+        self._drop_requests()
+        self._transport.abort(
+            error or stream_error("this client stalled while the server was short of memory")
         )
+        self.close()
 
-    async def _read_all(self) -> None:
-        while (request := await self._context.read()) is not grpc.aio.EOF:
-            self._inbox.append((request, time.monotonic()))
-            size_bytes = self._charge(len(request) + OVERHEAD_BYTES)
-            self._inbox_bytes += size_bytes
-            self._may_begin.ring()
-            del request
-            if size_bytes < _ANSWERED_FIRST_BYTES:
-                await asyncio.sleep(0)  # for it to be begun,
-                await asyncio.sleep(0)  # and its reply sent, before the next read is set up
-            while self._inbox_bytes >= _READ_AHEAD_BYTES:
-                await self._may_read.wait()
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._context.streams.remove(self)
+            self._context.calls.release(1)
+            self._drop_requests()
 
-    async def _begin_all(self) -> None:
-        while True:
-            while not self._inbox or self._backlog_bytes > STREAM_BACKLOG_BYTES:
-                await self._may_begin.wait()
-            request, arrival = self._inbox.popleft()
-            self._inbox_bytes += self._charge(-len(request) - OVERHEAD_BYTES)
-            self._is_beginning = True
-            self._may_read.ring()
-            answer = await self._begin(request, arrival)
-            if isinstance(answer, Later):
-                self._pending.add(asyncio.create_task(self._await_replies(answer)))
-                self._backlog_bytes += _weight(answer)
-                self._may_end.ring()
-            else:
-                self._post(answer)
-            self._is_beginning = False
-            del request, answer
+    def _has_room(self) -> bool:
+        return self._deferred_bytes + self._transport.unsent_bytes < STREAM_BACKLOG_BYTES
 
-    async def _await_replies(self, later: Later) -> None:
-        self._post(await later.replies)
-        self._pending.discard(asyncio.current_task())
-        self._backlog_bytes -= _weight(later)
-        self._may_begin.ring()
+    def _take_turn(self) -> None:
+        self._awaits_turn = False
+        self.advance()
 
-    def _post(self, replies: Sequence[bytes]) -> None:
-        for reply in replies:
-            self._backlog_bytes += self._charge(len(reply) + OVERHEAD_BYTES)
-        self._outbox += replies
-        self._may_write.ring()
-
-    async def _write_all(self) -> None:
+    def _begin(self, request: Buffer, arrival: float) -> None:
+        size_bytes = len(request) + _QUEUED_REQUEST_BYTES
+        self._inbox_bytes -= size_bytes
+        if self._charged_bytes:  # it is no longer this stream's, and must not count against itself
+            self._charge(max(0, self._charged_bytes - size_bytes))
+        scope = RequestScope(self._method, self._context, arrival)
         try:
-            while True:
-                while not self._outbox:
-                    self._may_end.ring()
-                    await self._may_write.wait()
-                reply = self._outbox.popleft()
-                self.writing_since = time.monotonic()
-                await self._context.write(reply)
-                self.writing_since = None
-                self._backlog_bytes += self._charge(-len(reply) - OVERHEAD_BYTES)
-                if self._inbox:
-                    self._may_begin.ring()
-                del reply
-        except grpc.aio.BaseError:
-            pass  # the client has gone
+            answer = scope.begin(request, self._deadline)
+        except Exception as fault:
+            self._refuse(scope, fault)
+        else:
+            self._answer(scope, answer)
 
-    def _charge(self, size_bytes: int) -> int:
-        self._charged_bytes += size_bytes
-        self._memory.used += size_bytes
-        return size_bytes
+    def _answer(self, scope: RequestScope, answer: Answer) -> None:
+        if isinstance(answer, Deferred):
+            scope.defer(answer)
+            weight = 0 if answer.backlog_bytes is None else answer.backlog_bytes + OVERHEAD_BYTES
+            self._deferred_bytes += weight
+            future = asyncio.ensure_future(answer.answer)
+            self._deferred.add(future)
+            future.add_done_callback(partial(self._resolved, scope, weight))
+            if self._is_over:
+                future.cancel()
+            return
+        for reply in () if self._is_over else answer:
+            self._transport.send(reply)
+        scope.end()
+
+    def _refuse(self, scope: RequestScope, fault: BaseException) -> None:
+        error = scope.fail(fault)
+        if not self._is_over:
+            self._transport.send(encode_refusal(scope.id, error))
+
+    def _resolved(self, scope: RequestScope, weight: int, future: "asyncio.Future[Answer]") -> None:
+        self._deferred.discard(future)
+        self._deferred_bytes -= weight
+        try:
+            answer = future.result()
+        except (Exception, asyncio.CancelledError) as fault:
+            self._refuse(scope, fault)
+        else:
+            self._answer(scope, answer)
+        if not self._is_over:
+            self.advance()
+
+    def _account(self) -> None:
+        """Count what this stream holds against the server's memory, and push back if need be."""
+        transport = self._transport
+        held_up_bytes = transport.unsent_bytes + transport.partial_bytes
+        if not (held_up_bytes or self._inbox_bytes or self._charged_bytes or self._is_paused):
+            self.stalled_since = None
+            return
+        self._charge(self._inbox_bytes + held_up_bytes)
+        if not held_up_bytes:
+            self.stalled_since = None
+        elif not self.stalled_since or abs(held_up_bytes - self._held_up_bytes) >= _PROGRESS_BYTES:
+            self.stalled_since, self._held_up_bytes = time.monotonic(), held_up_bytes
+        if self._is_paused != (self._inbox_bytes >= _READ_AHEAD_BYTES):
+            self._is_paused = not self._is_paused
+            transport.set_paused(self._is_paused)
+            transport.flush()
+        memory = self._context.memory
+        is_full = memory.used - self._charged_bytes >= memory.capacity
+        if is_full and transport.partial_bytes > STREAM_BACKLOG_BYTES:
+            # A request's id comes last, so one that is not read whole cannot be refused alone.
+            scope = RequestScope(self._method, self._context, time.monotonic())
+            refusal = scope.fail(self._context.short_of_memory())
+            refusal.maybe_applied = True
+            self.cut_off(refusal)
+
+    def _charge(self, size_bytes: int) -> None:
+        self._context.memory.used += size_bytes - self._charged_bytes
+        self._charged_bytes = size_bytes
+
+    def _drop_requests(self) -> None:
+        self._has_all_requests = self._is_over = True
+        self._inbox_bytes, self.stalled_since = 0, None
+        self.inbox.clear()
+        self._charge(0)
+        for future in self._deferred:
+            future.cancel()
 
 
-def _weight(later: Later) -> int:
-    return 0 if later.size_bytes is None else later.size_bytes + OVERHEAD_BYTES
+def stream_error(message: str) -> Error:
+    """What ends a stream early, so that nothing is known of the requests that were on it."""
+    error = Unavailable(message)
+    error.maybe_applied = True
+    return error

@@ -1,61 +1,80 @@
 """What the gateway asks of a shard apart from rows. In a cluster, these calls travel by Ray."""
 
+import asyncio
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING
 
 from prometheus_client import Metric
 
 from embedserve.core.catalog import Catalog, Matrices
 from embedserve.core.definition import TableDefinition
-from embedserve.core.limits import Limits
 from embedserve.core.reports import GroupStatus, ShardAddress, ShardStatus
+from embedserve.engine.settings import EngineSettings
+from embedserve.server.metrics.engine import engine_metrics
 from embedserve.server.rpc.access import Access
 from embedserve.wire.addresses import Address
+
+if TYPE_CHECKING:  # it loads torch, which the gateway does without
+    from embedserve.engine.shard import ShardEngine
+
+_DIGESTS_AT_ONCE = 2  # each takes a thread, and keeps the rows that change meanwhile
 
 
 @dataclass(frozen=True)
 class ShardSettings:
-    """An empty host in `listen` is the shard's node. Without `data_dir` it is in memory only."""
+    """An empty host in `listen` is the shard's node. A port of 0 is any that is free."""
 
-    id: int
-    count: int
+    engine: EngineSettings
     listen: Address
-    data_dir: Path | None = None
-    run: str = ""
-    fsync: Literal["interval", "always"] = "interval"
+    stream_port: int = 0
     access: Access = field(default_factory=Access)
-    limits: Limits = field(default_factory=Limits)
-    # How many shards are known to share its machine, itself included.
-    neighbours: int = 1
 
 
-class ShardControl(Protocol):
-    """A shard that cannot be reached raises `Unavailable`."""
+class ShardControl:
+    """The engine's calls of the same names, each on a thread, since each may wait for its lock.
 
-    async def address(self) -> ShardAddress: ...
+    One that stands for a shard in another process raises `Unavailable` if it cannot be reached.
+    """
 
-    async def catalog(self) -> tuple[Catalog, Matrices]: ...
+    def __init__(self, engine: "ShardEngine", node: str = "") -> None:
+        self.engine, self._node = engine, node
+        self._digests = asyncio.Semaphore(_DIGESTS_AT_ONCE)
+
+    async def address(self) -> ShardAddress:
+        """It has none, unless it is a `ShardServer`."""
+        return ShardAddress("", 0, "in this process", up=True)
+
+    async def catalog(self) -> tuple[Catalog, Matrices]:
+        return await asyncio.to_thread(self.engine.catalog)
 
     async def prepare(self, catalog: Catalog, matrices: Matrices, snapshot: str | None) -> None:
-        """Do the slow or fallible part of an install, while serving the present catalog."""
+        await asyncio.to_thread(self.engine.prepare, catalog, matrices, snapshot)
 
     async def install(self, catalog: Catalog, matrices: Matrices, *, lost: bool = False) -> None:
-        """Switch to a later catalog. If `lost`, its tables had rows here that are gone."""
+        await asyncio.to_thread(self.engine.install, catalog, matrices, lost=lost)
 
-    async def count(self, table: TableDefinition) -> int: ...
+    async def count(self, table: TableDefinition) -> int:
+        return await asyncio.to_thread(self.engine.count, table)
 
-    async def digest(self, table: TableDefinition, with_state: bool) -> int: ...
+    async def digest(self, table: TableDefinition, with_state: bool) -> int:
+        async with self._digests:
+            return await asyncio.to_thread(self.engine.digest, table, with_state)
 
-    async def groups(self, table: TableDefinition) -> list[GroupStatus]: ...
+    async def groups(self, table: TableDefinition) -> list[GroupStatus]:
+        return await asyncio.to_thread(self.engine.groups, table)
 
-    async def drop_group(self, table: TableDefinition, name: str) -> None: ...
+    async def drop_group(self, table: TableDefinition, name: str) -> None:
+        await asyncio.to_thread(self.engine.drop_group, table, name)
 
-    async def save_snapshot(self, folder: str) -> None: ...
+    async def save_snapshot(self, folder: str) -> None:
+        await asyncio.to_thread(self.engine.save_snapshot, folder)
 
-    async def status(self) -> ShardStatus: ...
+    async def status(self) -> ShardStatus:
+        return await asyncio.to_thread(self.engine.status, self._node)
 
-    async def metrics(self) -> list[Metric]: ...
+    async def metrics(self) -> list[Metric]:
+        return await asyncio.to_thread(engine_metrics, self.engine)
 
     async def stop(self) -> None:
         """Answer what is under way, and flush."""
+        await asyncio.to_thread(self.engine.close)

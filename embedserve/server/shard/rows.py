@@ -1,131 +1,125 @@
-"""A shard's hot path: check, order, log, apply, acknowledge."""
+"""Hands a shard's row requests to its engine.
+
+Most are served on the event loop itself, since a thread's hand-offs would cost more than they do.
+A heavy one goes to the worker thread, so that the loop goes on reading requests and answering
+pings. While the worker is busy, all others queue behind it, one from each stream.
+"""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
-from embedserve.core.catalog import TableRef
-from embedserve.core.definition import TableDefinition
-from embedserve.core.errors import Error, InvalidArgument, Unavailable
-from embedserve.core.limits import MIB
+from embedserve.core.errors import Error
+from embedserve.core.limits import MIB, STREAM_BACKLOG_BYTES
 from embedserve.core.reads import Read
 from embedserve.core.tickets import Push
-from embedserve.core.updates import Update
-from embedserve.engine.index.hashing import first_foreign
-from embedserve.engine.ordering.sequencer import Sequencer
-from embedserve.engine.store import Store
-from embedserve.server.rpc import budget as admission
-from embedserve.server.rpc.row_service import acknowledgement
-from embedserve.server.rpc.stream import Answer, Later
-from embedserve.server.shard.control import ShardSettings
-from embedserve.server.shard.scans import Scans
-from embedserve.server.shard.turns import Turns
+from embedserve.engine.shard import ShardEngine
+from embedserve.server.metrics.requests import RequestMetrics
+from embedserve.server.rpc.method import Answer, Deferred, check_in_time
 from embedserve.v1 import rows_pb2
-from embedserve.wire.messages.lookups import decode_lookup, encode_replies
+from embedserve.wire.messages.lookups import LookupFields, decode_lookup
 from embedserve.wire.messages.pushes import decode_push
+from embedserve.wire.messages.replies import encode_id, encode_replies
+from embedserve.wire.messages.scans import decode_scan, encode_page
 
-# About half a millisecond of kernels. Below it, a thread's hand-offs cost more than they free.
-_HEAVY_BYTES = 2 * MIB
+# The bytes that kernels move in about 5 ms.
+_HEAVY_BYTES = 16 * MIB
 _MULTIPLICATIONS_PER_BYTE = 8
 
 
 class ShardRows:
-    """`durable` gives a future if what has been committed may not be acknowledged yet."""
+    def __init__(self, engine: ShardEngine, metrics: RequestMetrics) -> None:
+        self._engine, self._limits, self._metrics = engine, engine.settings.limits, metrics
+        self._worker = ThreadPoolExecutor(1, "embedserve-worker")
+        self._jobs: set[Future[Answer]] = set()  # that the worker has or will have
 
-    def __init__(
-        self,
-        settings: ShardSettings,
-        store: Store,
-        sequencer: Sequencer,
-        turns: Turns,
-        durable: Callable[[], Future[None] | None],
-    ) -> None:
-        self._settings, self._store, self._sequencer = settings, store, sequencer
-        self._turns, self._durable = turns, durable
-        self.scans = Scans(settings, store)
-
-    async def push(self, request: rows_pb2.PushRequest, payload: memoryview) -> Answer:
-        catalog, deadline = self._store.catalog, admission.deadline.get()
-        push = self._decode_push(request, payload)
-
-        def submit() -> Future[None] | None:
-            admission.check_in_time(deadline)
-            unchanged = self._store.catalog is catalog
-            return self._sequencer.submit(
-                push if unchanged else self._decode_push(request, payload)
-            )
-
-        held = await self._turns.take(submit, heavy=_is_heavy(push))
-        if held is None and self._durable() is None:
-            return acknowledgement(request)
-        return Later(self._acknowledge(held, acknowledgement(request)), None if held else 0)
-
-    async def look_up(
-        self, request: rows_pb2.LookupRequest, payload: memoryview, *, streamed: bool
+    def push(
+        self, request: rows_pb2.PushRequest, payload: memoryview, deadline: float | None
     ) -> Answer:
-        catalog, deadline = self._store.catalog, admission.deadline.get()
-        decoded = self._decode_reads(request, payload)
+        engine, most = self._engine, self._limits.max_message_bytes
+        if not self._jobs and len(payload) < _HEAVY_BYTES:
+            with engine.lock:
+                push = decode_push(request, payload, engine.resolve, most)
+                if _cost_bytes(push) < _HEAVY_BYTES:
+                    return self._apply(request.id, push)
+        return self._on_worker(
+            lambda: self._apply(request.id, decode_push(request, payload, engine.resolve, most)),
+            deadline,
+        )
 
-        def answer() -> Answer:
-            admission.check_in_time(deadline)
-            unchanged = self._store.catalog is catalog
-            reads = decoded if unchanged else self._decode_reads(request, payload)
-            results = [self._store.table(read.table).read(read) for read in reads]
-            return encode_replies(request.id, reads, results, streamed=streamed)
+    def look_up(
+        self,
+        request: LookupFields,
+        payload: memoryview,
+        deadline: float | None,
+        streamed: bool = True,
+    ) -> Answer:
+        engine, most = self._engine, self._limits.max_reply_bytes
+        if not self._jobs:
+            with engine.lock:
+                reads, cost_bytes = decode_lookup(request, payload, engine.resolve, most), 0
+                for read in reads:
+                    cost_bytes += read.touched_bytes
+                if cost_bytes < _HEAVY_BYTES:
+                    return self._read(request.id, reads, streamed)
+        return self._on_worker(
+            lambda: self._read(
+                request.id, decode_lookup(request, payload, engine.resolve, most), streamed
+            ),
+            deadline,
+        )
 
-        reply_bytes = sum(read.touched_bytes for read in decoded)
-        return await self._turns.take(answer, heavy=reply_bytes > _HEAVY_BYTES)
+    def scan(self, request: rows_pb2.ScanRequest, _: memoryview, deadline: float | None) -> Answer:
+        return self._on_worker(
+            lambda: [encode_page(self._engine.scan(decode_scan(request)))], deadline
+        )
 
-    async def scan(self, request: rows_pb2.ScanRequest, _: memoryview) -> Answer:
-        return [await self._turns.take(lambda: self.scans.page(request), heavy=True)]
+    def _read(self, request_id: int, reads: list[Read], streamed: bool) -> Answer:
+        return encode_replies(request_id, reads, self._engine.read(reads), streamed=streamed)
 
-    async def _acknowledge(
-        self, held: Future[None] | None, reply: Sequence[bytes]
-    ) -> Sequence[bytes]:
+    def _apply(self, request_id: int, push: Push) -> Answer:
+        held = self._engine.push(push)
+        if (held is None or (held.done() and not held.exception())) and not self._engine.durable():
+            return [[encode_id(request_id)]]
+        return Deferred(self._acknowledge(request_id, held), None if held else 0)
+
+    async def _acknowledge(self, request_id: int, held: "Future[None] | None") -> Answer:
         if held:
             await asyncio.wrap_future(held)
         try:
-            if syncing := self._durable():
+            if syncing := self._engine.durable():
                 await asyncio.wrap_future(syncing)
         except Error as error:
             error.maybe_applied = True
             raise
-        return reply
+        return [[encode_id(request_id)]]
 
-    def _decode_push(self, request: rows_pb2.PushRequest, payload: memoryview) -> Push:
-        push = decode_push(request, payload, self._resolve, self._settings.limits.max_message_bytes)
-        self._check_owned(push.updates)
-        return push
+    def _on_worker(self, work: Callable[[], Answer], deadline: float | None) -> Answer:
+        def run() -> Answer:
+            with self._engine.lock:
+                check_in_time(deadline)
+                began_s = time.monotonic()
+                try:
+                    return work()
+                finally:
+                    self._metrics.worker_busy_s += time.monotonic() - began_s
 
-    def _decode_reads(self, request: rows_pb2.LookupRequest, payload: memoryview) -> list[Read]:
-        reads = decode_lookup(
-            request, payload, self._resolve, self._settings.limits.max_reply_bytes
-        )
-        self._check_owned(reads)
-        return reads
-
-    def _resolve(self, ref: TableRef) -> TableDefinition:
-        catalog = self._store.catalog
-        if ref.id > catalog.last_id:
-            raise Unavailable(f"table {ref.name!r} has not arrived at this shard yet")
-        return catalog.resolve(ref)
-
-    def _check_owned(self, batches: Sequence[Update | Read]) -> None:
-        shard, shard_count = self._settings.id, self._settings.count
-        for batch in batches if shard_count > 1 else ():
-            if (at := first_foreign(batch.keys, shard, shard_count)) >= 0:
-                raise InvalidArgument(
-                    f"{batch.table}: keys[{at}] is {batch.keys[at]}, which does not belong to "
-                    f"shard {shard} of {shard_count}"
-                )
+        job = self._worker.submit(run)
+        self._jobs.add(job)
+        job.add_done_callback(self._jobs.discard)
+        # As a whole backlog, so that its stream begins nothing else meanwhile.
+        return Deferred(asyncio.wrap_future(job), STREAM_BACKLOG_BYTES)
 
 
-def _is_heavy(push: Push) -> bool:
-    if push.ticket and push.ticket.membership:
-        return True  # it may set off every member's batch
+def _cost_bytes(push: Push) -> int:
     cost_bytes = 0
     for update in push.updates:
-        table = update.table
-        columns = sum(p.dim for p in table.projections) + table.dim * (update.matrix is not None)
+        table, columns = update.table, 0 if update.matrix is None else update.table.dim
+        for projection in table.projections:
+            columns += projection.dim
         cost_bytes += len(update.keys) * table.dim * (4 + columns // _MULTIPLICATIONS_PER_BYTE)
-    return cost_bytes > _HEAVY_BYTES
+    member = push.ticket and push.ticket.membership
+    if member and member.table.deterministic:
+        return _HEAVY_BYTES  # it may set off many steps of every member
+    return cost_bytes

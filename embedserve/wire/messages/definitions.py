@@ -6,8 +6,7 @@ from typing import Any, TypeAlias
 
 from google.protobuf.message import Message
 
-from embedserve.core.catalog import TableRef
-from embedserve.core.definition import Projection, TableDefinition, define_table
+from embedserve.core.definition import Projection, TableDefinition, TableRef, define_table
 from embedserve.core.dtypes import FLOAT32
 from embedserve.core.errors import InvalidArgument
 from embedserve.core.initializers import Initializer, Normal, Uniform
@@ -67,9 +66,8 @@ def decode_table(message: tables_pb2.Table) -> TableDefinition:
     )
 
 
-def refer_to(table: TableDefinition, ref: common_pb2.TableRef) -> None:
-    """Make `ref` name this version of this table."""
-    ref.name, ref.id, ref.version = table.name, table.id, table.version
+def encode_ref(ref: TableRef, message: common_pb2.TableRef) -> None:
+    message.name, message.id, message.version = ref
 
 
 def decode_ref(ref: common_pb2.TableRef) -> TableRef:

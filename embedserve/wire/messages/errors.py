@@ -1,16 +1,19 @@
 """Errors on streams, and as the status of unary calls."""
 
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 from google.rpc import error_details_pb2, status_pb2
 
 from embedserve.core import errors
 from embedserve.core.errors import Error
 from embedserve.v1 import common_pb2
+from embedserve.wire.http2.headers import Status
 
-_DETAILS_KEY = "grpc-status-details-bin"
+DETAILS_KEY = "grpc-status-details-bin"
 _DOMAIN = "embedserve"
 # A status travels in trailers, twice, and these are limited to 8 KiB.
 _MESSAGE_BYTES = 1_500
@@ -43,8 +46,8 @@ def decode_error(message: common_pb2.Error) -> Error:
     return error
 
 
-def as_status(error: Error) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes]]]:
-    """The code, details and trailing metadata to abort a call with."""
+def as_status(error: Error) -> Status:
+    """What ends a call with this error."""
     encoded = encode_error(error)
     status = status_pb2.Status(code=encoded.code, message=encoded.message)
     info = error_details_pb2.ErrorInfo(reason=error.reason, domain=_DOMAIN)
@@ -54,32 +57,39 @@ def as_status(error: Error) -> tuple[grpc.StatusCode, str, tuple[tuple[str, byte
     if error.retry_after_s:
         delay = timedelta(seconds=error.retry_after_s)
         status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay=delay))
-    return error.status, encoded.message, ((_DETAILS_KEY, status.SerializeToString()),)
+    return Status(encoded.code, encoded.message, status.SerializeToString())
 
 
-def from_rpc_error(failure: Any, target: str) -> Error:
-    """The error behind a failed call of either gRPC flavour."""
-    code, details = failure.code(), failure.details() or ""
+def from_status(status: Status, target: str) -> Error:
+    """The error behind a call that failed."""
     info, hint = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
-    for key, value in failure.trailing_metadata() or ():
-        if key == _DETAILS_KEY:
-            for detail in status_pb2.Status.FromString(value).details:
-                detail.Unpack(info) or detail.Unpack(hint)
+    with suppress(DecodeError):  # the details are not ours, then
+        for detail in status_pb2.Status.FromString(status.details).details:
+            detail.Unpack(info) or detail.Unpack(hint)
     if info.domain == _DOMAIN:
         return decode_error(
             common_pb2.Error(
-                code=code.value[0],
+                code=status.code,
                 reason=info.reason,
-                message=details,
+                message=status.message,
                 maybe_applied="maybe_applied" in info.metadata,
                 limit=info.metadata.get("limit"),
                 retry_after_ms=hint.retry_delay.ToMilliseconds(),
             )
         )
-    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-        return broken(target, details)
-    message = f"embedserve at {target}: {details}"
-    return decode_error(common_pb2.Error(code=code.value[0], message=message, maybe_applied=True))
+    if _STATUS_NAMES.get(status.code) in ("UNAVAILABLE", "CANCELLED"):
+        return broken(target, status.message)
+    message = f"embedserve at {target}: {status.message}"
+    return decode_error(common_pb2.Error(code=status.code, message=message, maybe_applied=True))
+
+
+def from_rpc_error(failure: Any, target: str) -> Error:
+    """The same for a call by grpcio, blocking or not."""
+    trailers = dict(tuple(failure.trailing_metadata() or ()))
+    status = Status(
+        failure.code().value[0], failure.details() or "", trailers.get(DETAILS_KEY, b"")
+    )
+    return from_status(status, target)
 
 
 def broken(target: str, details: str) -> Error:

@@ -1,27 +1,41 @@
-"""Lookup requests and their replies."""
+"""Lookup requests."""
 
 from collections.abc import Sequence
-
-import numpy as np
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from embedserve.core.bags import as_bags
-from embedserve.core.definition import TableDefinition
-from embedserve.core.dtypes import INT32
-from embedserve.core.errors import Error, InvalidArgument, ResourceExhausted
+from embedserve.core.definition import TableDefinition, TableRef
+from embedserve.core.errors import InvalidArgument, ResourceExhausted
 from embedserve.core.inputs import as_keys
-from embedserve.core.limits import MAX_REPLY_BYTES, STREAMED_REPLY_BYTES
-from embedserve.core.reads import Missing, Read, Result, reply_sized
+from embedserve.core.limits import MAX_BATCHES_PER_MESSAGE, MAX_REPLY_BYTES
+from embedserve.core.reads import Missing, Read
 from embedserve.v1 import rows_pb2
-from embedserve.wire.messages.definitions import Resolve, decode_ref, refer_to
-from embedserve.wire.messages.payload import Packer, unpack
+from embedserve.wire.http2.frames import Buffer
+from embedserve.wire.messages.definitions import Resolve, decode_ref, encode_ref
+from embedserve.wire.messages.payload import (
+    REMEMBERED_BATCHES,
+    REMEMBERED_SHAPES,
+    Encoded,
+    PayloadLayout,
+    pack,
+    parse_fields,
+    remembering,
+    split,
+)
 from embedserve.wire.messages.tensors import (
+    BagsFields,
+    TensorField,
+    bags_fields,
     check_batch_count,
     decode_bags,
     decode_keys,
-    encode_bags,
+    place_bags,
+    tensor_field,
 )
 
 _TO_WIRE = {
+    "initial": rows_pb2.MISSING_UNSPECIFIED,
     "zeros": rows_pb2.MISSING_ZEROS,
     "error": rows_pb2.MISSING_ERROR,
 }
@@ -31,40 +45,70 @@ _MISSING: dict[int, Missing] = {
     rows_pb2.MISSING_ZEROS: "zeros",
     rows_pb2.MISSING_ERROR: "error",
 }
-_BOOL = np.dtype(np.bool_)
 
 
-def encode_lookup(request_id: int, reads: Sequence[Read], timeout_ms: int = 0) -> bytes:
-    request, packer = rows_pb2.LookupRequest(id=request_id, timeout_ms=timeout_ms), Packer()
+class ReadFields(NamedTuple):
+    """A `Read` message, as plain values."""
+
+    table: TableRef
+    keys: TensorField
+    is_plain: bool
+    missing: int
+    projection: str
+    with_found: bool
+    omit_rows: bool
+    bags: BagsFields | None
+    mean: bool
+    allow_places: bool
+
+
+class LookupFields(NamedTuple):
+    """A `LookupRequest`, as plain values. It has a `payload` only if that did not come first."""
+
+    id: int
+    timeout_ms: int
+    reads: Sequence[Any]  # `ReadFields`, unless there are too many
+    payload: bytes
+
+
+def encode_lookup(reads: Sequence[Read], timeout_ms: int = 0) -> Encoded:
+    """A request without an id."""
+    arrays, shapes = [], []
     for read in reads:
-        message = request.reads.add(allow_places=read.allows_places)
-        refer_to(read.table, message.table)
-        packer.add(read.keys, message.packed_keys)
-        if read.missing != "initial":
-            message.missing = _TO_WIRE[read.missing]
-        if read.projection:
-            message.projection = read.projection
-        if read.needs_found:
-            message.with_found, message.omit_rows = read.with_found, read.omit_rows
+        arrays.append(read.keys)
+        bag_sizes: tuple[int, ...] = ()
         if read.bags is not None:
-            encode_bags(read.bags, message.bags, packer)
-            message.mean = read.mean
-    return packer.serialize(request)
+            arrays += read.bags.arrays
+            bag_sizes = read.bags.sizes_bytes
+        shapes.append((read.table.ref, read.keys.nbytes, bag_sizes, read.options))
+    encode = _encode_known_fields if len(reads) <= REMEMBERED_BATCHES else _encode_fields
+    return pack(arrays, encode(tuple(shapes), timeout_ms))
+
+
+def parse_lookup(data: Buffer) -> tuple[LookupFields, memoryview]:
+    payload, fields = split(data)
+    request = _parse_fields(fields)
+    return request, memoryview(request.payload) if request.payload else payload
+
+
+def lookup_fields(request: rows_pb2.LookupRequest) -> LookupFields:
+    reads = request.reads
+    fields = reads if len(reads) > MAX_BATCHES_PER_MESSAGE else list(map(_read_fields, reads[:]))
+    return LookupFields(request.id, request.timeout_ms, fields, request.payload)
 
 
 def decode_lookup(
-    request: rows_pb2.LookupRequest,
-    payload: memoryview,
-    resolve: Resolve,
-    max_bytes: int = MAX_REPLY_BYTES,
+    request: LookupFields, payload: memoryview, resolve: Resolve, max_bytes: int = MAX_REPLY_BYTES
 ) -> list[Read]:
     """The reads, checked whole, and with them the size of their reply."""
-    messages, reads, reply_bytes = request.reads, [], 0
-    check_batch_count(messages)
-    for message in messages[:]:  # a list, since the container's iterator ends with an exception
-        read = _decode_read(message, payload, resolve(decode_ref(message.table)))
+    check_batch_count(request.reads)
+    reads, reply_bytes = [], 0
+    for fields in request.reads:
+        read = _decode_read(fields, payload, resolve(fields.table))
         reads.append(read)
-        reply_bytes += max(read.touched_bytes, read.row_count * _row_bytes(read))
+        reply_bytes += (
+            max(read.touched_bytes, read.reply_bytes) if read.plain else read.touched_bytes
+        )
         if reply_bytes > max_bytes:
             raise ResourceExhausted(
                 f"{read.table}: the rows asked for are over the max_reply_bytes of {max_bytes}; "
@@ -74,90 +118,59 @@ def decode_lookup(
     return reads
 
 
-def encode_replies(
-    request_id: int, reads: Sequence[Read], results: Sequence[Result], *, streamed: bool
-) -> list[bytes]:
-    """One reply, or on a stream as many as keep each under the size that any client accepts."""
-    size_bytes = 0
-    for read in reads:
-        size_bytes += read.row_count * _row_bytes(read)
-    if not streamed or size_bytes <= STREAMED_REPLY_BYTES:
-        reply, packer = rows_pb2.LookupResponse(id=request_id), Packer()
-        for index, read in enumerate(reads):
-            _encode_result(read, results[index], reply.results.add(read=index), packer)
-        return [packer.serialize(reply)]
-    replies = []
-    groups = list(reply_sized(reads, list(map(_row_bytes, reads))))
-    for pieces in groups:
-        reply = rows_pb2.LookupResponse(id=request_id, more=pieces is not groups[-1])
-        packer = Packer()
-        for index, rows in pieces:
-            message = reply.results.add(read=index, first_key=rows.start)
-            _encode_result(reads[index], results[index].between(rows), message, packer)
-        replies.append(packer.serialize(reply))
-    return replies
+def _encode_fields(shapes: tuple[Any, ...], timeout_ms: int) -> bytes:
+    request, layout = rows_pb2.LookupRequest(timeout_ms=timeout_ms), PayloadLayout()
+    for ref, key_bytes, bag_sizes, options in shapes:
+        missing, projection, with_found, omit_rows, mean, allows_places = options
+        message = request.reads.add(allow_places=allows_places)
+        encode_ref(ref, message.table)
+        layout.place(key_bytes, message.packed_keys)
+        if missing != "initial" or projection or with_found or omit_rows:
+            message.missing, message.projection = _TO_WIRE[missing], projection
+            message.with_found, message.omit_rows = with_found, omit_rows
+        if bag_sizes:
+            place_bags(bag_sizes, message.bags, layout)
+            message.mean = mean
+    return request.SerializeToString()
 
 
-def decode_results(
-    reads: Sequence[Read], reply: rows_pb2.LookupResponse, payload: memoryview
-) -> list[Result]:
-    """Views of the packed results of whole reads."""
-    try:
-        pairs = zip(reads, reply.results[:], strict=True)
-        return [_decode_result(read, message, payload) for read, message in pairs]
-    except ValueError as fault:
-        raise Error(f"a lookup's reply does not match its request: {fault}") from None
+_encode_known_fields = lru_cache(REMEMBERED_SHAPES)(_encode_fields)
 
 
-def _decode_read(message: rows_pb2.Read, payload: memoryview, table: TableDefinition) -> Read:
-    missing = _MISSING.get(message.missing)
-    if missing is None:
-        raise InvalidArgument(f"{table}: there is no choice {message.missing} for missing keys")
-    keys, bags, mean = as_keys(table, decode_keys(table, payload, message)), None, message.mean
-    if message.HasField("bags"):
-        given = decode_bags(table, payload, message.bags)
-        bags = as_bags(table, keys.shape, *given, mode="mean" if mean else "sum")
-    elif mean:
-        raise InvalidArgument(f"{table}: a mean needs bags")
-    plain = not message.HasField("packed_keys")
-    return Read(
-        table,
-        keys,
-        missing,
+@remembering
+def _parse_fields(fields: bytes) -> LookupFields:
+    return lookup_fields(parse_fields(rows_pb2.LookupRequest, fields))
+
+
+def _read_fields(message: rows_pb2.Read) -> ReadFields:
+    return ReadFields(
+        decode_ref(message.table),
+        tensor_field(message.packed_keys, message.keys),
+        not message.HasField("packed_keys"),
+        message.missing,
         message.projection,
-        with_found=message.with_found,
-        omit_rows=message.omit_rows,
-        bags=bags,
-        mean=mean,
-        allows_places=message.allow_places and not plain,
-        plain=plain,
+        message.with_found,
+        message.omit_rows,
+        bags_fields(message.bags) if message.HasField("bags") else None,
+        message.mean,
+        message.allow_places,
     )
 
 
-def _decode_result(read: Read, message: rows_pb2.Result, payload: memoryview) -> Result:
-    table, row_count, found, places = read.table, read.row_count, None, None
-    if read.needs_found:
-        found = unpack(payload, message.packed_found, _BOOL, table, "found").reshape(row_count)
-    if message.HasField("packed_places"):
-        places = unpack(payload, message.packed_places, INT32, table, "places").reshape(row_count)
-        row_count = -1
-    rows = unpack(payload, message.packed_rows, read.dtype, table, "rows")
-    return Result(rows.reshape(row_count, read.dim), found, read.projection_version, places)
-
-
-def _encode_result(read: Read, result: Result, message: rows_pb2.Result, packer: Packer) -> None:
-    message.dim, message.projection_version = read.dim, result.projection_version
-    if read.plain:
-        message.rows.extend(result.rows.astype(np.float64).ravel().tolist())
-        if result.found is not None:
-            message.found.extend(result.found.tolist())
-    else:
-        packer.add(result.rows, message.packed_rows, typed=True)
-        if result.found is not None:
-            packer.add(result.found, message.packed_found)
-        if result.places is not None:
-            packer.add(result.places, message.packed_places)
-
-
-def _row_bytes(read: Read) -> int:
-    return max(8, 8 * read.dim + 1) if read.plain else read.bytes_per_row
+def _decode_read(fields: ReadFields, payload: memoryview, table: TableDefinition) -> Read:
+    _, key_field, plain, choice, projection, with_found, omit_rows, bag_fields, mean, places = (
+        fields
+    )
+    missing = _MISSING.get(choice)
+    if missing is None:
+        raise InvalidArgument(f"{table}: there is no choice {choice} for missing keys")
+    keys, bags = decode_keys(table, payload, key_field), None
+    if table.key_limit is not None:
+        as_keys(table, keys)
+    if bag_fields:
+        given = decode_bags(table, payload, bag_fields)
+        bags = as_bags(table, keys.shape, *given, mode="mean" if mean else "sum")
+    elif mean:
+        raise InvalidArgument(f"{table}: a mean needs bags")
+    places = places and not plain
+    return Read(table, keys, missing, projection, with_found, omit_rows, bags, mean, places, plain)

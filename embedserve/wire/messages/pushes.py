@@ -1,5 +1,9 @@
 """Push requests."""
 
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from embedserve.core.definition import TableRef
 from embedserve.core.dtypes import INT32
 from embedserve.core.errors import InvalidArgument, ResourceExhausted
 from embedserve.core.gradients import checked_gradients
@@ -7,15 +11,30 @@ from embedserve.core.limits import MAX_MESSAGE_BYTES
 from embedserve.core.tickets import Action, Membership, Push, Ticket
 from embedserve.core.updates import ON_ELEMENTS, Operation, Update, checked_update
 from embedserve.v1 import rows_pb2
-from embedserve.wire.messages.definitions import Resolve, decode_ref, refer_to
-from embedserve.wire.messages.payload import Packer, either
+from embedserve.wire.http2.frames import Buffer
+from embedserve.wire.messages.definitions import Resolve, decode_ref, encode_ref
+from embedserve.wire.messages.payload import (
+    REMEMBERED_BATCHES,
+    REMEMBERED_SHAPES,
+    Encoded,
+    PayloadLayout,
+    pack,
+    parse_fields,
+    remembering,
+    split,
+)
 from embedserve.wire.messages.tensors import (
+    BagsFields,
+    TensorField,
+    bags_fields,
     check_batch_count,
     decode_bags,
     decode_keys,
     decode_values,
-    encode_bags,
     in_rows,
+    place_bags,
+    tensor_field,
+    unpack,
 )
 
 _TO_WIRE: dict[Operation, rows_pb2.Operation] = {
@@ -29,24 +48,46 @@ _ACTIONS: dict[int, Action] = {
 }
 
 
-def encode_push(request_id: int, push: Push, timeout_ms: int = 0) -> bytes:
-    request, packer = rows_pb2.PushRequest(id=request_id, timeout_ms=timeout_ms), Packer()
+class _UpdateFields(NamedTuple):
+    """An `Update` message, as plain values."""
+
+    table: TableRef
+    operation: Operation | None
+    keys: TensorField
+    values: TensorField
+    columns: TensorField | None
+    bags: BagsFields | None
+    alpha: float | None
+
+
+def encode_push(push: Push, timeout_ms: int = 0) -> Encoded:
+    """A request without an id."""
+    arrays, shapes = [], []
     for update in push.updates:
-        message = request.updates.add(operation=_TO_WIRE[update.operation])
-        refer_to(update.table, message.table)
-        packer.add(update.keys, message.packed_keys)
-        values = update.values if update.matrix is None else update.matrix
+        arrays.append(update.keys)
+        values, value_shape = update.values if update.matrix is None else update.matrix, None
         if values is not None:
-            packer.add(values, message.packed_values, typed=True)
+            arrays.append(values)
+            value_shape = values.nbytes, values.dtype
         if update.columns is not None:
-            packer.add(update.columns, message.packed_columns)
+            arrays.append(update.columns)
+        bag_sizes: tuple[int, ...] = ()
         if update.bags is not None:
-            encode_bags(update.bags, message.bags, packer)
-        if update.alpha != 1:
-            message.alpha = update.alpha
-    if push.ticket:
-        _encode_ticket(push.ticket, request.ticket)
-    return packer.serialize(request)
+            arrays += update.bags.arrays
+            bag_sizes = update.bags.sizes_bytes
+        alpha = update.alpha or str(update.alpha)  # as keys of the cache, 0.0 and -0.0 are equal
+        how = update.operation, alpha, update.columns is not None
+        shapes.append((update.table.ref, len(update.keys), value_shape, bag_sizes, how))
+    encode = _encode_known_updates if len(shapes) <= REMEMBERED_BATCHES else _encode_updates
+    # Two serialized messages, one after the other, parse as one with the fields of both.
+    fields = encode(tuple(shapes), timeout_ms)
+    return pack(arrays, fields + _encode_ticket(push.ticket) if push.ticket else fields)
+
+
+def parse_push(data: Buffer) -> tuple[rows_pb2.PushRequest, memoryview]:
+    payload, fields = split(data)
+    request = parse_fields(rows_pb2.PushRequest, fields)
+    return request, memoryview(late) if (late := request.payload) else payload
 
 
 def decode_push(
@@ -56,63 +97,104 @@ def decode_push(
     max_bytes: int = MAX_MESSAGE_BYTES,
 ) -> Push:
     """The push, checked whole. Its arrays are views of the payload."""
-    check_batch_count(request.updates)
-    push, size_bytes = Push([]), 0
-    for message in request.updates[:]:
-        push.updates.append(_decode_update(message, payload, resolve))
-        size_bytes += push.updates[-1].size_bytes
+    messages, updates, size_bytes = request.updates, [], 0
+    check_batch_count(messages)
+    for message in messages[:]:  # a list, since the container's iterator ends with an exception
+        update = _decode_update(_update_fields(message.SerializeToString()), payload, resolve)
+        updates.append(update)
+        size_bytes += update.size_bytes
         if size_bytes > max_bytes:  # tensors may share bytes of the payload
             raise ResourceExhausted(
                 f"a push's tensors are over the max_message_bytes of {max_bytes}; split it",
                 limit="max_message_bytes",
             )
-    if request.HasField("ticket"):
-        push.ticket = _decode_ticket(request.ticket, resolve)
-        push.check()
+    if not request.HasField("ticket"):
+        return Push(updates)
+    push = Push(updates, _decode_ticket(request.ticket, resolve))
+    push.check()
     return push
 
 
-def _decode_update(message: rows_pb2.Update, payload: memoryview, resolve: Resolve) -> Update:
-    table = resolve(decode_ref(message.table))
+def _encode_updates(shapes: tuple[Any, ...], timeout_ms: int) -> bytes:
+    request, layout = rows_pb2.PushRequest(timeout_ms=timeout_ms), PayloadLayout()
+    for ref, key_count, value_shape, bag_sizes, (operation, alpha, has_columns) in shapes:
+        message = request.updates.add(operation=_TO_WIRE[operation])
+        encode_ref(ref, message.table)
+        layout.place(8 * key_count, message.packed_keys)
+        if value_shape:
+            layout.place(value_shape[0], message.packed_values, value_shape[1])
+        if has_columns:
+            layout.place(4 * key_count, message.packed_columns)
+        if bag_sizes:
+            place_bags(bag_sizes, message.bags, layout)
+        if alpha != 1:
+            message.alpha = float(alpha)
+    return request.SerializeToString()
+
+
+_encode_known_updates = lru_cache(REMEMBERED_SHAPES)(_encode_updates)
+
+
+@remembering
+def _update_fields(serialized: bytes) -> _UpdateFields:
+    message = rows_pb2.Update.FromString(serialized)
     operation = _OPERATIONS.get(message.operation)
-    if operation is None:
-        raise InvalidArgument(f"{table}: an update needs a known operation, such as OPERATION_ADD")
-    keys = decode_keys(table, payload, message)
-    values = decode_values(table, payload, message.packed_values, message.values)
-    if message.HasField("bags"):
-        if operation is not Operation.GRADIENTS or message.columns or message.HasField("alpha"):
-            raise InvalidArgument(f"{table}: bags go with gradients only, without columns or alpha")
-        offsets, weights = decode_bags(table, payload, message.bags)
-        gradients = in_rows(table, values, max(0, len(offsets) - 1), table.dim)
-        return checked_gradients(table, keys, gradients, offsets, weights)
-    columns = None
-    if operation in ON_ELEMENTS or message.columns or message.packed_columns.length:
-        columns = either(payload, message.packed_columns, message.columns, INT32, table, "columns")
-    elif operation is not Operation.DELETE:
-        row_count = table.dim if operation is Operation.TRANSFORM else len(keys)
-        width = table.state_dim if operation is Operation.SET_STATE else table.dim
-        values = in_rows(table, values, row_count, width)
-    return checked_update(
-        table,
+    columns = tensor_field(message.packed_columns, message.columns)
+    return _UpdateFields(
+        decode_ref(message.table),
         operation,
-        keys,
-        None if operation is Operation.DELETE and not values.size else values,
-        columns=columns,
-        alpha=message.alpha if message.HasField("alpha") else 1,
+        tensor_field(message.packed_keys, message.keys),
+        tensor_field(message.packed_values, message.values),
+        columns if operation in ON_ELEMENTS or columns.plain or columns.length else None,
+        bags_fields(message.bags) if message.HasField("bags") else None,
+        message.alpha if message.HasField("alpha") else None,
     )
 
 
-def _encode_ticket(ticket: Ticket, message: rows_pb2.Ticket) -> None:
-    message.writer, message.sequence, message.part = ticket.writer, ticket.sequence, ticket.part
-    message.last_part, message.pipelined = ticket.last_part, ticket.pipelined
-    message.follows_unacknowledged = ticket.follows_unacknowledged
-    message.retry, message.first_sent_ms = ticket.retry, ticket.first_sent_ms
+def _decode_update(fields: _UpdateFields, payload: memoryview, resolve: Resolve) -> Update:
+    ref, operation, key_field, value_field, column_field, bag_fields, alpha = fields
+    table = resolve(ref)
+    if operation is None:
+        raise InvalidArgument(f"{table}: an update needs a known operation, such as OPERATION_ADD")
+    keys, values = (
+        decode_keys(table, payload, key_field),
+        decode_values(table, payload, value_field),
+    )
+    if bag_fields:
+        if operation is not Operation.GRADIENTS or column_field or alpha is not None:
+            raise InvalidArgument(f"{table}: bags go with gradients only, without columns or alpha")
+        offsets, weights = decode_bags(table, payload, bag_fields)
+        gradients = in_rows(table, values, max(0, len(offsets) - 1), table.dim)
+        return checked_gradients(table, keys, gradients, offsets, weights)
+    alpha = 1 if alpha is None else alpha
+    if column_field:
+        columns = unpack(payload, column_field, INT32, table, "columns")
+        return checked_update(table, operation, keys, values, columns=columns, alpha=alpha)
+    if operation is Operation.DELETE:
+        return checked_update(table, operation, keys, values if values.size else None, alpha=alpha)
+    row_count = table.dim if operation is Operation.TRANSFORM else len(keys)
+    width = table.state_dim if operation is Operation.SET_STATE else table.dim
+    rows = in_rows(table, values, row_count, width)
+    return checked_update(table, operation, keys, rows, alpha=alpha)
+
+
+def _encode_ticket(ticket: Ticket) -> bytes:
+    request = rows_pb2.PushRequest()
+    message = request.ticket
+    message.writer, message.sequence = ticket.writer, ticket.sequence
+    message.last_part, message.first_sent_ms = ticket.last_part, ticket.first_sent_ms
+    message.client = ticket.client
+    if ticket.part or ticket.pipelined or ticket.retry or ticket.epoch:
+        message.part, message.pipelined = ticket.part, ticket.pipelined
+        message.follows_unacknowledged = ticket.follows_unacknowledged
+        message.retry, message.epoch = ticket.retry, ticket.epoch
     if member := ticket.membership:
         out = message.membership
-        refer_to(member.table, out.table)
+        encode_ref(member.table.ref, out.table)
         out.group, out.rank, out.world_size = member.group, member.rank, member.world_size
         out.action = getattr(rows_pb2.Membership, f"ACTION_{member.action.upper()}")
         out.step, out.start_step = member.step, member.start_step
+    return request.SerializeToString()
 
 
 def _decode_ticket(message: rows_pb2.Ticket, resolve: Resolve) -> Ticket:
@@ -126,6 +208,8 @@ def _decode_ticket(message: rows_pb2.Ticket, resolve: Resolve) -> Ticket:
         message.retry,
         message.first_sent_ms,
         _decode_member(message.membership, resolve) if message.HasField("membership") else None,
+        message.client,
+        message.epoch,
     )
 
 

@@ -1,63 +1,108 @@
-"""Keys, values, bags and matrices from the two forms that they travel in."""
+"""Keys, values and bags, from the two forms that they travel in: packed, or repeated numbers."""
 
 from collections.abc import Sequence, Sized
+from typing import NamedTuple
 
 import numpy as np
 
-from embedserve.core.bags import Bags
 from embedserve.core.definition import TableDefinition
-from embedserve.core.dtypes import FLOAT32, Array, Keys
+from embedserve.core.dtypes import FLOAT32, INT64, Array, DType, Keys
 from embedserve.core.errors import InvalidArgument, ResourceExhausted
 from embedserve.core.limits import MAX_BATCHES_PER_MESSAGE
 from embedserve.v1 import common_pb2, rows_pb2
-from embedserve.wire.messages.payload import Packer, dtype_from, either
+from embedserve.wire.messages.payload import PayloadLayout, dtype_from
 
-_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
+_FLOAT64 = np.dtype(np.float64)
 
 
-def decode_keys(
-    table: TableDefinition,
+class TensorField(NamedTuple):
+    """A `Packed` field, and its `plain` twin if that is given."""
+
+    offset: int
+    length: int
+    dtype: int
+    plain: Sequence[float] | None
+
+
+class BagsFields(NamedTuple):
+    offsets: TensorField
+    weights: TensorField | None
+
+
+def tensor_field(packed: common_pb2.Packed, plain: Sequence[float] = ()) -> TensorField:
+    return TensorField(packed.offset, packed.length, packed.dtype, plain or None)
+
+
+def bags_fields(message: rows_pb2.Bags) -> BagsFields:
+    weights = tensor_field(message.packed_weights, message.weights)
+    offsets = tensor_field(message.packed_offsets, message.offsets)
+    return BagsFields(offsets, weights if weights.plain or weights.length else None)
+
+
+def place_bags(sizes: tuple[int, ...], message: rows_pb2.Bags, layout: PayloadLayout) -> None:
+    """`sizes` are those of `Bags.arrays`, in bytes."""
+    layout.place(sizes[0], message.packed_offsets)
+    if len(sizes) > 1:
+        layout.place(sizes[1], message.packed_weights)
+
+
+def unpack(
     payload: memoryview,
-    message: rows_pb2.Update | rows_pb2.Read | rows_pb2.ContainsRequest,
-) -> Keys:
-    packed = message.packed_keys
-    if packed.dtype:
-        raise InvalidArgument(f"{table}: keys are always int64, and take no dtype")
-    return either(payload, packed, message.keys, _INT64, table, "keys")
-
-
-def decode_values(
-    table: TableDefinition, payload: memoryview, packed: common_pb2.Packed, plain: Sequence[float]
+    field: TensorField,
+    dtype: DType,
+    owner: object,
+    what: str,
+    plain_dtype: DType | None = None,
 ) -> Array:
+    """The flat tensor, as a view if it is packed. An error names its `owner` and `what` it is."""
+    offset, length, _, plain = field
+    if plain:
+        if length:
+            raise InvalidArgument(f"{owner}: {what} are given both packed and plain")
+        return np.array(plain, plain_dtype or dtype)
+    if offset + length > len(payload):
+        raise InvalidArgument(
+            f"{owner}: {what} end at byte {offset + length} of a payload of {len(payload)} bytes"
+        )
+    if length % dtype.itemsize:
+        raise InvalidArgument(
+            f"{owner}: {what} are {length} bytes; expected a whole number of {dtype}"
+        )
+    array = np.frombuffer(payload, dtype, length // dtype.itemsize, offset)
+    return array if array.flags.aligned else array.copy()
+
+
+def decode_keys(table: TableDefinition, payload: memoryview, field: TensorField) -> Keys:
+    if field.dtype:
+        raise InvalidArgument(f"{table}: keys are always int64, and take no dtype")
+    return unpack(payload, field, INT64, table, "keys")
+
+
+def decode_values(table: TableDefinition, payload: memoryview, field: TensorField) -> Array:
     """Flat values, not yet checked against the table."""
-    dtype = dtype_from(packed.dtype, table.numpy_dtype, table)
-    values = either(payload, packed, plain, dtype, table, "values", _FLOAT64)
-    if plain and table.dtype == "int32":
+    dtype = dtype_from(field.dtype, table.numpy_dtype, table)
+    values = unpack(payload, field, dtype, table, "values", _FLOAT64)
+    if field.plain and table.dtype == "int32":
         whole = (values == values.round()) & (np.abs(values) < 2**53)
         if not whole.all():
             at = int(whole.argmin())
             raise InvalidArgument(
                 f"{table}: values[{at}] is {values[at]}; expected a 32-bit integer"
             )
-        return values.astype(_INT64)
+        return values.astype(INT64)
     return values
 
 
-def encode_bags(bags: Bags, message: rows_pb2.Bags, packer: Packer) -> None:
-    packer.add(bags.offsets, message.packed_offsets)
-    if bags.weights is not None:
-        packer.add(bags.weights, message.packed_weights)
-
-
 def decode_bags(
-    table: TableDefinition, payload: memoryview, message: rows_pb2.Bags
+    table: TableDefinition, payload: memoryview, fields: BagsFields
 ) -> tuple[Array, Array | None]:
     """Offsets and weights, not yet checked."""
-    offsets = either(payload, message.packed_offsets, message.offsets, _INT64, table, "offsets")
-    packed, plain = message.packed_weights, message.weights
-    if not (plain or packed.length):
+    offsets = unpack(payload, fields.offsets, INT64, table, "offsets")
+    if fields.weights is None:
         return offsets, None
-    return offsets, either(payload, packed, plain, FLOAT32, table, "weights", _FLOAT64)
+    if fields.weights.dtype not in (0, common_pb2.DATA_TYPE_FLOAT32):
+        raise InvalidArgument(f"{table}: packed weights are always float32")
+    return offsets, unpack(payload, fields.weights, FLOAT32, table, "weights", _FLOAT64)
 
 
 def in_rows(table: TableDefinition, values: Array, row_count: int, width: int) -> Array:

@@ -1,34 +1,98 @@
-"""The runtime of `AsyncClient` and of the gateway."""
+"""The runtime of `AsyncClient` and of the gateway, and the poller that servers use too."""
 
 import asyncio
+import logging
+import time
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Generic, TypeVar
 
 import grpc
 
-from embedserve.core.errors import Error, FailedPrecondition
+from embedserve.core.errors import FailedPrecondition
+from embedserve.wire.addresses import Address
 from embedserve.wire.credentials import Credentials
+from embedserve.wire.http2.connection import Connection
 from embedserve.wire.messages.errors import broken, from_rpc_error
-from embedserve.wire.runtime.interface import Metadata, Request
+from embedserve.wire.runtime.interface import Metadata
+
+T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
 
 
-class AsyncioRuntime:
+class LoopPoller:
+    """Has the running event loop poll connections, and tick them while there are any."""
+
+    def __init__(self) -> None:
+        self.connections: dict[Connection, None] = {}  # oldest first
+        self._loop = asyncio.get_running_loop()
+        self._ticker: asyncio.TimerHandle | None = None
+
+    def watch(self, connection: Connection, *, writable: bool) -> None:
+        if connection not in self.connections:
+            self.connections[connection] = None
+            self._loop.add_reader(connection.fileno, _guarded, connection, connection.on_readable)
+            self._ticker = self._ticker or self._loop.call_later(1, self._tick)
+        if writable:
+            self._loop.add_writer(connection.fileno, _guarded, connection, connection.on_writable)
+        else:
+            self._loop.remove_writer(connection.fileno)
+
+    def forget(self, connection: Connection) -> None:
+        if connection in self.connections:
+            del self.connections[connection]
+            if not self._loop.is_closed():
+                self._loop.remove_reader(connection.fileno)
+                self._loop.remove_writer(connection.fileno)
+
+    def close(self) -> None:
+        for connection in list(self.connections):
+            connection.close()
+
+    def _tick(self) -> None:
+        self._ticker = self._loop.call_later(1, self._tick) if self.connections else None
+        for connection in list(self.connections):
+            connection.tick()
+
+
+def _guarded(connection: Connection, handle: Callable[[], None]) -> None:
+    try:
+        handle()
+    except BaseException as fault:  # it may have stopped in the middle of a frame
+        connection.close("the connection was interrupted")
+        if not isinstance(fault, Exception):
+            raise
+        _log.exception("a connection failed")
+
+
+class LoopRuntime:
     def __init__(self, credentials: Credentials | None = None) -> None:
-        self._credentials = credentials or Credentials()
+        self.credentials = credentials or Credentials()
+        self.lock: AbstractContextManager[Any] = nullcontext()
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._poller: LoopPoller | None = None
         self._tasks: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
 
-    def channel(self, target: str, metadata: Metadata) -> "_Channel":
-        return _Channel(self._credentials, target, metadata)
-
     def check_caller(self) -> None:
-        self._loop = self._loop or asyncio.get_running_loop()
-        if self._loop is not asyncio.get_running_loop():
+        loop = asyncio.get_running_loop()
+        self._loop = self._loop or loop
+        if self._loop is not loop:
             raise FailedPrecondition("an AsyncClient belongs to the event loop of its first call")
 
-    def signal(self) -> "_Signal":
-        return _Signal()
+    def channel(self, address: Address, metadata: Metadata = ()) -> "_Channel":
+        return _Channel(self.credentials, str(address), metadata)
+
+    async def connect(self, address: Address) -> Connection:
+        peer = await asyncio.to_thread(self.credentials.open_socket, address)
+        self._poller = self._poller or LoopPoller()
+        return Connection(peer, self._poller)
+
+    def keep_polling(self, is_needed: Callable[[], bool]) -> None:
+        """The event loop always does."""
+
+    def promise(self) -> "_Promise[Any]":
+        return _Promise()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -41,19 +105,32 @@ class AsyncioRuntime:
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
+    def close(self) -> None:
+        if self._poller:
+            self._poller.close()
+        for task in self._tasks:
+            task.cancel()
 
-class _Signal:
+    def close_soon(self) -> None:
+        """`close`, from any thread."""
+        if self._loop and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self.close)
+
+
+class _Promise(Generic[T]):
+    __slots__ = ("_future",)
+
     def __init__(self) -> None:
-        self._future: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._future: asyncio.Future[T | None] = asyncio.get_running_loop().create_future()
 
-    def set(self, in_time: bool = True) -> None:
+    def set(self, value: T | None) -> None:
         if not self._future.done():
-            self._future.set_result(in_time)
+            self._future.set_result(value)
 
-    async def wait(self, timeout_s: float | None) -> bool:
-        if timeout_s is None:
+    async def wait(self, deadline: float | None) -> T | None:
+        if deadline is None:
             return await self._future
-        timer = self._future.get_loop().call_later(timeout_s, self.set, False)
+        timer = self._future.get_loop().call_later(deadline - time.monotonic(), self.set, None)
         try:
             return await self._future
         finally:
@@ -63,8 +140,7 @@ class _Signal:
 class _Channel:
     def __init__(self, credentials: Credentials, target: str, metadata: Metadata) -> None:
         self._target, self._metadata = target, metadata + credentials.metadata
-        self._channel = credentials.connect(grpc.aio, target)
-        self._streams: set[asyncio.Task[None]] = set()
+        self._channel = credentials.open_channel(grpc.aio, target)
 
     async def call(self, path: str, request: bytes, timeout_s: float) -> bytes:
         try:
@@ -75,56 +151,5 @@ class _Channel:
         except grpc.aio.UsageError as failure:
             raise broken(self._target, str(failure)) from None
 
-    def stream(
-        self,
-        path: str,
-        on_reply: Callable[[bytes], None],
-        on_end: Callable[[Error], None],
-        quick: bool,
-    ) -> Callable[[Request], None]:
-        requests: asyncio.Queue[Request] = asyncio.Queue()
-        task = asyncio.create_task(self._run(path, requests, on_reply, on_end))
-        self._streams.add(task)
-        task.add_done_callback(self._streams.discard)
-        return requests.put_nowait
-
     async def close(self) -> None:
-        await asyncio.sleep(0)  # a task cancelled before it starts would not report its end
-        for task in self._streams:
-            task.cancel()
-        await asyncio.gather(*self._streams, return_exceptions=True)
         await self._channel.close()
-
-    async def _run(
-        self,
-        path: str,
-        requests: asyncio.Queue[Request],
-        on_reply: Callable[[bytes], None],
-        on_end: Callable[[Error], None],
-    ) -> None:
-        error = broken(self._target, "the stream was closed")
-        try:
-            call: Any = self._channel.stream_stream(path)(metadata=self._metadata)
-            writing = asyncio.create_task(_write_all(call, requests))
-            try:
-                while (reply := await call.read()) is not grpc.aio.EOF:
-                    on_reply(reply)
-            finally:
-                writing.cancel()
-                call.cancel()
-        except grpc.aio.AioRpcError as failure:
-            # A write that meets a broken connection ends the call as INTERNAL.
-            if failure.code() != grpc.StatusCode.INTERNAL:
-                error = from_rpc_error(failure, self._target)
-        except grpc.aio.UsageError:
-            pass  # the channel is closed
-        finally:
-            on_end(error)
-
-
-async def _write_all(call: Any, requests: asyncio.Queue[Request]) -> None:
-    with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the reader reports the end
-        while True:
-            if (data := (await requests.get())()) is not None:
-                await call.write(data)
-                del data

@@ -1,55 +1,59 @@
-"""All that differs between `Client` and `AsyncClient`: how to wait, and which gRPC to use.
+"""All that differs between `Client` and `AsyncClient`: how to wait, and who does the I/O.
 
-The client's logic is written once, as coroutines. On `AsyncioRuntime` they suspend. On
-`ThreadRuntime` every await blocks instead, so that a coroutine runs to its end in the caller's own
-thread, with no event loop.
+The client's logic is written once, as coroutines. On an event loop they suspend. On threads every
+await blocks instead, so that a coroutine runs to its end in the caller's own thread.
 """
 
 from collections.abc import Callable, Coroutine
-from typing import Any, Protocol, TypeAlias
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeAlias, TypeVar
 
-from embedserve.core.errors import Error
+from embedserve.wire.addresses import Address
+from embedserve.wire.credentials import Credentials
+from embedserve.wire.http2.connection import Connection
+
+T = TypeVar("T")
 
 Metadata: TypeAlias = tuple[tuple[str, str], ...]
-# Gives its bytes when its turn to be written comes, or None if it is no longer wanted.
-Request: TypeAlias = Callable[[], bytes | None]
 
 
-class Signal(Protocol):
-    """Set once, and awaited by one caller."""
+class Promise(Protocol[T]):
+    """A value that one caller waits for."""
 
-    def set(self) -> None: ...
+    def set(self, value: T) -> None:
+        """Call under the runtime's lock. Only the first value counts."""
 
-    async def wait(self, timeout_s: float | None) -> bool:
-        """Whether it was set in time."""
+    async def wait(self, deadline: float | None) -> T | None:
+        """The value, or None if it has not come by `deadline`, on the monotonic clock."""
 
 
 class Channel(Protocol):
+    """Unary calls, by grpcio."""
+
     async def call(self, path: str, request: bytes, timeout_s: float) -> bytes:
-        """One unary call. Raises only `Error`."""
-
-    def stream(
-        self,
-        path: str,
-        on_reply: Callable[[bytes], None],
-        on_end: Callable[[Error], None],
-        quick: bool,
-    ) -> Callable[[Request], None]:
-        """Open a stream, and return the function that queues a request on it without blocking.
-
-        A `quick` `on_reply` never waits, so it may run where it holds up the whole channel.
-        """
+        """Raises only `Error`."""
 
     async def close(self) -> None: ...
 
 
 class Runtime(Protocol):
-    def channel(self, target: str, metadata: Metadata) -> Channel: ...
+    """`lock` guards its connections, and all that their handlers touch. It is held for those."""
+
+    lock: AbstractContextManager[Any]
+    credentials: Credentials
 
     def check_caller(self) -> None:
         """Refuse a caller that its connections cannot serve."""
 
-    def signal(self) -> Signal: ...
+    def channel(self, address: Address, metadata: Metadata = ()) -> Channel: ...
+
+    async def connect(self, address: Address) -> Connection:
+        """A new HTTP/2 connection, which the runtime then polls. Raises `OSError`."""
+
+    def keep_polling(self, is_needed: Callable[[], bool]) -> None:
+        """Poll promptly for as long as `is_needed`, even while no caller waits."""
+
+    def promise(self) -> Promise[Any]: ...
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Run `work` in the background."""
@@ -58,3 +62,9 @@ class Runtime(Protocol):
         """What a user's call returns for `work`: the coroutine, or its result."""
 
     async def sleep(self, seconds: float) -> None: ...
+
+    def close(self) -> None:
+        """Close every connection."""
+
+    def close_soon(self) -> None:
+        """`close`, from any thread, and without waiting for the lock."""

@@ -14,7 +14,8 @@ from embedserve.core.limits import MIB
 from embedserve.core.optimizers import Adagrad
 from embedserve.core.reads import Read
 from embedserve.core.updates import Operation, Update
-from embedserve.engine.device.interface import CpuDevice, as_array
+from embedserve.engine.device.cpu import CpuDevice
+from embedserve.engine.device.host import as_array
 from embedserve.engine.device.npu import NpuDevice
 from embedserve.engine.table.table import Table
 from embedserve_kernels.ascend import AscendBackend

@@ -1,0 +1,80 @@
+"""Rows in the host's memory."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embedserve.core.bags import Bags
+from embedserve.core.dtypes import FLOAT32, Array, DType, Positions
+from embedserve.engine.device.host import HostArray, as_array, as_tensor
+from embedserve.engine.device.interface import Column, RowType
+from embedserve_kernels.cpu.arrays import add_float32, gather_bytes, pool_float32
+from embedserve_kernels.dispatch import backend_for
+
+_BYTE = np.dtype(np.uint8)
+_UNWEIGHTED = np.empty(0, FLOAT32)
+
+
+class CpuDevice:
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self.kernels = backend_for(torch.device("cpu"))
+
+    def column(self, width: int, dtype: DType) -> Column:
+        return CpuColumn(self, RowType(width, dtype))
+
+    def stage(self, *arrays: Array) -> list[Tensor]:
+        return list(map(as_tensor, arrays))
+
+    def fetch(self, tensor: Tensor) -> Array:
+        return as_array(tensor)
+
+    def wait(self) -> None:
+        """CPU kernels have finished when they return."""
+
+
+class CpuColumn(Column):
+    """Hands its arrays straight to the kernels where it can, since tensors are slow to make."""
+
+    def __init__(self, device: CpuDevice, row: RowType) -> None:
+        super().__init__(device, row)
+        self._rows = HostArray(row.dtype, (row.width,))
+        self._row_bytes = row.width * row.dtype.itemsize
+        self._is_float32 = row.dtype == FLOAT32
+        self._make_views()
+
+    @property
+    def tensor(self) -> Tensor:
+        return self._tensor
+
+    def grow(self, slots: int) -> None:
+        if slots > len(self._rows.array):
+            del self._tensor, self._bytes  # the pages can move only while nothing points into them
+            try:
+                self._rows.grow(slots)
+            finally:
+                self._make_views()
+
+    def gather(self, slots: Positions) -> Array:
+        out = np.empty((len(slots), self._row_bytes), _BYTE)
+        gather_bytes(self._bytes, slots, out)
+        return out.view(self.row.dtype)
+
+    def pool(self, slots: Positions, bags: Bags) -> Array:
+        if not self._is_float32:
+            return super().pool(slots, bags)
+        out = np.empty((len(bags.offsets) - 1, self.row.width), FLOAT32)
+        weights = _UNWEIGHTED if bags.weights is None else bags.weights
+        pool_float32(self._rows.array, slots, bags.offsets, weights, out)
+        return out
+
+    def add(
+        self, slots: Positions, values: Array, alpha: float, deterministic: bool, unique: bool
+    ) -> bool:
+        if self._is_float32 and values.dtype == FLOAT32:
+            return add_float32(self._rows.array, slots, values, float(alpha))
+        return super().add(slots, values, alpha, deterministic, unique)
+
+    def _make_views(self) -> None:
+        self._tensor, self._bytes = as_tensor(self._rows.array), self._rows.array.view(_BYTE)

@@ -1,0 +1,83 @@
+"""A shard or a gateway across the network, and the search for the port that reaches a shard."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from embedserve.core.deadline import as_timeout_ms
+from embedserve.core.errors import Error
+from embedserve.core.reads import Read, Result
+from embedserve.core.reports import ShardAddress
+from embedserve.core.tickets import Push
+from embedserve.routing.link import Link, Request
+from embedserve.wire.addresses import SHARD_INSTANCE_KEY, Address
+from embedserve.wire.messages.lookups import encode_lookup
+from embedserve.wire.messages.pushes import encode_push
+from embedserve.wire.runtime.interface import Metadata, Runtime
+
+
+class RemoteEndpoint:
+    """An `Endpoint`. With `instance` it is one run of a shard, and nothing else at that address.
+
+    Lookups have a connection of their own, so that they never queue behind large pushes.
+    """
+
+    def __init__(self, runtime: Runtime, address: Address, instance: str = "") -> None:
+        self.address, self.instance = address, instance
+        self._pushes = Link(runtime, address, "PushStream", metadata_for(instance))
+        self._lookups = Link(runtime, address, "LookupStream", metadata_for(instance))
+
+    @property
+    def has_failed(self) -> bool:
+        return self._pushes.has_failed or self._lookups.has_failed
+
+    def look_up(
+        self,
+        reads: Sequence[Read],
+        deadline: float | None,
+        done: Callable[[list[Result] | Error], None],
+    ) -> None:
+        message = encode_lookup(reads, as_timeout_ms(deadline))
+        self._lookups.send(Request(message, deadline, done, reads))
+
+    def push(
+        self, push: Push, deadline: float | None, done: Callable[[Error | None], None]
+    ) -> None:
+        self._pushes.send(Request(encode_push(push, as_timeout_ms(deadline)), deadline, done, None))
+
+    def close(self) -> None:
+        self._pushes.on_reset("the shard was replaced")
+        self._lookups.on_reset("the shard was replaced")
+
+    def retire(self) -> None:
+        """Disconnect once every request is answered."""
+        self._pushes.retire()
+        self._lookups.retire()
+
+
+def metadata_for(instance: str) -> Metadata:
+    return ((SHARD_INSTANCE_KEY, instance),) if instance else ()
+
+
+async def reachable_ports(
+    runtime: Runtime, shards: Sequence[ShardAddress], timeout_s: float
+) -> dict[str, int]:
+    """By instance, the fastest port that each shard answers on from here. Each needs its `host`."""
+    by_stream_port = {shard: shard.stream_port for shard in shards if shard.stream_port}
+    ports = await _answering(runtime, by_stream_port, timeout_s / 2)
+    by_port = {shard: shard.port for shard in shards if shard.instance not in ports}
+    return ports | await _answering(runtime, by_port, timeout_s / 2)
+
+
+async def _answering(
+    runtime: Runtime, ports: dict[ShardAddress, int], timeout_s: float
+) -> dict[str, int]:
+    deadline, answers = time.monotonic() + timeout_s, {shard: runtime.promise() for shard in ports}
+    with runtime.lock:
+        for shard, port in ports.items():
+            link = Link(
+                runtime, Address(shard.host, port), "LookupStream", metadata_for(shard.instance)
+            )
+            link.probe(answers[shard].set)
+    return {
+        each.instance: port for each, port in ports.items() if await answers[each].wait(deadline)
+    }

@@ -1,0 +1,52 @@
+"""One shard's values, as Prometheus families. Every name gets its prefix here."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
+
+from embedserve.core.histogram import Histogram
+
+
+class Families(list[Metric]):
+    """Each series has the label `shard`, and `series` are by the values of the other `labels`."""
+
+    def __init__(self, shard: str) -> None:
+        self._shard = shard
+
+    def gauge(self, name: str, text: str, value: float) -> None:
+        self.gauges(name, text, [], {(): value})
+
+    def gauges(
+        self, name: str, text: str, labels: Sequence[str], series: Mapping[tuple[str, ...], float]
+    ) -> None:
+        family = GaugeMetricFamily(f"embedserve_{name}", text, labels=["shard", *labels])
+        for values, value in series.items():
+            family.add_metric([self._shard, *values], value)
+        self.append(family)
+
+    def counters(
+        self, name: str, text: str, labels: Sequence[str], series: Mapping[tuple[str, ...], float]
+    ) -> None:
+        family = CounterMetricFamily(f"embedserve_{name}", text, labels=["shard", *labels])
+        for values, value in series.items():
+            family.add_metric([self._shard, *values], value)
+        self.append(family)
+
+    def histograms(
+        self,
+        name: str,
+        text: str,
+        labels: Sequence[str],
+        series: Mapping[tuple[str, ...], Histogram],
+    ) -> None:
+        """One that is still empty is left out."""
+        family = HistogramMetricFamily(f"embedserve_{name}", text, labels=["shard", *labels])
+        for values, histogram in series.items():
+            if any(histogram.counts):
+                bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+                buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+                family.add_metric([self._shard, *values], buckets, histogram.total)
+        self.append(family)

@@ -1,0 +1,407 @@
+"""One end of an HTTP/2 connection, on a socket that never blocks.
+
+Its owner calls `on_readable` and `on_writable` when the socket is, and `tick` every second. A
+connection is open, then perhaps going away (it takes no new streams), then ending (it sends what is
+left and discards what it receives, so that a reset does not overtake its last words), then closed.
+"""
+
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol, TypeAlias
+
+import hpack
+
+from embedserve.wire.http2 import frames, headers
+from embedserve.wire.http2.frames import Code, ProtocolError
+from embedserve.wire.http2.headers import Fields
+from embedserve.wire.http2.output import WOULD_BLOCK, Output
+from embedserve.wire.http2.reader import MAX_CONTROL_BYTES, FrameReader
+from embedserve.wire.http2.stream import Handler, Stream
+
+# Takes a new stream and its request's headers. Gives a handler, or else the whole answer.
+Accept: TypeAlias = Callable[[Stream, dict[str, str]], Handler | Fields]
+
+MAX_STREAMS = 8
+# What a server lets a stream send ahead. A client takes whatever comes, since it asked for it.
+_SERVER_WINDOW = 8 * 2**20
+_READ_BYTES = 2**16
+# At least a TLS record, so that no part of one is left where a poll would not see it.
+_DIRECT_READ_BYTES = 2**14
+# In ticks: of silence until a ping and until the end; and for the opening and for the last words.
+_PING_AFTER, _DEAD_AFTER, _OPENING_TICKS, _ENDING_TICKS = 5, 20, 10, 2
+# Frames without data are paid for from an allowance, which time and frames with data refill.
+_ALLOWANCE, _ALLOWANCE_PER_TICK, _ALLOWANCE_PER_DATA_FRAME = 1_024, 256, 16
+_HEADERS_COST, _BYTES_PER_COST = 8, 64
+_MAX_UNREAD_ANSWERS = 1_024
+
+
+class Poller(Protocol):
+    def watch(self, connection: "Connection", *, writable: bool) -> None:
+        """Report it when it is readable and, if asked, when it is writable."""
+
+    def forget(self, connection: "Connection") -> None: ...
+
+
+class Connection:
+    """With `accept` it is a server's end. It owns the socket, which may be TLS."""
+
+    def __init__(
+        self,
+        peer: socket.socket,
+        poller: Poller,
+        accept: Accept | None = None,
+        max_message_bytes: int = frames.LARGEST_WINDOW,
+    ) -> None:
+        peer.setblocking(False)
+        self.fileno, self.output = peer.fileno(), Output(peer)
+        self.streams: dict[int, Stream] = {}
+        self.max_message_bytes = max_message_bytes
+        self.window = _SERVER_WINDOW if accept else frames.LARGEST_WINDOW  # of each stream
+        self.send_window = self.peer_window = frames.DEFAULT_WINDOW
+        self.peer_frame_bytes = frames.DEFAULT_FRAME_BYTES
+        self.data_frames = 0  # either way, since the allowance was last refilled
+        self.is_closed = False
+        self._peer, self._poller, self._accept = peer, poller, accept
+        self._reader = FrameReader(self, expects_preface=accept is not None)
+        self._encoder, self._decoder = hpack.Encoder(), hpack.Decoder(MAX_CONTROL_BYTES)
+        self._last_stream_id = 0
+        self._receiving: Stream | None = None  # that of the present DATA frame, if it is open
+        self._uncredited_bytes = 0
+        self._allowance, self._unread_answers = _ALLOWANCE, 0
+        self._ticks = self._silent_ticks = 0
+        self._is_blocked = self._is_going_away = self._has_greeted = False
+        self._ends_at_tick: int | None = None
+        poller.watch(self, writable=False)
+        if not accept:  # a server waits for the client, whose TLS handshake comes first
+            self.output.add(frames.PREFACE)
+            self._greet()
+
+    def open_stream(self, request: Fields, handler: Handler) -> Stream:
+        """As a client."""
+        self._last_stream_id += 2 if self._last_stream_id else 1
+        stream = self.streams[self._last_stream_id] = Stream(self, self._last_stream_id)
+        stream.handler = handler
+        self.send_headers(stream.id, request)
+        return stream
+
+    def flush(self) -> None:
+        """Write what has been queued, as far as the socket takes it. The rest follows later."""
+        if self.is_closed:
+            return
+        try:
+            self.output.write()
+        except OSError as error:
+            self.close(error.strerror or str(error))
+            return
+        if self._is_blocked != bool(self.output.buffers):
+            self._is_blocked = not self._is_blocked
+            self._poller.watch(self, writable=self._is_blocked)
+        if not self._is_blocked:
+            self._unread_answers = 0
+            if self._is_going_away and not self.streams:
+                self._say_no_more()
+
+    def go_away(self, code: Code = Code.NO_ERROR, reason: str = "") -> None:
+        """Take no new stream, and close after the last. An error ends the open ones at once."""
+        if self._ends_at_tick is not None or self.is_closed:
+            return
+        self._greet()
+        last_id = self._last_stream_id if self._accept else 0
+        payload = frames.WORD.pack(last_id) + frames.WORD.pack(code) + reason.encode()
+        self.send_frame(frames.GOAWAY, 0, 0, payload)
+        self._is_going_away = True
+        if code:
+            self._ends_at_tick = self._ticks + _ENDING_TICKS
+            self._drop_streams(reason)
+        self.flush()
+
+    def close(self, reason: str = "the connection was closed") -> None:
+        """If an interrupt cuts this short, another call finishes it."""
+        self.is_closed = True
+        self._poller.forget(self)
+        self._peer.close()
+        self.output.buffers.clear()
+        self.output.size_bytes = 0
+        self._drop_streams(reason)
+
+    # What the owner reports.
+
+    def on_readable(self) -> None:
+        if self.is_closed:
+            return
+        try:
+            self._receive()
+        except WOULD_BLOCK:
+            return
+        except (OSError, EOFError) as error:
+            self.close(getattr(error, "strerror", None) or str(error))
+        except ProtocolError as error:
+            self.go_away(error.code, str(error))
+        self._silent_ticks = 0
+        self._report_progress()
+
+    def on_writable(self) -> None:
+        unsent_bytes = self.output.size_bytes
+        self.flush()
+        if self.output.size_bytes < unsent_bytes:  # the peer reads, though a ping is behind that
+            self._silent_ticks = 0
+        self._report_progress()
+
+    def tick(self) -> None:
+        """Ticks are counted, not timed, so that a pause of this process ends no connection."""
+        self._ticks += 1
+        self._silent_ticks += 1
+        self._allowance = min(_ALLOWANCE, self._allowance + _ALLOWANCE_PER_TICK)
+        if self._ends_at_tick is not None:
+            if self._ticks >= self._ends_at_tick:
+                self.close()
+        elif self._silent_ticks >= _DEAD_AFTER:
+            self.close(f"the peer has been silent for {_DEAD_AFTER} s")
+        elif not self._reader.has_settings:
+            if self._ticks >= (_OPENING_TICKS if self._accept else _DEAD_AFTER):
+                self.close("the peer did not begin HTTP/2")
+        elif self._silent_ticks == _PING_AFTER:
+            self.send_frame(frames.PING, 0, 0, bytes(8))
+            self.flush()
+
+    # For streams.
+
+    def send_frame(self, kind: int, flags: int, stream_id: int, payload: bytes = b"") -> None:
+        self.output.add(frames.frame(kind, flags, stream_id, payload))
+
+    def send_headers(self, stream_id: int, fields: Fields, flags: int = 0) -> None:
+        block, kind, size = self._encoder.encode(fields), frames.HEADERS, frames.DEFAULT_FRAME_BYTES
+        while len(block) > size:
+            self.send_frame(kind, flags, stream_id, block[:size])
+            block, kind, flags = block[size:], frames.CONTINUATION, 0
+        self.send_frame(kind, flags | frames.END_HEADERS, stream_id, block)
+
+    def end_stream(self, stream: Stream, trailers: Fields) -> None:
+        if not self._accept:
+            self.send_frame(frames.DATA, frames.END_STREAM, stream.id)
+            return
+        self.send_headers(stream.id, trailers, frames.END_STREAM)
+        if not stream.peer_has_ended:
+            self.send_frame(frames.RST_STREAM, 0, stream.id, frames.WORD.pack(Code.NO_ERROR))
+        self._drop_stream(stream.id, "the stream has ended")
+
+    def reset_stream(self, stream_id: int, code: Code) -> None:
+        self._answer(frames.RST_STREAM, 0, stream_id, frames.WORD.pack(code))
+        self._drop_stream(stream_id, f"the stream was reset: {code.name}")
+
+    # What the reader reports.
+
+    def on_overhead(self, kind: int, size: int) -> None:
+        self._allowance -= (
+            _HEADERS_COST if kind == frames.HEADERS else 1
+        ) + size // _BYTES_PER_COST
+        if self._allowance < 0:
+            earned, self.data_frames = self.data_frames * _ALLOWANCE_PER_DATA_FRAME, 0
+            self._allowance += min(_ALLOWANCE, earned)
+        if self._allowance < 0 or self._unread_answers > _MAX_UNREAD_ANSWERS:
+            raise ProtocolError(Code.ENHANCE_YOUR_CALM, "too many frames carry no data")
+
+    def on_data_begun(self, stream_id: int, size: int) -> None:
+        self._uncredited_bytes += size  # streams hold back credit, and the connection never does
+        if self._uncredited_bytes > frames.LARGEST_WINDOW // 4:
+            self.send_frame(frames.WINDOW_UPDATE, 0, 0, frames.WORD.pack(self._uncredited_bytes))
+            self._uncredited_bytes = 0
+        stream = self._receiving = self.streams.get(stream_id) or self._closed_stream(stream_id)
+        if stream is None:
+            self.on_overhead(frames.DATA, 0)
+        elif stream.peer_has_ended:
+            self.reset_stream(stream_id, Code.STREAM_CLOSED)
+        elif size > stream.receive_window:
+            self.reset_stream(stream_id, Code.FLOW_CONTROL_ERROR)
+        else:
+            stream.receive_window -= size
+            stream.give_credit()
+
+    def on_data(self, data: memoryview) -> None:
+        if self._receiving:
+            self.data_frames += 1
+            self._receiving.take(data)
+
+    def on_data_ended(self, flags: int) -> None:
+        if flags & frames.END_STREAM and self._receiving:
+            self._receiving.end()
+
+    def on_frame(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
+        if kind == frames.HEADERS:
+            self._on_headers(stream_id, self._decode(payload), bool(flags & frames.END_STREAM))
+        elif kind == frames.WINDOW_UPDATE:
+            self._on_credit(stream_id, frames.WORD.unpack(payload)[0] & frames.LOW_31_BITS)
+        elif kind == frames.SETTINGS:
+            self._on_settings(payload, is_ack=bool(flags & frames.ACK))
+        elif kind == frames.PING and not flags & frames.ACK:
+            self._answer(frames.PING, frames.ACK, 0, payload)
+        elif kind == frames.RST_STREAM:
+            if self.streams.get(stream_id) or self._closed_stream(stream_id):
+                code = frames.WORD.unpack(payload)[0]
+                self._drop_stream(stream_id, f"the peer reset the stream with code {code}")
+        elif kind == frames.GOAWAY and not self._accept:
+            last_id = frames.WORD.unpack_from(payload)[0] & frames.LOW_31_BITS
+            for unseen in [each for each in self.streams if each > last_id]:
+                self._drop_stream(unseen, "the server is going away")
+
+    def _receive(self) -> None:
+        stream, frame_left = self._receiving, self._reader.data_left
+        space = stream.unfilled() if stream and frame_left >= _DIRECT_READ_BYTES else None
+        if stream and space and len(space) >= _DIRECT_READ_BYTES:
+            if count := self._peer.recv_into(space[:frame_left]):
+                stream.filled(count)
+                self._reader.took_data(count)
+                return
+        elif received := self._peer.recv(_READ_BYTES):
+            if self._ends_at_tick is None:
+                self._reader.feed(received)
+            return
+        raise EOFError("the peer closed the connection")
+
+    def _report_progress(self) -> None:
+        for stream in list(self.streams.values()):
+            stream.handler.on_progress()
+        if self.output.buffers and not self._is_blocked:
+            self.flush()
+
+    def _greet(self) -> None:
+        if self._has_greeted:
+            return
+        self._has_greeted = True
+        settings = {
+            frames.INITIAL_WINDOW_SIZE: self.window,
+            frames.MAX_FRAME_SIZE: frames.LARGEST_FRAME_BYTES,
+            frames.MAX_HEADER_LIST_SIZE: MAX_CONTROL_BYTES,
+            **(
+                {frames.MAX_CONCURRENT_STREAMS: MAX_STREAMS}
+                if self._accept
+                else {frames.ENABLE_PUSH: 0}
+            ),
+        }
+        payload = b"".join(frames.SETTING.pack(*setting) for setting in settings.items())
+        self.send_frame(frames.SETTINGS, 0, 0, payload)
+        credit = frames.LARGEST_WINDOW - frames.DEFAULT_WINDOW
+        self.send_frame(frames.WINDOW_UPDATE, 0, 0, frames.WORD.pack(credit))
+
+    def _on_settings(self, payload: bytes, *, is_ack: bool) -> None:
+        if is_ack:
+            if payload:
+                raise ProtocolError(Code.FRAME_SIZE_ERROR, "an acknowledgement has settings")
+            return
+        self._greet()
+        for setting, value in frames.SETTING.iter_unpack(payload):
+            if setting == frames.INITIAL_WINDOW_SIZE:
+                change, self.peer_window = value - self.peer_window, _checked_window(value)
+                for stream in self.streams.values():
+                    stream.send_window = _checked_window(stream.send_window + change)
+            elif setting == frames.MAX_FRAME_SIZE:
+                if not frames.DEFAULT_FRAME_BYTES <= value <= frames.LARGEST_FRAME_BYTES:
+                    raise ProtocolError(Code.PROTOCOL_ERROR, f"frames cannot have {value} bytes")
+                self.peer_frame_bytes = value
+            elif setting == frames.HEADER_TABLE_SIZE and value < self._encoder.header_table_size:
+                self._encoder.header_table_size = value
+            elif setting == frames.ENABLE_PUSH and value > bool(self._accept):
+                raise ProtocolError(Code.PROTOCOL_ERROR, f"ENABLE_PUSH cannot be {value}")
+        self._answer(frames.SETTINGS, frames.ACK, 0, b"")
+        self._release_streams()
+
+    def _on_credit(self, stream_id: int, credit: int) -> None:
+        if not stream_id:
+            if not credit:
+                raise ProtocolError(Code.PROTOCOL_ERROR, "a WINDOW_UPDATE gives no credit")
+            self.send_window = _checked_window(self.send_window + credit)
+            self._release_streams()
+        elif stream := self.streams.get(stream_id) or self._closed_stream(stream_id):
+            stream.send_window += credit
+            if credit and stream.send_window <= frames.LARGEST_WINDOW:
+                stream.release()
+            else:
+                self.reset_stream(
+                    stream_id, Code.FLOW_CONTROL_ERROR if credit else Code.PROTOCOL_ERROR
+                )
+
+    def _on_headers(self, stream_id: int, fields: Fields, is_last: bool) -> None:
+        if self._accept and stream_id > self._last_stream_id and stream_id % 2:
+            stream = self._begin_stream(self._accept, stream_id, fields, is_last)
+        elif self._accept and stream_id not in self.streams:
+            raise ProtocolError(Code.PROTOCOL_ERROR, f"stream {stream_id} cannot be opened")
+        elif not (stream := self.streams.get(stream_id) or self._closed_stream(stream_id)):
+            return
+        elif stream.peer_has_ended:
+            self.reset_stream(stream_id, Code.STREAM_CLOSED)
+        elif self._accept and not is_last:
+            self.reset_stream(stream_id, Code.PROTOCOL_ERROR)
+        else:
+            stream.handler.on_headers(dict(fields), is_last=is_last)
+        if stream and is_last and stream_id in self.streams:
+            stream.end()
+
+    def _begin_stream(
+        self, accept: Accept, stream_id: int, fields: Fields, is_last: bool
+    ) -> Stream | None:
+        self._last_stream_id = stream_id
+        if not headers.is_well_formed_request(fields):
+            self.reset_stream(stream_id, Code.PROTOCOL_ERROR)
+            return None
+        if self._is_going_away or len(self.streams) >= MAX_STREAMS:
+            self.reset_stream(stream_id, Code.REFUSED_STREAM)
+            return None
+        stream, request = Stream(self, stream_id), dict(fields)
+        accepted = headers.refusal_of(request) or accept(stream, request)
+        if isinstance(accepted, list):
+            stream.peer_has_ended = is_last
+            self._unread_answers += 1
+            self.end_stream(stream, accepted)
+            return None
+        stream.handler, self.streams[stream_id] = accepted, stream
+        self.send_headers(stream_id, headers.RESPONSE)
+        return stream
+
+    def _decode(self, block: bytes) -> Fields:
+        try:
+            fields = self._decoder.decode(block, raw=True)
+        except hpack.OversizedHeaderListError:
+            raise ProtocolError(Code.ENHANCE_YOUR_CALM, "the header fields are too large") from None
+        except hpack.HPACKError:
+            raise ProtocolError(Code.COMPRESSION_ERROR, "header fields cannot be decoded") from None
+        return [(str(name, "latin-1"), str(value, "latin-1")) for name, value in fields]
+
+    def _closed_stream(self, stream_id: int) -> Stream | None:
+        """Frames may be on their way to a stream that has ended, but not to one yet to begin."""
+        if stream_id > self._last_stream_id or not stream_id % 2:
+            raise ProtocolError(Code.PROTOCOL_ERROR, f"stream {stream_id} was never opened")
+        return None
+
+    def _answer(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
+        """Queue a frame that the peer has caused, and must read before it causes many more."""
+        self._unread_answers += 1
+        self.send_frame(kind, flags, stream_id, payload)
+
+    def _release_streams(self) -> None:
+        for stream in list(self.streams.values()):
+            stream.release()
+
+    def _drop_stream(self, stream_id: int, reason: str) -> None:
+        if stream := self.streams.get(stream_id):
+            stream.discard_input()
+            if self._receiving is stream:
+                self._receiving = None
+            stream.handler.on_reset(reason)
+            self.streams.pop(stream_id, None)
+
+    def _drop_streams(self, reason: str) -> None:
+        for stream_id in list(self.streams):
+            self._drop_stream(stream_id, reason)
+
+    def _say_no_more(self) -> None:
+        if self._ends_at_tick is None:
+            self._ends_at_tick = self._ticks + _ENDING_TICKS
+        with suppress(OSError):
+            self._peer.shutdown(socket.SHUT_WR)
+
+
+def _checked_window(size: int) -> int:
+    if size > frames.LARGEST_WINDOW:
+        raise ProtocolError(Code.FLOW_CONTROL_ERROR, f"a window of {size} bytes is too large")
+    return size
