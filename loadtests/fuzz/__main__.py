@@ -1,4 +1,4 @@
-"""python -m loadtests.fuzz requests|files [SECONDS]"""
+"""python -m loadtests.fuzz requests|files|frames [SECONDS]"""
 
 import argparse
 import importlib
@@ -13,7 +13,7 @@ _WITH_KERNELS = ("index", "device", "table.initial", "table.digest", "table.repe
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("target", choices=["requests", "files"])
+    parser.add_argument("target", choices=["requests", "files", "frames"])
     parser.add_argument("seconds", type=int, nargs="?", default=60)
     arguments = parser.parse_args()
     os.environ["NUMBA_BOUNDSCHECK"] = "1"  # for the key index, which works on arrays
