@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from embedserve import Client, PermissionDenied, Table, Unavailable
+from embedserve.loadtest.pacing import Clock
 from embedserve.loadtest.scratch import PROJECTION, Scratch
 from embedserve.loadtest.traffic import Traffic
 
@@ -18,7 +20,10 @@ def scratch_tables(client):
 
 
 @pytest.fixture
-def loadtest(cli, client):
+def loadtest(cli, client, monkeypatch):
+    """The clock moves 2 ms each time it is read, so a run has as many requests on any host."""
+    ticks = itertools.count()
+    monkeypatch.setattr(Clock, "now", lambda _: 0.002 * next(ticks))
     yield lambda flags="": cli(*f"{SMALL} {flags}".split())
     assert scratch_tables(client) == []
 

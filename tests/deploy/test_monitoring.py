@@ -21,11 +21,14 @@ RULES = yaml.safe_load(CONFIG.with_name("alerts.yml").read_text())["groups"][0][
 PANELS = json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())["panels"]
 # No shard need have taken a snapshot yet.
 MAY_BE_EMPTY = {"Age of the last snapshot"}
+# Prometheus gives a scrape no longer than the interval, and the gateway gives a shard 2 s.
+INTERVAL = "3s"
 
 
 class Prometheus:
     def __init__(self, address, target):
         self._address, self._target = address, target
+        self._query_time = None
         self._direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def get(self, path, **parameters):
@@ -35,7 +38,16 @@ class Prometheus:
 
     def query(self, text):
         text = text.replace("$instance", self._target).replace("$__rate_interval", "1m")
-        return self.get("query", query=text)["result"]
+        at = {"time": self._query_time} if self._query_time else {}
+        return self.get("query", query=text, **at)["result"]
+
+    def pin_to_latest_scrape(self):
+        """Later queries are answered as of that scrape, whatever becomes of the next ones.
+
+        A scrape that times out marks every series stale, which empties the panels of gauges.
+        """
+        for result in self.get("query", query="timestamp(up)")["result"]:
+            self._query_time = result["value"][1]
 
     def unknown_names(self, query):
         """The metrics that the query names and no series has, and the labels that those lack."""
@@ -73,7 +85,7 @@ def load(server):
 def prometheus(server, load, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prometheus")
     config = yaml.safe_load(CONFIG.read_text())
-    config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
+    config["global"] = {"scrape_interval": INTERVAL, "evaluation_interval": INTERVAL}
     config["rule_files"] = [str(CONFIG.with_name(name)) for name in config["rule_files"]]
     config["scrape_configs"][0]["static_configs"][0]["targets"] = [server.metrics_address]
     (folder / CONFIG.name).write_text(yaml.safe_dump(config))
@@ -85,7 +97,14 @@ def prometheus(server, load, tmp_path_factory):
             address = re.findall(r'"Listening on" address=(\S+)', log.read_text())[0]
             prometheus = Prometheus(address, server.metrics_address)
             rising = 'sum by (shard) (rate(embedserve_rows_read_total{table="monitored"}[1m])) > 0'
-            wait_until(lambda: load() or len(prometheus.query(rising)) == 3, "rates are known")
+
+            def has_a_complete_scrape():
+                load()
+                prometheus.pin_to_latest_scrape()
+                queries = (rising, "embedserve_shard_up == 1")
+                return all(len(prometheus.query(query)) == 3 for query in queries)
+
+            wait_until(has_a_complete_scrape, "all shards have answered, and rates are known")
             yield prometheus
         finally:
             process.kill()

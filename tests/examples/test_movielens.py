@@ -22,7 +22,7 @@ def ratings():
 def output(request, server, tmp_path, ratings):
     np.savetxt(tmp_path / "u.data", ratings, "%d", "\t")
     script = request.config.rootpath / "examples" / "movielens.py"
-    flags = f"--address {server.address} --name example --epochs 20 --interval 0.2"
+    flags = f"--address {server.address} --name example --epochs 20 --interval 0.01"
     command = [sys.executable, script, tmp_path / "u.data", *flags.split()]
     done = subprocess.run(command, capture_output=True, text=True)
     with Client(server.address) as client:

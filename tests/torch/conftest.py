@@ -19,10 +19,13 @@ def seeded():
 
 @pytest.fixture
 def trainable(new_table):
-    """Makes tables of random rows, of which half exist."""
+    """Makes tables of random rows, of which half exist.
+
+    The default seed comes from the table's name, which depends on how many tests ran before.
+    """
 
     def create(optimizer=None, **options):
-        options |= {"initializer": Normal(), "optimizer": optimizer or SGD(0.1)}
+        options |= {"initializer": Normal(seed=0), "optimizer": optimizer or SGD(0.1)}
         table = new_table(DIM, **options)
         table.add(np.arange(0, ROWS, 2), np.ones((ROWS // 2, DIM)))
         return table

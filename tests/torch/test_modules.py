@@ -1,4 +1,6 @@
 import copy
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,9 +11,10 @@ from embedserve import SGD, Adagrad
 from embedserve.torch import Embedding, EmbeddingBag
 from embedserve.torch.gradients import Gradients, merged
 from tests.support.checks import assert_same_bits, refused
-from tests.torch.twins import DIM, ROWS, assert_close, keys, rows_of, twin_of
+from tests.torch.twins import DIM, ROWS, assert_close, assert_within_rounding, keys, rows_of, twin_of
 
 OFFSETS = [0, 0, 1, 2, 9, 9, 20]
+RATE = 0.125
 
 
 @pytest.mark.parametrize("padding_idx", [None, 0, -1])
@@ -46,10 +49,10 @@ def test_embedding_trains_as_torchs_does(trainable, padding_idx):
     ],
 )
 def test_bags_train_as_torchs_do(trainable, mode, weights, deterministic, padding_idx):
-    table = trainable(deterministic=deterministic)
+    """Each step is held to torch's in float64 from the same rows, so no error carries over."""
+    table = trainable(SGD(RATE), deterministic=deterministic)
     options = {"mode": mode, "padding_idx": padding_idx}
-    ours, twin = EmbeddingBag(table, **options), twin_of(table, torch.nn.EmbeddingBag, **options)
-    optimizer = torch.optim.SGD(twin.parameters(), 0.1)
+    ours = EmbeddingBag(table, **options)
     for given, offsets, has_last in [
         (keys(20), tensor(OFFSETS), False),
         (keys(20).int(), tensor(OFFSETS).int(), True),
@@ -57,19 +60,40 @@ def test_bags_train_as_torchs_do(trainable, mode, weights, deterministic, paddin
         (tensor([3, 3, 1, 3]), tensor([0, 2]), False),
         (keys(0), tensor([0, 0]), False),
     ]:
-        ours.include_last_offset = twin.include_last_offset = has_last
-        each = weights and torch.randn(given.shape)
-        both = [weights and each.clone().requires_grad_(weights == "learnt") for _ in range(2)]
-        outputs = [ours(given, offsets, both[0]), twin(given, offsets, both[1])]
-        assert_close(*outputs)
-        optimizer.zero_grad()
-        for output in outputs:
-            output.mul_(2).sin().sum().backward()
-        optimizer.step()
+        ours.include_last_offset = options["include_last_offset"] = has_last
+        each = weights and torch.randn(given.shape).requires_grad_(weights == "learnt")
+        rows, output = rows_of(table), ours(given, offsets, each)
+        gradient = torch.randn(output.shape)
+        output.mul_(2).backward(gradient)
+        ours.job.flush()
+
+        step = partial(exact_bag_step, given, offsets, options)
+        exact = step(rows, each, 2 * gradient)
+        # A maximum is not rounded, and other rows would have another.
+        unsigned_rows = rows if mode == "max" else rows.abs()
+        sizes = step(unsigned_rows, weights and each.abs(), 2 * gradient.abs())
+        # One rounding for each addition, and one each for the weight, the rate and the step.
+        check = partial(assert_within_rounding, roundings=max(given.numel(), DIM) + 3)
+        check(output / 2, exact.output, sizes.output.abs())
+        stepped = rows - RATE * exact.row_gradients
+        check(rows_of(table), stepped, rows.abs() + RATE * sizes.row_gradients)
         if weights == "learnt":
-            assert_close(both[0].grad, both[1].grad)
+            check(each.grad, exact.weight_gradients, sizes.weight_gradients)
     ours.job.close()
-    assert_close(rows_of(table), twin.weight.data)
+
+
+def exact_bag_step(given, offsets, options, rows, weights, gradient):
+    """torch's own forward and backward, in float64."""
+    twin = torch.nn.EmbeddingBag.from_pretrained(rows.double(), freeze=False, **options)
+    if weights is not None:
+        weights = weights.detach().double().requires_grad_()
+    output = twin(given, offsets, weights)
+    output.backward(gradient.double())
+    return SimpleNamespace(
+        output=output,
+        row_gradients=twin.weight.grad,
+        weight_gradients=None if weights is None else weights.grad,
+    )
 
 
 def test_keys_are_exact_and_kept_until_backward_and_padding_gets_no_row(counter):

@@ -3,6 +3,7 @@
 import torch
 
 ROWS, DIM = 12, 5
+FLOAT32_UNIT_ROUNDOFF = 2**-24
 
 
 def rows_of(table):
@@ -15,6 +16,17 @@ def twin_of(table, kind=torch.nn.Embedding, **options):
 
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+def assert_within_rounding(actual, exact, magnitudes, roundings):
+    """`actual` is a float32 sum, in any order, of terms whose absolute values sum to `magnitudes`.
+
+    A term that is rounded n times on its way is off by at most n u / (1 - n u) of itself.
+    """
+    growth = roundings * FLOAT32_UNIT_ROUNDOFF
+    assert (actual.dtype, actual.shape) == (torch.float32, exact.shape)
+    excess = (actual - exact).abs() - growth / (1 - growth) * magnitudes
+    assert (excess <= 0).all(), f"off by up to {excess.max()} more than rounding explains"
 
 
 def keys(*shape):
