@@ -57,7 +57,7 @@ def test_the_digests_vectors():
 def test_every_stored_field_is_documented():
     documented = {name: set(re.findall(r"\w+", fields)) for name, fields in rows_under("value")}
     for kind, fields in encoding._field_names.items():
-        assert set(fields) <= documented.get(kind.__name__, set()), kind
+        assert set(fields) <= documented.get(encoding._tags[kind], set()), kind
 
 
 def test_a_file_is_laid_out_as_documented(disk):

@@ -1,12 +1,13 @@
 """A record's payload: JSON, then the bytes of the arrays that it mentions, in order.
 
-Only arrays and the dataclasses named to `stored` can be decoded. Their names and their fields'
-names are therefore part of the format. A new field needs a default, which older files will get.
+Only arrays and the dataclasses named to `stored` can be decoded. Their tags and their fields'
+names are part of the format. A new field needs a default, which older files will get.
 """
 
 import json
 import math
 import struct
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -17,7 +18,7 @@ from embedserve.core.catalog import Catalog
 from embedserve.core.definition import Projection, TableDefinition
 from embedserve.core.dtypes import DTYPES
 from embedserve.core.initializers import Normal, Uniform
-from embedserve.core.optimizers import OPTIMIZERS
+from embedserve.core.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
 from embedserve.engine.storage.disk import Bytes
 
 T = TypeVar("T")
@@ -28,6 +29,7 @@ _TEXT_LENGTH = struct.Struct("<Q")
 _DTYPES = DTYPES | {name: np.dtype(name) for name in ("int64", "uint8")}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _classes: dict[str, type] = {}
+_tags: dict[type, str] = {}
 _field_names: dict[type, list[str]] = {}
 
 
@@ -35,15 +37,27 @@ class UnknownContent(Exception):
     """The payload is intact, but holds something that this version has no name for."""
 
 
-def stored(cls: type[T]) -> type[T]:
-    """Let a dataclass into files. Its sequences come back as tuples."""
-    _classes[cls.__name__] = cls
-    _field_names[cls] = [field.name for field in fields(cls)]  # type: ignore[arg-type]
-    return cls
+def stored(tag: str) -> Callable[[type[T]], type[T]]:
+    """Let a dataclass into files, under a tag that never changes. Sequences come back as tuples."""
+
+    def register(cls: type[T]) -> type[T]:
+        _classes[tag], _tags[cls] = cls, tag
+        _field_names[cls] = [field.name for field in fields(cls)]  # type: ignore[arg-type]
+        return cls
+
+    return register
 
 
-for _cls in (Catalog, TableDefinition, Projection, Normal, Uniform, Bags, *OPTIMIZERS.values()):
-    stored(_cls)
+stored("Catalog")(Catalog)
+stored("TableDefinition")(TableDefinition)
+stored("Projection")(Projection)
+stored("Normal")(Normal)
+stored("Uniform")(Uniform)
+stored("Bags")(Bags)
+stored("SGD")(SGD)
+stored("Adagrad")(Adagrad)
+stored("RowwiseAdagrad")(RowwiseAdagrad)
+stored("Adam")(Adam)
 
 
 def encode(value: object) -> tuple[list[Bytes], int]:
@@ -55,7 +69,7 @@ def encode(value: object) -> tuple[list[Bytes], int]:
         nonlocal size_bytes
         if not isinstance(item, np.ndarray):
             kind = type(item)
-            return {_TAG: kind.__name__} | {f: getattr(item, f) for f in _field_names[kind]}
+            return {_TAG: _tags[kind]} | {f: getattr(item, f) for f in _field_names[kind]}
         padding = -item.nbytes % ALIGNMENT
         buffers.append(np.ascontiguousarray(item))
         if padding:

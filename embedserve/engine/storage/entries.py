@@ -21,7 +21,7 @@ _OWN_FIELDS = {
 }
 
 
-@stored
+@stored("Matrix")
 @dataclass(slots=True)
 class Matrix:
     table: int
@@ -29,7 +29,7 @@ class Matrix:
     values: Array
 
 
-@stored
+@stored("Committed")
 @dataclass(slots=True)
 class Committed:
     """A ticket is kept as (writer in hex, sequence, part, last_part, first_sent_ms)."""
@@ -40,7 +40,7 @@ class Committed:
     members: list[Fields]
 
 
-@stored
+@stored("Installed")
 @dataclass(slots=True)
 class Installed:
     version: int
@@ -50,14 +50,14 @@ class Installed:
     matrices: list[Matrix]
 
 
-@stored
+@stored("GroupDropped")
 @dataclass(slots=True)
 class GroupDropped:
     table: int
     name: str
 
 
-@stored
+@stored("RestorePrepared")
 @dataclass(frozen=True)
 class RestorePrepared:
     """The file with the rows that catalog `version` restores, should it be installed."""

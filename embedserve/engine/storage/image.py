@@ -22,7 +22,7 @@ _SYNC_EVERY_BYTES = 16 * MIB
 _WRITERS_PER_RECORD = 2_048
 
 
-@stored
+@stored("Head")
 @dataclass(frozen=True)
 class Head:
     """`row_counts` follows `catalog.tables`, and is empty where they were not known ahead."""
@@ -34,7 +34,7 @@ class Head:
     restore: RestorePrepared | None = None
 
 
-@stored
+@stored("Writers")
 @dataclass(frozen=True)
 class Writers:
     """Each is (writer in hex, sequence, part, last_part, sent_ms), oldest first."""
@@ -42,7 +42,7 @@ class Writers:
     positions: list[tuple[str, int, int, bool, int]]
 
 
-@stored
+@stored("OpenGroup")
 @dataclass(frozen=True)
 class OpenGroup:
     table: int
@@ -53,7 +53,7 @@ class OpenGroup:
     torn: bool
 
 
-@stored
+@stored("Rows")
 @dataclass(frozen=True)
 class Rows:
     table: int

@@ -11,7 +11,7 @@ SNAPSHOTS = "snapshots"
 GENERATION_PREFIX = "generation-"
 
 
-@stored
+@stored("Layout")
 @dataclass(frozen=True)
 class Layout:
     """The root manifest. Each change of `shard_count` writes a whole new generation of shards."""

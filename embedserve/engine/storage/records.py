@@ -32,7 +32,7 @@ FILE_HEADER_BYTES = _FILE_HEADER.size + _CHECKSUM.size
 RECORD_HEADER_BYTES = _RECORD_HEADER.size + _CHECKSUM.size
 
 
-@stored
+@stored("FileRef")
 @dataclass(frozen=True)
 class FileRef:
     """How one file names another. No two files have one `mark`, so none passes for another.

@@ -20,7 +20,7 @@ _LOCK = "lock"
 _NUMBERED = re.compile(r"(?:checkpoint|log|restore)-(\d+)")
 
 
-@stored
+@stored("ShardManifest")
 @dataclass(frozen=True)
 class ShardManifest:
     """The store is `checkpoint`, which ends at log record `checkpoint_record`, and `segments`."""

@@ -33,7 +33,7 @@ _MANIFEST = "manifest"
 _UNLISTED = ".unlisted-"
 
 
-@stored
+@stored("SnapshotManifest")
 @dataclass(frozen=True)
 class SnapshotManifest:
     """`images` is by shard."""
