@@ -42,10 +42,10 @@ class Report:
         self._console.print(table)
 
     def at_least(self, what: str, measured: float, bound: float) -> None:
-        self._target(what, measured, f">= {bound}", measured >= bound)
+        self._target(what, measured, f">= {bound:.3g}", measured >= bound)
 
     def at_most(self, what: str, measured: float, bound: float) -> None:
-        self._target(what, measured, f"<= {bound}", measured <= bound)
+        self._target(what, measured, f"<= {bound:.3g}", measured <= bound)
 
     def finish(self) -> int:
         """Print the targets and write the JSON. Gives an exit status: 1 if a target was missed."""

@@ -1,19 +1,19 @@
 """The parts of the benchmark that its figures rest on, without servers or clocks."""
 
-from dataclasses import replace
 from functools import partial
 from itertools import count
 
 import numpy as np
 import pytest
 
-from loadtests.bench.race import Rounds, race
+from loadtests.bench.bench import OURS, Comparison
+from loadtests.bench.race import Rounds, race, slopes
 from loadtests.bench.reference import WrongResult
-from loadtests.bench.sizing import EMPTY_SHARD_BYTES, ROW_BYTES, Cost, Deployment, Usage, size
 from loadtests.bench.subject import Subject
 from loadtests.bench.turns import in_flight, latency, one_at_a_time
 from loadtests.keys import zipf
 from loadtests.peers.pipelining import pipelined
+from loadtests.report import Report
 
 KEY_COUNT, DIM = 10_000, 8
 BATCHES = zipf(np.random.default_rng(0), KEY_COUNT, (20, 256))
@@ -121,22 +121,18 @@ def test_a_pipeline_keeps_its_window_full():
     assert list(pipelined(map(send, range(5)), window=3)) == [3, 3, 3, 2, 1]
 
 
-def test_a_fit_tells_a_messages_cost_from_a_rows():
-    usages = [Usage(n, rows, n * 2e-4 + rows * 1e-7) for n in (2, 4, 8) for rows in (512, 4_096)]
-    cost = Cost.fit(usages)
-    assert (cost.message_s, cost.row_s) == pytest.approx((2e-4, 1e-7))
-    assert cost.worst_error([*usages, Usage(1, 0, 4e-4)]) == pytest.approx(0.5)
+def test_a_slope_is_the_cost_of_one_more_in_each_round():
+    rounds = Rounds({"ours, 2": [10, 30], "ours, 6": [18, 42], "other, 2": [1, 1]})
+    assert slopes(rounds, "ours", few=2, many=6) == [2, 3]
 
 
-def test_sizing_takes_the_larger_of_memory_and_traffic():
-    # 1,000 calls a second: 0.2 of each shard's core for messages, and 1 core in all for rows.
-    shard, client = {"push": Cost(2e-4, 1e-6)}, {"push": Cost(1e-4, 0)}
-    room = {"shard_bytes": 2 * (EMPTY_SHARD_BYTES + 1_000 * ROW_BYTES), "most_memory_used": 0.5}
-    deployment = Deployment(2_000, {"push": 1e6}, 1_000, most_core_used=0.6, **room)
-    sized = size(deployment, client, shard)
-    assert (sized["shards for memory"], sized["shards for traffic"], sized["shards"]) == (2, 3, 3)
-    assert sized["cores a shard"] == pytest.approx(0.2 + 1 / 3)
-    assert sized["cores in clients"] == pytest.approx(0.3)
-    assert sized["most M rows/s"] == pytest.approx(1.125)
-    assert size(replace(deployment, rows=9_001), client, shard)["shards"] == 10
-    assert replace(deployment, rows_per_call=250).shards_for_traffic(shard) is None
+@pytest.mark.parametrize(
+    ("bounds", "status"), [((20, 12), 0), ((21, 12), 1), ((20, 13), 1), ((12,), 0), ((13,), 1)]
+)
+def test_each_distribution_is_held_to_its_own_bound(tmp_path, monkeypatch, bounds, status):
+    monkeypatch.setattr("loadtests.report.RESULTS", tmp_path)
+    speedups = {"uniform": 20, "Zipf": 12, "Zipf 1.25": 1}
+    rounds = {keys: Rounds({OURS: [1], "peer": [times]}) for keys, times in speedups.items()}
+    report = Report("bench")
+    Comparison(report, "push", rounds).speed_at_least(*bounds, over="peer")
+    assert report.finish() == status

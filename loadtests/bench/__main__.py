@@ -16,22 +16,23 @@ from loadtests.bench import chart
 from loadtests.bench.bench import DIM, FULL, QUICK, Bench
 from loadtests.bench.fixtures import Scenario, run_scenarios
 from loadtests.bench.scenarios.bulk import lookup, push
-from loadtests.bench.scenarios.callers import callers
 from loadtests.bench.scenarios.dlrm import dlrm
+from loadtests.bench.scenarios.growth import growth
 from loadtests.bench.scenarios.logged import logged
+from loadtests.bench.scenarios.many_tables import many_tables
 from loadtests.bench.scenarios.mixed import mixed
-from loadtests.bench.scenarios.scale_out import scale_out
+from loadtests.bench.scenarios.overhead import further_shard, further_table
+from loadtests.bench.scenarios.released import callers, deterministic, gateway
 from loadtests.bench.scenarios.small import small
-from loadtests.bench.scenarios.variants import deterministic, gateway, growth
 from loadtests.keys import ZIPF_EXPONENT
 from loadtests.peers.redis_server import describe_version
 from loadtests.report import Report
 
 # Those that share a fixture are neighbours, so that it can be stopped soon.
 _IN_ORDER: list[Scenario] = [
-    *(push, lookup, small, logged, dlrm),
-    *(callers, gateway, deterministic, mixed),
-    *(growth, scale_out),
+    *(push, lookup, small, many_tables, logged, dlrm, mixed),
+    *(callers, gateway, deterministic, further_table),
+    *(further_shard, growth),
 ]
 SCENARIOS = {scenario.__name__: scenario for scenario in _IN_ORDER}
 

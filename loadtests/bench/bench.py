@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -13,11 +13,13 @@ from embedserve.core.dtypes import Keys
 from loadtests.bench.race import Rounds, family, race
 from loadtests.bench.turns import Turn
 from loadtests.keys import Shape, uniform, zipf
+from loadtests.release import RELEASED_COMMIT, Release
 from loadtests.report import Report, Row
 
 ROWS, DIM = 4_096, 64
 WINDOW = 8
-OURS, REDIS, ACTOR, EMPTY = "embedserve", "Redis", "Ray actor", "empty gRPC"
+OURS, REDIS, ACTOR, STOCK = "embedserve", "Redis", "Ray actor", "stock grpcio"
+RELEASED = RELEASED_COMMIT
 
 Distribution: TypeAlias = Callable[[np.random.Generator, int, Shape], Keys]
 DISTRIBUTIONS: dict[str, Distribution] = {"uniform": uniform, "Zipf": zipf}
@@ -55,10 +57,13 @@ class Comparison:
         self.report.table(self.title, rows)
         return self
 
-    def speed_at_least(self, bound: float, over: str, side: str = OURS) -> None:
-        for keys, rounds in self.rounds.items():
+    def speed_at_least(
+        self, on_uniform: float, on_zipf: float | None = None, *, over: str, side: str = OURS
+    ) -> None:
+        """With one bound, it holds for both distributions. Any further distribution has none."""
+        for keys, bound in zip(DISTRIBUTIONS, (on_uniform, on_zipf or on_uniform), strict=True):
             what = f"{self.title}, {keys}: speed of {side} over {over}"
-            self.report.at_least(what, rounds.speedup(side, over), bound)
+            self.report.at_least(what, self.rounds[keys].speedup(side, over), bound)
 
     def time_at_most(self, bound: float, over: str, side: str = OURS) -> None:
         for keys, rounds in self.rounds.items():
@@ -73,6 +78,10 @@ class Bench:
     folder: Path
     loop: asyncio.Runner
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+
+    @cached_property
+    def release(self) -> Release:
+        return Release.extract(self.folder / "release")
 
     def draw(self, keys: str, batches: int, rows: int = ROWS) -> Keys:
         return DISTRIBUTIONS[keys](self.random, self.size.keys, (batches, rows))

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import matplotlib
 from matplotlib.figure import Figure
 
-from loadtests.bench.bench import ACTOR, EMPTY, OURS, REDIS
+from loadtests.bench.bench import ACTOR, OURS, REDIS, STOCK
 from loadtests.bench.race import family
 from loadtests.bench.scenarios.bulk import LOOKUP, PIPELINED_LOOKUP, PUSH
 from loadtests.bench.scenarios.dlrm import DLRM
-from loadtests.bench.scenarios.small import FEW_ROWS, ONE_ROW
+from loadtests.bench.scenarios.many_tables import MANY_TABLES
+from loadtests.bench.scenarios.small import FEW_ROWS, ONE_ROW, ONE_ROW_PUSH
 
 
 class _Unit(NamedTuple):
@@ -24,18 +25,20 @@ class _Unit(NamedTuple):
 
 _RATE = _Unit("million rows/s, longer is better", "million rows/s", 1)
 _LATENCY = _Unit("ms, shorter is better", "µs a call", 1e-3)
+_SHORT_LATENCY = _Unit("µs, shorter is better", "µs a call", 1)
 _PANELS = {
     **dict.fromkeys((PUSH, PIPELINED_LOOKUP, LOOKUP), _RATE),
-    **dict.fromkeys((DLRM, FEW_ROWS, ONE_ROW), _LATENCY),
+    **dict.fromkeys((DLRM, MANY_TABLES), _LATENCY),
+    **dict.fromkeys((FEW_ROWS, ONE_ROW, ONE_ROW_PUSH), _SHORT_LATENCY),
 }
 _KEYS = "uniform"
 # The background is clear, so each colour must show on white and on black.
 _INK, _BLUE = "#78818c", "#2f81f7"
 _BARS: dict[str, dict[str, Any]] = {
     OURS: {"color": _BLUE},
+    STOCK: {"fill": False, "edgecolor": _BLUE},  # our server, as other languages reach it
     REDIS: {"color": _INK},
     ACTOR: {"color": _INK},
-    EMPTY: {"fill": False, "edgecolor": _INK, "linestyle": "--"},
 }
 _STYLE = {
     "svg.fonttype": "none",
@@ -77,7 +80,7 @@ def _draw_panel(axes: Any, title: str, rows: list[dict[str, Any]]) -> None:
         style = {"color": _BLUE, "weight": "bold"} if side == OURS else {}
         axes.barh(line, value, height=0.68, **_BARS[side])
         axes.text(-0.02 * longest, line, side, ha="right", va="center", **style)
-        label = f"{value:.2f}" if value < 10 else f"{value:.1f}"
+        label = f"{value:.2f}" if value < 10 else f"{value:.1f}" if value < 100 else f"{value:.0f}"
         axes.text(value + 0.02 * longest, line, label, va="center", **style)
     left = -0.42 * longest
     axes.text(left, -1.75, title[0].upper() + title[1:], weight="bold")

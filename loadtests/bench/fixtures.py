@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from loadtests.bench.bench import DIM, Bench
 from loadtests.bench.ours import Ours, connected, in_memory
 from loadtests.bench.subject import Subject
-from loadtests.peers.empty_grpc import empty_server
+from loadtests.bench.versions import both_versions
 from loadtests.peers.ray_actor import ActorRows, ray_actor
 from loadtests.peers.redis_rows import RedisRows
 from loadtests.peers.redis_server import redis_server
@@ -37,8 +37,8 @@ def _actor(bench: Bench) -> Iterator[Subject[ActorRows]]:
 _FIXTURES: dict[str, Callable[[Bench], AbstractContextManager[object]]] = {
     "ours": _ours,
     "redis": _redis,
-    "empty": lambda _: empty_server(),
     "actor": _actor,
+    "versions": lambda bench: both_versions(bench, bench.size.keys),
 }
 
 

@@ -39,7 +39,7 @@ class Ours:
     def readers(self, callers: int) -> dict[str, Reader]:
         """The ways for several callers to share one client."""
         return {
-            "tasks": by_tasks(self.loop, self.async_table.get, callers),
+            "tasks": _by_tasks(self.loop, self.async_table.get, callers),
             "threads": self._by_threads(callers),
         }
 
@@ -54,7 +54,9 @@ class Ours:
         return read
 
 
-def by_tasks(loop: asyncio.Runner, get: Callable[[Keys], Awaitable[Array]], callers: int) -> Reader:
+def _by_tasks(
+    loop: asyncio.Runner, get: Callable[[Keys], Awaitable[Array]], callers: int
+) -> Reader:
     async def read(batches: Keys, take: Take) -> None:
         async def call(first: int) -> None:
             for number in range(first, len(batches), callers):
@@ -65,8 +67,8 @@ def by_tasks(loop: asyncio.Runner, get: Callable[[Keys], Awaitable[Array]], call
     return lambda batches, take: loop.run(read(batches, take))
 
 
-def in_memory(shards: int = 1) -> LocalServer:
-    return LocalServer("--shards", str(shards), "--in-memory")
+def in_memory() -> LocalServer:
+    return LocalServer("--shards", "1", "--in-memory")
 
 
 @contextmanager

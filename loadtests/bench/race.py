@@ -33,6 +33,12 @@ class Rounds:
         return statistics.median(self.speedups(name, over))
 
 
+def slopes(rounds: Rounds, name: str, few: int, many: int) -> list[float]:
+    """Each round's seconds for one more of something, from sides named like "ours, 2"."""
+    pairs = zip(rounds.of(f"{name}, {few}"), rounds.of(f"{name}, {many}"), strict=True)
+    return [(with_many - with_few) / (many - few) for with_few, with_many in pairs]
+
+
 def race(turns: Mapping[str, Callable[[T], float]], draw: Callable[[], T], rounds: int) -> Rounds:
     """After a round to warm up. Each round has new input, and the next side goes first."""
     sides = list(turns)

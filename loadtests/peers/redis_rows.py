@@ -45,8 +45,11 @@ class RedisRows:
     def set(self, keys: Keys, rows: Array) -> None:
         self._send_set(keys, rows)()
 
-    def send_get(self, keys: Keys) -> Callable[[], Array]:
-        replies = self._send(("MGET", *as_bytes(keys[part])) for part in _parts(keys))
+    def send_get(
+        self, keys: Keys, keys_per_command: int = _KEYS_PER_COMMAND
+    ) -> Callable[[], Array]:
+        parts = _parts(keys, keys_per_command)
+        replies = self._send(("MGET", *as_bytes(keys[part])) for part in parts)
 
         def rows() -> Array:
             joined = bytearray().join(chain.from_iterable(replies()))
@@ -89,8 +92,8 @@ class RedisRows:
         return lambda: [self._connection.read_response() for _ in range(count)]
 
 
-def _parts(keys: Keys) -> Iterator[slice]:
-    return (slice(at, at + _KEYS_PER_COMMAND) for at in range(0, len(keys), _KEYS_PER_COMMAND))
+def _parts(keys: Keys, size: int = _KEYS_PER_COMMAND) -> Iterator[slice]:
+    return (slice(at, at + size) for at in range(0, len(keys), size))
 
 
 def as_bytes(items: Array) -> list[bytes]:

@@ -11,7 +11,15 @@ from embedserve import SGD, Adagrad
 from embedserve.torch import Embedding, EmbeddingBag
 from embedserve.torch.gradients import Gradients, merged
 from tests.support.checks import assert_same_bits, refused
-from tests.torch.twins import DIM, ROWS, assert_close, assert_within_rounding, keys, rows_of, twin_of
+from tests.torch.twins import (
+    DIM,
+    ROWS,
+    assert_close,
+    assert_within_rounding,
+    keys,
+    rows_of,
+    twin_of,
+)
 
 OFFSETS = [0, 0, 1, 2, 9, 9, 20]
 RATE = 0.125

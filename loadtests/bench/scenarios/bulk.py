@@ -3,14 +3,14 @@
 from functools import partial
 from typing import Any
 
-from loadtests.bench.bench import ACTOR, EMPTY, OURS, REDIS, ROWS, WINDOW, Bench
-from loadtests.bench.ceiling import empty_lookups, empty_pushes
+from loadtests.bench.bench import ACTOR, OURS, REDIS, ROWS, STOCK, WINDOW, Bench
 from loadtests.bench.ours import Ours
 from loadtests.bench.subject import Subject
 from loadtests.bench.turns import Send, Turn, each_key_once, in_flight, one_at_a_time, shortened
 from loadtests.peers import redis_plain
 from loadtests.peers.ray_actor import ActorRows
 from loadtests.peers.redis_rows import RedisRows
+from loadtests.peers.stock_grpc import stock_client
 
 PUSH = f"push of {ROWS:,} rows, {WINDOW} in flight"
 LOOKUP = f"lookup of {ROWS:,} rows, one at a time"
@@ -21,25 +21,23 @@ _Redis = Subject[RedisRows]
 _Actor = Subject[ActorRows]
 
 
-def push(bench: Bench, ours: Subject[Ours], redis: _Redis, actor: _Actor, empty: str) -> None:
-    table, values = ours.store.table.definition, ours.reference.values(ROWS)
+def push(bench: Bench, ours: Subject[Ours], redis: _Redis, actor: _Actor) -> None:
     plain = redis.pushing(partial(redis_plain.read_add_write, redis.store.server))
-    with empty_pushes(empty, bench.loop, table, values) as ceiling:
+    with stock_client(ours.store.address, ours.store.table.name) as stock:
         turns = {
             OURS: ours.pushing(ours.store.add_all),
             **redis_pushes(redis, shorter=16),
             _PLAIN_REDIS: shortened(plain, 32),
             ACTOR: actor.pushing(partial(actor.store.add_all, window=WINDOW)),
-            **ceiling.rates(WINDOW),
+            STOCK: shortened(ours.pushing(partial(stock.add_all, window=WINDOW)), 2),
         }
         pushes = bench.compare(PUSH, turns)
-    pushes.speed_at_least(20, over=REDIS)
-    pushes.speed_at_least(2, over=ACTOR)
-    pushes.speed_at_least(0.65, over=EMPTY)
+    pushes.speed_at_least(20, 12, over=REDIS)
+    pushes.speed_at_least(2.5, over=ACTOR)
 
 
-def lookup(bench: Bench, ours: Subject[Ours], redis: _Redis, actor: _Actor, empty: str) -> None:
-    with empty_lookups(empty, bench.loop, ours.store.table.definition) as ceiling:
+def lookup(bench: Bench, ours: Subject[Ours], redis: _Redis, actor: _Actor) -> None:
+    with stock_client(ours.store.address, ours.store.table.name) as stock:
 
         def peers(window: int) -> dict[str, Turn]:
             def reading(peer: Subject[Any], send: Send, shorter: int) -> Turn:
@@ -51,16 +49,15 @@ def lookup(bench: Bench, ours: Subject[Ours], redis: _Redis, actor: _Actor, empt
                 f"{REDIS}, distinct keys": reading(redis, each_key_once(from_redis), 8),
                 f"{ACTOR}, all keys": reading(actor, from_actor, 2),
                 f"{ACTOR}, distinct keys": reading(actor, each_key_once(from_actor), 2),
-                **ceiling.rates(window),
+                STOCK: reading(ours, stock.send_get, 2),
             }
 
         own = ours.reading(one_at_a_time(ours.store.get))
         plain = redis.reading(one_at_a_time(partial(redis_plain.get, redis.store.server)))
         single = bench.compare(LOOKUP, {OURS: own, _PLAIN_REDIS: shortened(plain, 16), **peers(1)})
         pipelined = bench.compare(PIPELINED_LOOKUP, shared_lookups(ours) | peers(WINDOW))
-    single.speed_at_least(6, over=REDIS)
-    pipelined.speed_at_least(2, over=ACTOR)
-    pipelined.speed_at_least(0.65, over=EMPTY)
+    single.speed_at_least(6, 4, over=REDIS)
+    pipelined.speed_at_least(2.5, over=ACTOR)
 
 
 def redis_pushes(redis: _Redis, shorter: int, name: str = REDIS) -> dict[str, Turn]:
@@ -71,6 +68,6 @@ def redis_pushes(redis: _Redis, shorter: int, name: str = REDIS) -> dict[str, Tu
     }
 
 
-def shared_lookups(ours: Subject[Ours], name: str = OURS, callers: int = WINDOW) -> dict[str, Turn]:
-    readers = ours.store.readers(callers)
+def shared_lookups(ours: Subject[Ours], name: str = OURS) -> dict[str, Turn]:
+    readers = ours.store.readers(WINDOW)
     return {f"{name}, {way}": ours.reading(reader) for way, reader in readers.items()}

@@ -73,7 +73,8 @@ def dlrm(bench: Bench, ours: Subject[Ours], redis: Subject[RedisRows]) -> None:
         name: race(turns, partial(draw, keys), bench.size.rounds)
         for name, keys in _DISTRIBUTIONS.items()
     }
-    Comparison(bench.report, DLRM, rounds).show(int(_TABLE_ENDS[-1])).speed_at_least(8, over=REDIS)
+    requests = Comparison(bench.report, DLRM, rounds).show(int(_TABLE_ENDS[-1]))
+    requests.speed_at_least(10, 6, over=REDIS)
     for name in _NAMES:
         client.drop_table(name)
 

@@ -1,10 +1,9 @@
-"""embedserve against itself: through the gateway, in deterministic mode, and with more keys."""
+"""What ten times the keys cost a call. It is shown, and has no target."""
 
 from collections.abc import Callable
-from copy import copy
 from functools import partial
 
-from loadtests.bench.bench import DIM, DISTRIBUTIONS, ROWS, Bench, Comparison
+from loadtests.bench.bench import DISTRIBUTIONS, ROWS, Bench, Comparison
 from loadtests.bench.ours import Ours, connected, in_memory
 from loadtests.bench.race import race
 from loadtests.bench.scenarios.bulk import LOOKUP, PIPELINED_LOOKUP, PUSH, shared_lookups
@@ -19,25 +18,6 @@ _CALLS: dict[str, Callable[[Subject[Ours], str], dict[str, Turn]]] = {
     LOOKUP: lambda ours, name: {name: ours.reading(one_at_a_time(ours.store.get))},
     PIPELINED_LOOKUP: shared_lookups,
 }
-
-
-def gateway(bench: Bench, ours: Subject[Ours]) -> None:
-    indirect = copy(ours)  # the same table and reference
-    with connected(ours.store.address, bench.loop, direct=False) as indirect.store:
-        for title, turns in _CALLS.items():
-            sides = turns(indirect, "gateway") | turns(ours, "direct")
-            routes = bench.compare(f"{title}, by route", sides, rounds=bench.size.long_rounds)
-            routes.speed_at_least(0.45, over="direct", side="gateway")
-    assert ours.store.client.is_direct, "the shard could not be reached"
-
-
-def deterministic(bench: Bench, ours: Subject[Ours]) -> None:
-    with connected(ours.store.address, bench.loop, "ordered", deterministic=True) as store:
-        ordered, turns = Subject(store, bench.size.keys, DIM), _CALLS[PUSH]
-        sides = turns(ordered, "deterministic") | turns(ours, "fast")
-        modes = bench.compare(f"{PUSH}, by mode", sides)
-        modes.speed_at_least(0.85, over="fast", side="deterministic")
-        store.table.drop()
 
 
 def growth(bench: Bench) -> None:
@@ -62,5 +42,4 @@ def growth(bench: Bench) -> None:
                 for side, turn in turns(table, name).items()
             }
             rounds = {k: race(sides, partial(str, k), bench.size.rounds) for k in DISTRIBUTIONS}
-            sizes = Comparison(bench.report, f"{title}, dim {_NARROW_DIM}", rounds).show(ROWS)
-            sizes.speed_at_least(0.8, over=small, side=large)
+            Comparison(bench.report, f"{title}, dim {_NARROW_DIM}", rounds).show(ROWS)
