@@ -36,8 +36,10 @@ def test_embedding_trains_as_torchs_does(trainable, padding_idx):
         outputs = [module(given).mul_(2) for module in (ours, twin)]
         assert_close(*outputs)
         optimizer.zero_grad()
+        # Integers sum exactly in any order. Adagrad would magnify the error of a sum near zero.
+        gradient = torch.randint_like(outputs[0], -4, 5)
         for output in outputs:
-            output.sin().sum().backward()
+            output.backward(gradient)
         optimizer.step()
     ours.job.close()
     twin.weight.data[padding] = first_rows[padding]

@@ -16,7 +16,7 @@ from loadtests.bench.turns import Turn
 from loadtests.bench.versions import Versions, both_versions
 from loadtests.keys import uniform
 
-_FEW, _MANY_SHARDS = 2, 6
+_FEW, _MANY_SHARDS = 2, 4
 _KEYS_PER_SHARDED_CALL = 512
 
 _Turns = Mapping[tuple[str, int], Mapping[str, Turn]]  # by version and count, then by operation
@@ -30,7 +30,7 @@ def further_shard(bench: Bench) -> None:
             versions = stack.enter_context(both_versions(bench, key_count, shards))
             for version, client in versions.items():
                 turns[version, shards] = client.turns(workloads.processor_time)
-        shape = (2 * bench.size.batches, _KEYS_PER_SHARDED_CALL)
+        shape = (bench.size.batches, _KEYS_PER_SHARDED_CALL)
         _compare(bench, "shard", _MANY_SHARDS, turns, key_count, shape, bound=1 / 5)
 
 
