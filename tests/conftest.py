@@ -1,4 +1,8 @@
-"""One real server, with three shards and a data directory, for all tests that do it no harm."""
+"""For all tests that do them no harm: a real server, and the same in this process.
+
+Each has three shards and a data directory. A test's `client` is in this process, unless the test
+also asks for the `server`: then it runs on both routes to that. `mark.routes` chooses otherwise.
+"""
 
 import gc
 import itertools
@@ -13,7 +17,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Each full collection walks all of torch and Numba.
 gc.set_threshold(100_000)
 
-from embedserve import Client  # noqa: E402
+import embedserve  # noqa: E402
 from embedserve.cluster.local import LocalServer  # noqa: E402
 
 settings.register_profile(
@@ -40,10 +44,26 @@ def server(tmp_path_factory):
         assert "Traceback" not in server.log
 
 
-@pytest.fixture(params=["direct", "gateway"])
-def client(request, server):
-    """A client on each of its two routes."""
-    with Client(server.address, direct=request.param == "direct", timeout_s=60) as client:
+@pytest.fixture(scope="session")
+def embedded(tmp_path_factory):
+    with embedserve.open(tmp_path_factory.mktemp("embedded"), shards=3, timeout_s=60) as client:
+        yield client
+
+
+def pytest_generate_tests(metafunc):
+    if "route" in metafunc.fixturenames:
+        routes = ["direct", "gateway"] if "server" in metafunc.fixturenames else ["embedded"]
+        marked = metafunc.definition.get_closest_marker("routes")
+        metafunc.parametrize("route", marked.args if marked else routes)
+
+
+@pytest.fixture
+def client(request, route):
+    if route == "embedded":
+        yield request.getfixturevalue("embedded")
+        return
+    address = request.getfixturevalue("server").address
+    with embedserve.Client(address, direct=route == "direct", timeout_s=60) as client:
         yield client
 
 

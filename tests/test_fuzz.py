@@ -3,7 +3,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from loadtests.fuzz import files, requests
+from loadtests.fuzz import files, frames, requests
 from loadtests.fuzz.guard import OutOfBounds, guarded_device
 
 # Small numbers most of all: lengths, offsets, indices and enums.
@@ -12,13 +12,23 @@ edits = st.lists(
 )
 
 
-@settings(max_examples=500)
-@given(st.sampled_from(list(requests.seeds())), edits)
-def test_an_edited_request_is_applied_or_refused(seed, changes):
+def edited(seed, changes):
     data = bytearray(seed)
     for offset, byte in changes:
         data[offset % len(data)] = byte
-    requests.run(bytes(data))
+    return bytes(data)
+
+
+@settings(max_examples=500)
+@given(st.sampled_from(list(requests.seeds())), edits)
+def test_an_edited_request_is_applied_or_refused(seed, changes):
+    requests.run(edited(seed, changes))
+
+
+@settings(max_examples=1_000)
+@given(st.sampled_from(list(frames.seeds())), edits)
+def test_edited_frames_end_at_worst_their_connection(seed, changes):
+    frames.run(edited(seed, changes))
 
 
 @settings(max_examples=100)

@@ -49,6 +49,14 @@ groups:
         annotations:
           summary: Over 1% of lookups take more than 250 ms at shard {{ $labels.shard }}.
 
+      # Requests then queue before they are read, where no duration counts them.
+      - alert: EmbedserveSaturated
+        expr: rate(embedserve_busy_seconds_total[2m]) > 0.7
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Shard {{ $labels.shard }} has little time to spare. Send larger calls, use its stream port, or add shards.
+
       - alert: EmbedserveLimitReached
         expr: sum by (instance, limit) (rate(embedserve_limit_refusals_total[5m])) > 0
         for: 10m

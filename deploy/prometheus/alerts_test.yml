@@ -68,6 +68,19 @@ tests:
           - exp_labels: { severity: critical, shard: "0" }
             exp_annotations: { summary: 5% of requests fail at shard 0. }
 
+  - name: a saturated shard, and a busy one
+    interval: 1m
+    input_series:
+      - { series: 'embedserve_busy_seconds_total{shard="0"}', values: 0+55x15 }
+      - { series: 'embedserve_busy_seconds_total{shard="1"}', values: 0+30x15 }
+    alert_rule_test:
+      - alertname: EmbedserveSaturated
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: warning, shard: "0" }
+            exp_annotations:
+              summary: Shard 0 has little time to spare. Send larger calls, use its stream port, or add shards.
+
   - name: slow lookups, and slow pushes
     interval: 1m
     input_series:

@@ -8,6 +8,8 @@ import pytest
 from embedserve import AsyncClient, Client, InvalidArgument
 from tests.support.checks import refused
 
+pytestmark = pytest.mark.routes("direct", "gateway")
+
 KEYS = list(range(1, 9))  # they span all three shards
 
 

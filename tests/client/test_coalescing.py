@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from embedserve import AsyncClient, Client, InvalidArgument, MissingKey, Normal, Overloaded
+from embedserve import AsyncClient, InvalidArgument, MissingKey, Normal, Overloaded
 from embedserve.client import coalescer
 from embedserve.routing.reads import read_rows
 from tests.support.checks import Scrape
+
+pytestmark = pytest.mark.routes("direct")
 
 KEYS = np.arange(1_000)
 ROWS = np.arange(2_000, dtype=np.float32).reshape(-1, 2)
@@ -19,12 +21,6 @@ ROWS = np.arange(2_000, dtype=np.float32).reshape(-1, 2)
 @pytest.fixture(autouse=True)
 def soon_busy(monkeypatch):
     monkeypatch.setattr(coalescer, "_BUSY_AT", 2)
-
-
-@pytest.fixture
-def client(server):
-    with Client(server.address, timeout_s=60) as client:
-        yield client
 
 
 @pytest.fixture

@@ -49,7 +49,11 @@ def test_tickets_number_batches_and_parts_and_say_what_they_follow():
         (2, 0, False, True),
         (2, 1, True, True),
     ]
-    assert (delivery.fits(2, 24), delivery.fits(1, 24), delivery.fits(2, 23)) == (True, False, False)
+    assert (delivery.fits(2, 24), delivery.fits(1, 24), delivery.fits(2, 23)) == (
+        True,
+        False,
+        False,
+    )
 
 
 def test_a_batch_is_acknowledged_only_with_all_before_it():
@@ -113,7 +117,10 @@ def test_a_restore_shuts_out_a_push_that_may_have_been_applied_before_it():
 
 
 def test_a_members_step_rises_with_each_batch_that_is_taken():
-    delivery, member = Delivery(bytes(16), 10, pipelined=True), Membership(TABLE, "g", 0, 2, "join", 5, 5)
+    delivery, member = (
+        Delivery(bytes(16), 10, pipelined=True),
+        Membership(TABLE, "g", 0, 2, "join", 5, 5),
+    )
     parts = [
         delivery.add([[]], replace(member, action=action), 1)[0]
         for action in ("join", "step", "step", "leave")

@@ -7,11 +7,13 @@ import textwrap
 
 import pytest
 
-from embedserve import SGD, Client
+from embedserve import SGD
 
 PRELUDE = """
 import os, signal, sys, time
 from embedserve import Client, FailedPrecondition
+
+pytestmark = pytest.mark.routes("direct")
 
 address, name = sys.argv[1:]
 
@@ -33,12 +35,6 @@ def attempt(*calls):
         except FailedPrecondition as error:
             print("refused" if "spawn method" in str(error) else error)
 """
-
-
-@pytest.fixture
-def client(server):
-    with Client(server.address, timeout_s=60) as client:
-        yield client
 
 
 @pytest.fixture

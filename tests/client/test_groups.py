@@ -4,6 +4,8 @@ import pytest
 from embedserve import Incomplete
 from tests.support.checks import refused
 
+pytestmark = pytest.mark.routes("embedded", "direct", "gateway")
+
 KEYS = np.arange(8)
 
 

@@ -9,7 +9,12 @@ import pytest
 
 KEYS, ONES = np.arange(12), np.ones((12, 1), np.float32)
 
-pytestmark = pytest.mark.parametrize("client", ["embedded", "direct"], indirect=True)
+pytestmark = [
+    pytest.mark.routes("embedded", "direct"),
+    # What Python says of a call or a generator that is interrupted before it starts, or as it ends.
+    pytest.mark.filterwarnings("ignore:coroutine .* was never awaited"),
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
+]
 
 
 @contextmanager
@@ -34,7 +39,9 @@ def interrupted_at(point):
             sys.setprofile(None)
 
 
-@pytest.mark.parametrize("group", [{}, {"group": "g", "rank": 0, "world_size": 1}], ids=["alone", "member"])
+@pytest.mark.parametrize(
+    "group", [{}, {"group": "g", "rank": 0, "world_size": 1}], ids=["alone", "member"]
+)
 def test_a_writers_batch_is_sent_whole_or_not_at_all_and_it_goes_on(new_table, group):
     table, total = new_table(1, deterministic=True), 0
     with table.writer(window=1, **group) as writer:

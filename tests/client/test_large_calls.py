@@ -12,6 +12,8 @@ from embedserve.routing.link import Link
 from embedserve.routing.pushes import split_into_parts
 from tests.support.checks import Scrape, assert_same_bits
 
+pytestmark = pytest.mark.routes("direct", "gateway")
+
 
 @pytest.mark.parametrize("initializer", [None, Normal()])
 @pytest.mark.parametrize("count", [3_000, 100_000])

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-pytestmark = pytest.mark.parametrize("client", ["direct"], indirect=True)
+pytestmark = pytest.mark.routes("direct")
 
 PRELUDE = """
 import asyncio, gc, os, sys, threading, time
@@ -26,7 +26,13 @@ def table(new_table):
 @pytest.fixture
 def play(server, table):
     def run(scene):
-        command = [sys.executable, "-c", PRELUDE + textwrap.dedent(scene), server.address, table.name]
+        command = [
+            sys.executable,
+            "-c",
+            PRELUDE + textwrap.dedent(scene),
+            server.address,
+            table.name,
+        ]
         done = subprocess.run(command, capture_output=True, text=True, timeout=200)
         assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
         return done.stderr

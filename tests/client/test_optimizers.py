@@ -29,7 +29,7 @@ def torch_twin(optimizer, row):
 )
 def test_steps_follow_torch_through_a_change_of_rate(new_table, optimizer):
     rng = np.random.default_rng(0)
-    table = new_table(5, initializer=Normal(), optimizer=optimizer)
+    table = new_table(5, initializer=Normal(seed=1), optimizer=optimizer)
     rows = [torch.tensor(row, requires_grad=True) for row in table.get(KEYS)]
     twins = [torch_twin(optimizer, row) for row in rows]
     for step in range(6):

@@ -6,6 +6,8 @@ from torch.nn.functional import embedding_bag
 from embedserve import Normal
 from tests.support.checks import FLOATS, assert_same_bits, refused
 
+pytestmark = pytest.mark.routes("embedded", "direct", "gateway")
+
 ROWS = np.arange(30)
 OFFSETS = [0, 0, 1, 9, 9, 40, 50]
 
@@ -18,7 +20,7 @@ def rng():
 @pytest.mark.parametrize("deterministic", [False, True], ids=["fast", "deterministic"])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_pooling_is_embedding_bag(new_table, rng, dtype, deterministic):
-    table = new_table(5, dtype, initializer=Normal(), deterministic=deterministic)
+    table = new_table(5, dtype, initializer=Normal(seed=1), deterministic=deterministic)
     table.add(ROWS[:20], rng.normal(size=(20, 5)))
     dense = torch.tensor(table.get(ROWS).astype(np.float32))
     keys, weights = torch.tensor(rng.integers(0, 30, 50)), torch.randn(50)
@@ -51,7 +53,7 @@ def test_deterministic_pooling_adds_in_bag_order(new_table, rng):
 
 
 def test_many_tables_projections_and_empty_calls(client, new_table):
-    narrow, wide = new_table(1), new_table(2, initializer=Normal())
+    narrow, wide = new_table(1), new_table(2, initializer=Normal(seed=1))
     narrow.set([1, 2, 3], [[1], [10], [100]])
     wide.set([1, 2], [[1, 2], [3, 4]])
     pooled = client.pool_many({narrow.name: ([1, 2, 3], [0, 1], [1, 2, 3]), wide.name: ([], [0])})

@@ -19,7 +19,7 @@ def assert_is_product(actual, rows, matrix, dtype):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_a_projection_follows_every_kind_of_push(new_table, dtype):
     rng = np.random.default_rng(0)
-    table = new_table(7, dtype, initializer=Normal())
+    table = new_table(7, dtype, initializer=Normal(seed=1))
     matrix = rng.normal(size=(7, 5)).astype(np.float32)
     table.set(KEYS[:20], rng.normal(size=(20, 7)))
     table.set_projection("tower", matrix)
@@ -39,7 +39,7 @@ def test_a_projection_follows_every_kind_of_push(new_table, dtype):
 
 
 def test_an_unwritten_key_projects_to_the_bits_that_it_has_once_written(new_table):
-    table = new_table(9, "float16", initializer=Normal())
+    table = new_table(9, "float16", initializer=Normal(seed=1))
     table.set_projection("p", np.random.default_rng(0).normal(size=(9, 3)))
     unwritten = table.get(KEYS, projection="p")
     assert unwritten.any()
@@ -88,7 +88,7 @@ def test_a_read_sees_one_matrix_on_all_shards_and_knows_which(server, new_table)
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_a_transform_multiplies_each_distinct_key_once(new_table, dtype):
-    table = new_table(6, dtype, initializer=Normal())
+    table = new_table(6, dtype, initializer=Normal(seed=1))
     matrix = np.random.default_rng(0).normal(size=(6, 6)).astype(np.float32)
     table.add(KEYS[:10], np.ones((10, 6)))
     before = table.get(KEYS)

@@ -1,4 +1,4 @@
-"""A client takes the best route that works, and a push that it gave up stays behind its later ones."""
+"""A client takes the best route that works, and fences off a push that it gives up."""
 
 import asyncio
 from contextlib import ExitStack
@@ -110,7 +110,9 @@ def slow_to_notice(monkeypatch):
     monkeypatch.setattr("embedserve.core.deadline.Backoff.next_pause_s", lambda *_: 3_600)
 
 
-def test_a_push_that_timed_out_cannot_land_after_a_later_one(server, network, new_table, slow_to_notice):
+def test_a_push_that_timed_out_cannot_land_after_a_later_one(
+    server, network, new_table, slow_to_notice
+):
     table = new_table(1)
     table.set(KEYS, 0 * ONES)
     network.stream_port.intercepting = True
@@ -135,7 +137,9 @@ def test_a_cancelled_push_is_not_resent_and_cannot_land_after_a_later_one(
             await table.set(KEYS, 0 * ONES)
             network.stream_port.intercepting = True
             cancelled = asyncio.create_task(table.set(KEYS, ONES))
-            await asyncio.to_thread(wait_until, lambda: network.stream_port.intercepted, "it is held")
+            await asyncio.to_thread(
+                wait_until, lambda: network.stream_port.intercepted, "it is held"
+            )
             cancelled.cancel()
             await asyncio.wait([cancelled])
             network.stream_port.is_open = True

@@ -6,6 +6,8 @@ from embedserve import MissingKey, Normal, Uniform
 from tests.support.checks import DTYPES, assert_same_bits, refused
 from tests.support.model import ModelTable
 
+pytestmark = pytest.mark.routes("embedded", "direct", "gateway")
+
 both_modes = pytest.mark.parametrize("deterministic", [False, True], ids=["fast", "deterministic"])
 
 

@@ -10,6 +10,8 @@ from embedserve import AsyncClient, Client
 from tests.support.checks import assert_same_bits, refused
 from tests.support.model import ModelTable
 
+pytestmark = pytest.mark.routes("direct", "gateway")
+
 KEYS = np.arange(16)
 ONES = np.ones((16, 1), np.float32)
 

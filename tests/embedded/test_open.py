@@ -44,7 +44,7 @@ def train(client):
     return [array.tobytes() for array in seen]
 
 
-@pytest.mark.parametrize("client", ["direct", "gateway"], indirect=True)
+@pytest.mark.routes("direct", "gateway")
 def test_it_gives_the_same_bytes_as_a_server(client):
     with embedserve.open() as local:
         expected = train(local)
@@ -61,7 +61,10 @@ def test_a_server_opens_its_folder_and_the_reverse(tmp_path):
     with embedserve.open(tmp_path) as client:
         client.create_table("items", 2).add(KEYS, ones)
         client.snapshot("first")
-    with LocalServer("--data-dir", tmp_path, "--shards", "2") as server, Client(server.address) as client:
+    with (
+        LocalServer("--data-dir", tmp_path, "--shards", "2") as server,
+        Client(server.address) as client,
+    ):
         client.table("items").add(KEYS, ones)
         with refused("FAILED_PRECONDITION", "another server is using"):
             embedserve.open(tmp_path)
@@ -119,7 +122,14 @@ def test_results_and_inputs_are_the_callers_own():
 
 @pytest.mark.parametrize(
     "settings",
-    [{"data_dir": ""}, {"data_dir": 3}, {"shards": 0}, {"device": "gpu"}, {"fsync": 1}, {"timeout_s": 0}],
+    [
+        {"data_dir": ""},
+        {"data_dir": 3},
+        {"shards": 0},
+        {"device": "gpu"},
+        {"fsync": 1},
+        {"timeout_s": 0},
+    ],
     ids=str,
 )
 def test_a_bad_setting_is_named(settings):

@@ -23,7 +23,11 @@ def setting(number, value):
 
 
 def request(stream=1, *more, flags=END_HEADERS, **replaced):
-    fields = {":method": "POST", ":scheme": "http", ":path": "/embedserve.v1.RowService/LookupStream"}
+    fields = {
+        ":method": "POST",
+        ":scheme": "http",
+        ":path": "/embedserve.v1.RowService/LookupStream",
+    }
     fields |= {"content-type": "application/grpc"} | replaced
     pairs = [*(pair for pair in fields.items() if pair[1] is not None), *more]
     unindexed = [hpack.NeverIndexedHeaderTuple(*pair) for pair in pairs]
@@ -43,7 +47,9 @@ def verdicts(received):
         parsed.parse_body(view[9 : 9 + size])
         view = view[9 + size :]
         if isinstance(parsed, GoAwayFrame | RstStreamFrame):
-            said.append(("GOAWAY" if isinstance(parsed, GoAwayFrame) else "RESET", parsed.error_code))
+            said.append(
+                ("GOAWAY" if isinstance(parsed, GoAwayFrame) else "RESET", parsed.error_code)
+            )
         elif isinstance(parsed, HeadersFrame) and (fields := dict(decoder.decode(parsed.data))):
             if "grpc-status" in fields:
                 said.append(("gRPC", int(fields["grpc-status"])))

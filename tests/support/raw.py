@@ -22,11 +22,10 @@ class RawClient:
         self.tables = tables_pb2_grpc.TableServiceStub(self.channel)
         self.cluster = cluster_pb2_grpc.ClusterServiceStub(self.channel)
 
-    def shard(self, shard, **options):
-        address = self.cluster.GetShardMap(cluster_pb2.GetShardMapRequest(), **options).shards[
-            shard
-        ]
-        return RawClient(f"{address.host}:{address.port}", self._tls)
+    def shard(self, shard, port="port", **options):
+        """A client of that shard's `port`, or of its "stream_port"."""
+        listed = self.cluster.GetShardMap(cluster_pb2.GetShardMapRequest(), **options).shards
+        return RawClient(f"{listed[shard].host}:{getattr(listed[shard], port)}", self._tls)
 
     def __enter__(self):
         return self

@@ -12,7 +12,7 @@ class Relay:
         self.port = self._listener.getsockname()[1]
         self.is_open = True
         self.relayed_bytes = 0
-        # While set, a client's next bytes are kept here with the server's end, and the client is cut off.
+        # If set, a client's next bytes are kept, with the server's end, and the client is cut off.
         self.intercepting, self.intercepted = False, []
         self._ends = set()
         threading.Thread(target=self._accept_all, daemon=True).start()
@@ -41,7 +41,9 @@ class Relay:
         with near, socket.create_connection(self._target) as far, suppress(OSError):
             self._ends.add(near)
             other = {near: far, far: near}
-            while self.is_open and (data := (source := select.select(other, [], [])[0][0]).recv(1 << 20)):
+            while self.is_open and (
+                data := (source := select.select(other, [], [])[0][0]).recv(1 << 20)
+            ):
                 if source is near and self.intercepting and len(data) > 100:  # and so not a ping
                     self.intercepting = False
                     self.intercepted.append((far.dup(), data))

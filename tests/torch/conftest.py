@@ -2,14 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from embedserve import SGD, Client, Normal
+from embedserve import SGD, Normal
 from tests.torch.twins import DIM, ROWS
-
-
-@pytest.fixture
-def client(server):
-    with Client(server.address, timeout_s=60) as client:
-        yield client
 
 
 @pytest.fixture(autouse=True)

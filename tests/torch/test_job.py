@@ -144,6 +144,7 @@ def test_a_ranks_place_comes_from_torchrun_or_is_asked_for(monkeypatch):
     assert (Job("job").rank, Job("job").scale) == (3, 0.25)
 
 
+@pytest.mark.routes("direct")
 def test_a_script_that_ends_without_closing_loses_no_step(counter, server):
     table = counter()
     script = (

@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from embedserve import Adagrad, Normal
@@ -22,6 +23,7 @@ def torchrun(root, *arguments):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.routes("direct")
 def test_two_ranks_train_as_one_local_model_does_and_repeat_exactly(server, new_table, request):
     options = {"optimizer": Adagrad(RATE, eps=1e-3), "deterministic": True}
     tables = [new_table(DIM, initializer=Normal(seed=n % 2), **options) for n in range(4)]

@@ -67,9 +67,15 @@ ENDS_THE_CONNECTION = {
     "headers that inflate": (frame(HEADERS, 1, BOMB, END_HEADERS), CALM),
     "a flood of pings": (frame(PING, 0, bytes(8)) * 5_000, CALM),
     "a flood of settings": (setting(4, 1) * 5_000, CALM),
-    "a flood of resets": (b"".join(request(n) + frame(RESET, n, word(8)) for n in range(1, 999, 2)), CALM),
+    "a flood of resets": (
+        b"".join(request(n) + frame(RESET, n, word(8)) for n in range(1, 999, 2)),
+        CALM,
+    ),
     "a flood of empty continuations": (request(flags=0) + frame(CONTINUATION, 1) * 5_000, CALM),
-    "a flood of full continuations": (request(flags=0) + frame(CONTINUATION, 1, bytes(999)) * 99, CALM),
+    "a flood of full continuations": (
+        request(flags=0) + frame(CONTINUATION, 1, bytes(999)) * 99,
+        CALM,
+    ),
     "a flood of empty data": (OPEN + frame(DATA, 1) * 5_000, CALM),
     "a flood of credit": (frame(CREDIT, 0, word(1)) * 5_000, CALM),
     "a flood of priorities": (frame(PRIORITY, 1, bytes(5)) * 5_000, CALM),
@@ -96,7 +102,10 @@ ENDS_THE_STREAM = {
     "a compressed message": (OPEN + frame(DATA, 1, b"\1" + word(0)), ("gRPC", 13)),
     "half a message": (OPEN + frame(DATA, 1, b"\0" + word(9) + b"half", END_STREAM), ("gRPC", 13)),
     "half a prefix": (OPEN + frame(DATA, 1, b"\0\0", END_STREAM), ("gRPC", 13)),
-    "too large a message": (OPEN + frame(DATA, 1, b"\0" + word(MOST_MESSAGE_BYTES + 1)), ("gRPC", 8)),
+    "too large a message": (
+        OPEN + frame(DATA, 1, b"\0" + word(MOST_MESSAGE_BYTES + 1)),
+        ("gRPC", 8),
+    ),
 }
 
 
@@ -150,7 +159,10 @@ def test_a_peer_that_never_opens_is_let_go():
 
 
 def test_pings_that_are_paid_for_still_end_if_their_answers_are_never_read():
-    server, paid_ping = Server().hears(OPENING + OPEN), frame(DATA, 1, b"\0") + frame(PING, 0, bytes(8))
+    server, paid_ping = (
+        Server().hears(OPENING + OPEN),
+        frame(DATA, 1, b"\0") + frame(PING, 0, bytes(8)),
+    )
     server.hears(paid_ping * 50_000, reading=False)
     assert not server.connection.streams
     assert len(server.connection.output.buffers) < 5_000

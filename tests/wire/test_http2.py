@@ -57,7 +57,11 @@ class Library:
     def _write(self):
         for stream_id, data in self.unsent.items():
             if data and not self._outbox:
-                room = min(self.h2.local_flow_control_window(stream_id), self.h2.max_outbound_frame_size, 100_000)
+                room = min(
+                    self.h2.local_flow_control_window(stream_id),
+                    self.h2.max_outbound_frame_size,
+                    100_000,
+                )
                 if room > 0:
                     self.h2.send_data(stream_id, bytes(data[:room]))
                     self.unsent[stream_id] = data[room:]

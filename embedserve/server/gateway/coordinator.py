@@ -86,7 +86,7 @@ class Coordinator:
         return catalog
 
     async def exclusively(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Run `work` with all shards up and up to date, and to its end even if the caller goes away."""
+        """Run `work` with all shards up and current, and to its end even if the caller leaves."""
         await _until_passes(self.shards.check_all_up)
         await self._job_lock.acquire()
 
