@@ -42,21 +42,21 @@ class ServerTls:
 
     def credentials(self) -> grpc.ServerCredentials:
         """For grpcio. A client that asks for the inner name gets the inner certificate."""
-        self.context()  # which says what is wrong with a file; grpcio would only fail to bind
         identities = [(read_pem(self.key), read_pem(self.cert)), (self.inner.key, self.inner.cert)]
-        trusted = self._trusted()
+        trusted = read_pem(self.client_ca) + b"\n" + self.inner.cert if self.client_ca else None
+        self.context()  # which says what is wrong with a file; grpcio would only fail to bind
         return grpc.ssl_server_credentials(identities, trusted, require_client_auth=bool(trusted))
 
     def context(self) -> ssl.SSLContext:
         """The same, for a stream port."""
         try:
-            own = self._context_for(Identity(read_pem(self.cert), read_pem(self.key)))
+            own = self._context_for(self.cert, self.key)
         except ssl.SSLError as error:
             raise InvalidArgument(
                 f"{self.cert} and {self.key} must be a certificate and its unencrypted key, and "
                 f"a client CA must be certificates: {error.reason or 'not PEM'}"
             ) from None
-        inner = self._context_for(self.inner)
+        inner = self._context_for(self.inner.cert, self.inner.key)
 
         def choose(peer: ssl.SSLObject | ssl.SSLSocket, name: str | None, _: object) -> None:
             if name == _INNER_NAME:
@@ -65,11 +65,8 @@ class ServerTls:
         own.sni_callback = choose
         return own
 
-    def _trusted(self) -> bytes | None:
-        return read_pem(self.client_ca) + b"\n" + self.inner.cert if self.client_ca else None
-
-    def _context_for(self, identity: Identity) -> ssl.SSLContext:
-        context = context_for(ssl.PROTOCOL_TLS_SERVER, identity.cert, identity.key)
+    def _context_for(self, cert: Path | bytes, key: Path | bytes) -> ssl.SSLContext:
+        context = context_for(ssl.PROTOCOL_TLS_SERVER, cert, key)
         if self.client_ca:
             context.verify_mode = ssl.CERT_REQUIRED
             trust(context, read_pem(self.client_ca))

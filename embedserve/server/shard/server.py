@@ -37,7 +37,7 @@ class ShardServer(ShardControl):
     async def start(cls, settings: ShardSettings, device: Device, node: str) -> "ShardServer":
         """Compile, recover and listen. `node` is this machine's address in the cluster."""
         if settings.access.tls:
-            settings.access.tls.context()  # a bad file is reported before the shard's lock is taken
+            settings.access.tls.credentials()  # reports a bad file before any lock is taken
         warm_up(device)
         server = cls(settings, ShardEngine.open(settings.engine, device), node)
         try:

@@ -4,10 +4,11 @@ import os
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 def context_for(
-    protocol: "ssl._SSLMethod", cert: bytes | None, key: bytes | None
+    protocol: "ssl._SSLMethod", cert: Path | bytes | None, key: Path | bytes | None
 ) -> ssl.SSLContext:
     """A client's or a server's, which presents this PEM certificate chain, if given one."""
     context = ssl.SSLContext(protocol)
@@ -26,13 +27,16 @@ def trust(context: ssl.SSLContext, authorities: bytes) -> None:
 
 
 @contextmanager
-def _as_path(pem: bytes) -> Iterator[str]:
-    """`ssl` reads keys only from paths. This one is a pipe's, so that no key reaches a disk."""
+def _as_path(pem: Path | bytes) -> Iterator[Path]:
+    """`ssl` reads keys only from paths. Bytes get a pipe's, so that no key reaches a disk."""
+    if isinstance(pem, Path):
+        yield pem
+        return
     reading, writing = os.pipe()
     try:
         with os.fdopen(writing, "wb", buffering=0) as pipe:
             os.set_blocking(writing, False)  # a chain too long for the pipe then fails to load
             pipe.write(pem)
-        yield f"/dev/fd/{reading}"
+        yield Path(f"/dev/fd/{reading}")
     finally:
         os.close(reading)
