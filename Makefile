@@ -49,6 +49,7 @@ check-stubs: $(TOOLS)/protoc/.ready
 $(VENV)/.ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	$(BIN)/pip install --quiet --no-deps torchrec==1.9.2
 	touch $@
 
 # Stubs refuse a protobuf or grpcio older than their generator, so the generator is an old one.

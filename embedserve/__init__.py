@@ -27,6 +27,7 @@ from embedserve.core.errors import (
 from embedserve.core.initializers import Normal, Uniform
 from embedserve.core.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
 from embedserve.core.reports import GroupStatus, ShardStatus, Snapshot, Status
+from embedserve.core.text_keys import hash_keys
 from embedserve.core.version import __version__
 from embedserve.wire.credentials import Tls
 
@@ -67,5 +68,6 @@ __all__ = [
     "Uniform",
     "Writer",
     "__version__",
+    "hash_keys",
     "tune_allocator",
 ]

@@ -1,23 +1,20 @@
 """`embedserve get` and `embedserve digest`."""
 
-import math
 import re
 from typing import Annotated
 
-import numpy as np
 from typer import Argument, Option
 
-from embedserve import InvalidArgument
+from embedserve import InvalidArgument, hash_keys
 from embedserve.cli.options import AsJson, Server, SlowServer, TableName, calls_server
 from embedserve.cli.output import print_json
-from embedserve.core.dtypes import Array
 from embedserve.core.reads import Missing
+from embedserve.formats.summary import printable
 
-# Lets "-5" through as a key. `_parse_keys` then refuses the flags that came through with it.
+# Lets "-5" through as a key. `get` then refuses the flags that came through with it.
 NEGATIVE_KEYS = {"ignore_unknown_options": True}
 
 _KEY = re.compile(r"[+-]?(0x[0-9a-f]{1,32}|[0-9]{1,32})", re.IGNORECASE)
-_NOT_FINITE = {math.inf: "Infinity", -math.inf: "-Infinity"}
 
 
 @calls_server
@@ -31,18 +28,26 @@ def get(
         str | None, Option(metavar="NAME", help="Read this projection of the rows.")
     ] = None,
     missing: Annotated[Missing, Option(help="How a key without a row reads.")] = "initial",
+    hashed: Annotated[
+        bool, Option("--hash-keys", help="Each KEY is a text id, as for `import --hash-keys`.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Print rows, one a line."""
-    numbers = _parse_keys(name, keys)
+    if flag := next((word for word in keys if word.startswith("--")), None):
+        raise InvalidArgument(f"no such option: {flag}")
+    numbers = hash_keys(keys).tolist() if hashed else _parse_keys(name, keys)
     with server.connect() as client:
         rows, found = client.table(name).get(
             numbers, missing=missing, projection=projection, return_found=True
         )
-    results = zip(numbers, map(_elements, rows), found.tolist(), strict=True)
+    results = zip(keys if hashed else numbers, map(printable, rows), found.tolist(), strict=True)
     if as_json:
         # A key is a string, since many JSON readers round numbers to 53 bits.
-        listed = [{"key": str(key), "found": has, "values": row} for key, row, has in results]
+        listed = [
+            {"key": str(key), "found": has, "values": row} | ({"id": label} if hashed else {})
+            for key, (label, row, has) in zip(numbers, results, strict=True)
+        ]
         print_json({"table": name, "projection": projection, "rows": listed})
         return
     for key, row, has in results:
@@ -68,15 +73,9 @@ def digest(
 def _parse_keys(name: str, words: list[str]) -> list[int]:
     for word in words:
         if not _KEY.fullmatch(word):
-            if flag := next((each for each in (word, name) if each.startswith("--")), None):
-                raise InvalidArgument(f"no such option: {flag}")
-            raise InvalidArgument(f"a key must be a 64-bit integer; got {word!r:.80}")
+            if name.startswith("--"):
+                raise InvalidArgument(f"no such option: {name}")
+            raise InvalidArgument(
+                f"a key must be a 64-bit integer; got {word!r:.80}; for text ids, give --hash-keys"
+            )
     return [int(word, 16 if "x" in word.lower() else 10) for word in words]
-
-
-def _elements(row: Array) -> list[int | float | str]:
-    """The fewest digits that give the same float32. JSON has no numbers for what overflowed."""
-    if row.dtype.kind == "i":
-        return list(row.tolist())
-    numbers = map(float, row.astype(np.float32).astype(str))
-    return [n if math.isfinite(n) else _NOT_FINITE.get(n, "NaN") for n in numbers]

@@ -14,9 +14,12 @@ from embedserve.cli.output import (
     size_text,
     telling_what_is_left,
 )
-from embedserve.formats import Format, ImportMode, Reading, export_table, import_table
+from embedserve.formats import FileSummary, Format, ImportMode, ImportPlan, Reading, export_table
+from embedserve.formats.source import listed
 
 _Format = Annotated[Format | None, Option(show_default="from the name", help="The file format.")]
+
+_ELEMENTS_SHOWN = 6
 
 
 def _reading_option(*names: str, **details: Any) -> Any:
@@ -28,7 +31,11 @@ def import_files(
     server: SlowServer,
     name: TableName,
     files: Annotated[
-        list[Path], Argument(metavar="FILE", help="safetensors, Parquet, NumPy, CSV or torch.")
+        list[Path],
+        Argument(
+            metavar="FILE",
+            help="safetensors, Parquet, NumPy, text, word2vec or torch; or a folder of parts.",
+        ),
     ],
     mode: Annotated[
         ImportMode, Option(help="Make a new table, write into one, or swap all its rows at once.")
@@ -41,12 +48,28 @@ def import_files(
     expect_digest: Annotated[
         str | None, Option(metavar="HEX", help="Import nothing unless it gives this digest.")
     ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check the files, say what they hold, and stop.")
+    ] = False,
+    hash_keys: Annotated[bool, Option("--hash-keys", help="The ids are text: hash them.")] = False,
+    skip_text_keys: Annotated[
+        bool, Option("--skip-text-keys", help="Leave out rows whose id is a word, such as </s>.")
+    ] = False,
+    allow_empty: Annotated[
+        bool, Option("--allow-empty", help="Let files without rows replace a table's rows.")
+    ] = False,
+    allow_non_finite: Annotated[
+        bool, Option("--allow-non-finite", help="Take rows with infinities or NaN.")
+    ] = False,
+    trust_file: Annotated[
+        bool, Option("--trust-file", help="Load a torch file with a torch before 2.10.")
+    ] = False,
     rows: Annotated[
         str | None,
         _reading_option("--rows", "--tensor", metavar="NAME", help="The rows' tensor or columns."),
     ] = None,
     keys: Annotated[
-        str | None, _reading_option(metavar="NAME", help="The keys' tensor or column.")
+        str | None, _reading_option(metavar="NAME", help="The keys' tensor, column or file.")
     ] = None,
     no_keys: Annotated[bool, _reading_option("--no-keys", help="Number the rows from 0.")] = False,
     header: Annotated[
@@ -66,18 +89,31 @@ def import_files(
         no_state=no_state,
         header=header,
         decimal_comma=decimal_comma,
+        hash_keys=hash_keys,
+        skip_text_keys=skip_text_keys,
+        allow_non_finite=allow_non_finite,
+        trust_file=trust_file,
     )
-    with telling_what_is_left(), server.connect(direct=True) as client, progress_bar() as progress:
-        done = import_table(
-            client,
-            name,
-            files,
-            mode,
-            dtype=dtype,
-            reading=reading,
-            expect_digest=expect_digest,
-            progress=progress,
-        )
+    with telling_what_is_left(), server.connect(direct=True) as client:
+        with progress_bar() as progress:
+            plan = ImportPlan(
+                client,
+                name,
+                files,
+                mode,
+                dtype=dtype,
+                reading=reading,
+                expect_digest=expect_digest,
+                allow_empty=allow_empty,
+                progress=progress,
+            )
+        if not as_json:
+            _print_files(plan.files)
+        if dry_run:
+            _print_dry_run(name, plan, as_json)
+            return
+        with progress_bar() as progress:
+            done = plan.run(progress)
     if as_json:
         print_json(asdict(done))
         return
@@ -120,3 +156,34 @@ def export(
 
 def _print_digest(digest: str, state: bool) -> None:
     print(f"digest{' with state' if state else ''}: {digest}")
+
+
+def _print_files(files: tuple[FileSummary, ...]) -> None:
+    """One line a file, and below it how it was read, unless that is as for the file before."""
+    previous: list[str] = []
+    for file in files:
+        line = f"{file.path}: {count_of(file.rows, 'row')}"
+        if file.skipped_rows:
+            line += f", and {file.skipped_rows:,} skipped for a text key"
+        if file.first_key is None:
+            print(line)
+            continue
+        shown = ", ".join(map(str, file.first_row[:_ELEMENTS_SHOWN]))
+        shown += ", ..." if len(file.first_row) > _ELEMENTS_SHOWN else ""
+        hashed = "" if file.first_id is None else f" (from {file.first_id!r:.80})"
+        print(f"{line}; first key {file.first_key}{hashed}, first row [{shown}]")
+        details = [f"keys: {file.keys_from}", f"rows: {file.rows_from}"]
+        details += [f"left out: {listed(file.left_out)}"] if file.left_out else []
+        details += file.notes
+        if details != previous:
+            print(*(f"  {detail}" for detail in details), sep="\n")
+        previous = details
+
+
+def _print_dry_run(name: str, plan: ImportPlan, as_json: bool) -> None:
+    if as_json:
+        totals = {"table": name, "dry_run": True, "rows": plan.rows}
+        files = [asdict(file) for file in plan.files]
+        print_json(totals | {"skipped_rows": plan.skipped_rows, "files": files})
+    else:
+        print(f"dry run: {count_of(plan.rows, 'row')} would be imported; nothing was written")

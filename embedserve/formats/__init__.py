@@ -1,13 +1,16 @@
-"""Tables to and from files: safetensors, Parquet, NumPy, CSV, and torch state dicts (in only)."""
+"""Tables to and from files: safetensors, Parquet, NumPy, text, and torch state dicts (in only)."""
 
 from embedserve.formats.exporting import Exported, export_table
-from embedserve.formats.importing import Imported, ImportMode, import_table
+from embedserve.formats.importing import Imported, ImportMode, ImportPlan, import_table
 from embedserve.formats.source import Format, Reading
+from embedserve.formats.summary import FileSummary
 
 __all__ = [
     "Exported",
+    "FileSummary",
     "Format",
     "ImportMode",
+    "ImportPlan",
     "Imported",
     "Reading",
     "export_table",

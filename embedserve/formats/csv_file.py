@@ -1,151 +1,140 @@
 """Rows as lines of text: CSV in its many spellings, and word2vec's and GloVe's text."""
 
 import gzip
+import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import csv
 
 from embedserve import InvalidArgument
-from embedserve.core.dtypes import Array
-from embedserve.formats.numerals import BadCell, Values, parse_keys
-from embedserve.formats.source import Chunk, Pages, Reading, Source, Target
-from embedserve.formats.text_layout import LIST_PUNCTUATION, SPACES, Layout, find_layout
-from embedserve.formats.text_lines import Lines, read_lines
+from embedserve.core.limits import MIB
+from embedserve.formats.cells import PADDING
+from embedserve.formats.source import Block, Field, Pages, Reading, Source, Target
+from embedserve.formats.text_layout import Layout, find_layout, is_comment
+from embedserve.formats.text_records import Dialect, Record, open_bytes, read_lines, read_records
 
-_WORD2VEC_SUFFIXES = (".txt", ".vec", ".emb")
+_SPACED_SUFFIXES = (".txt", ".vec", ".emb", ".w2v")
+_COUNTED_SUFFIXES = (".vec", ".w2v")  # these start with word2vec's count line
+_SAMPLE_CHARACTERS = MIB // 4
+_SAMPLE_LINES = 8  # at least, however long they are
+_BLOCK_CHARACTERS = 2 * MIB
 
 
 def read(path: Path, reading: Reading) -> Source:
-    with closing(read_lines(path)) as blocks:
-        if (first := next(blocks, None)) is None:
-            raise InvalidArgument("the file is empty")
-    layout = find_layout(first, reading)
-    columns, chunks = layout.columns, partial(_chunks, path, layout, reading)
-    return Source(len(columns.rows), "float32", len(columns.state), chunks)
+    lines, size = [], 0
+    with open_bytes(path) as (file, _):
+        for line in read_lines(file):
+            lines.append(line)
+            size += len(line)
+            # NumPy wraps a long vector over many lines, all in one pair of quotes.
+            if size > _SAMPLE_CHARACTERS and len(lines) >= _SAMPLE_LINES:
+                break
+    layout = find_layout(lines, reading, is_word2vec=_plain_name(path).endswith(_COUNTED_SUFFIXES))
+    blocks = partial(_blocks, path, layout, reading)
+    is_empty = layout.first_line is None and not layout.promised_rows
+    return Source(layout.fields, blocks, True, is_empty, notes=layout.notes)
+
+
+def read_ids(path: Path, reading: Reading) -> Source:
+    """A file of one id a line. Words cannot be told from a header, so only `--header` skips one."""
+    name = _plain_name(path)
+    dialect = Dialect("," if name.endswith(".csv") else "\t", name.endswith(".csv"), is_strict=True)
+    layout = Layout(
+        dialect, [Field("id", "text", "text")], 1, 1 + bool(reading.header), None, None, []
+    )
+    return Source(layout.fields, partial(_blocks, path, layout, None), True)
 
 
 def write(target: Target, pages: Pages) -> None:
     """Each float has the fewest digits that give the same float32, which holds either half type."""
-    name = target.path.name.lower()
-    plain_name = name.removesuffix(".gz")
-    separator = "\t" if plain_name.endswith(".tsv") else ","
-    separator = " " if plain_name.endswith(_WORD2VEC_SUFFIXES) else separator
-    table = target.definition
+    name, table = _plain_name(target.path), target.definition
+    separator = "\t" if name.endswith(".tsv") else " " if name.endswith(_SPACED_SUFFIXES) else ","
     names = ["key", *(f"v{i}" for i in range(table.dim))]
     names += [f"state_{i}" for i in range(table.state_dim if target.with_state else 0)]
+    header = f"{separator.join(names)}\n".encode()
     options = csv.WriteOptions(include_header=False, delimiter=separator)
-    packing = name != plain_name
-    with gzip.open(target.file, "wb", 1) if packing else nullcontext(target.file) as file:
-        # GloVe's readers expect no header, but only one can set state apart, or show a bare dim.
-        is_headed = separator != " " or target.with_state or table.dim == 1
-        header = f"{separator.join(names)}\n".encode()
-        file.write(header if is_headed else b"")
+
+    def write_rows(file: IO[bytes] | gzip.GzipFile) -> int:
+        count = 0
         for keys, *matrices in pages:
             columns = [keys]
             for matrix in matrices:
                 wide = np.int32 if matrix.dtype.kind == "i" else np.float32
                 columns += list(matrix.T.astype(wide, order="C"))
             csv.write_csv(pa.table(columns, names), file, options)
-            is_headed = True
-        file.write(b"" if is_headed else header)
+            count += len(keys)
+        return count
+
+    packing = name != target.path.name.lower()
+    with gzip.open(target.file, "wb", 1) if packing else nullcontext(target.file) as file:
+        if name.endswith(_COUNTED_SUFFIXES) and not target.with_state:
+            # The count comes first, and is known only after the scan.
+            with tempfile.TemporaryFile(dir=target.path.parent) as body:
+                file.write(f"{write_rows(body)} {table.dim}\n".encode())
+                body.seek(0)
+                shutil.copyfileobj(body, file)
+        # GloVe's readers expect no header, but only one can set state apart, or show a bare dim.
+        elif separator != " " or target.with_state or table.dim == 1:
+            file.write(header)
+            write_rows(file)
+        elif not write_rows(file):
+            file.write(header)
 
 
-def _chunks(path: Path, layout: Layout, reading: Reading, dtype: str) -> Iterator[Chunk]:
-    values, count = Values(reading.decimal_comma), 0
-    for lines in read_lines(path):
-        lines = lines.where(pa.array(lines.numbers >= layout.first_line))
-        if layout.header is not None:
-            lines = lines.where(pc.not_equal(lines.text, layout.header))
-        if len(lines.text):
-            yield _parse(lines, layout, values, dtype)
-            count += len(lines.text)
+def _plain_name(path: Path) -> str:
+    return path.name.lower().removesuffix(".gz")
+
+
+def _blocks(
+    path: Path, layout: Layout, reading: Reading | None, wanted: list[int]
+) -> Iterator[Block]:
+    """Without a `reading`, no line is a comment."""
+    size_bytes, width = path.stat().st_size, len(layout.fields)
+    records: list[Record] = []
+    size = count = comments = 0
+
+    def block(done: float) -> Block:
+        cells = pa.array([record.cells[i] for i in wanted for record in records], pa.string())
+        columns = [cells.slice(at, len(records)) for at in range(0, len(cells), len(records))]
+        return Block(columns, done, [record.line for record in records])
+
+    with open_bytes(path) as (file, raw):
+        for record in read_records(read_lines(file), layout.dialect):
+            if record.line < (layout.first_line or np.inf) or record.text == layout.header:
+                continue
+            if reading and layout.promised_rows is None and is_comment(record, reading):
+                comments += 1
+                continue
+            if len(record.cells) != width:
+                _check_width(record, layout)
+            records.append(record)
+            size, count = size + len(record.text) + 8 * width + 64, count + 1
+            if size >= _BLOCK_CHARACTERS:
+                yield block(raw.tell() / size_bytes)
+                records, size = [], 0
+    if records:
+        yield block(1)
     if layout.promised_rows not in (None, count):
         raise InvalidArgument(
             f"the first line promises {layout.promised_rows:,} rows, but there are {count:,}"
         )
+    note = f"lines among the rows that were taken for comments: {comments:,}"
+    if comments and note not in layout.notes:
+        layout.notes.append(note)
 
 
-def _parse(lines: Lines, layout: Layout, values: Values, dtype: str) -> Chunk:
-    cells, count = _split(lines, layout), len(lines.text)
-
-    def matrix(columns: list[int], parse: Any) -> Array:
-        joined = pa.concat_arrays([chunk for i in columns for chunk in cells.column(i).chunks])
-        try:
-            return np.ascontiguousarray(parse(joined).reshape(-1, count).T)
-        except BadCell as bad:
-            column, row = divmod(bad.position, count)
-            place = f"line {lines.numbers[row]}, column {columns[column] + 1}"
-            raise InvalidArgument(f"{place}: {bad}") from None
-
-    key, rows, state = layout.columns
-    return Chunk(
-        None if key is None else matrix([key], parse_keys).ravel(),
-        matrix(rows, partial(values.parse, dtype=dtype)),
-        matrix(state, partial(values.parse, dtype="float32")) if state else None,
-        lines.done,
-        lines.numbers,
-    )
-
-
-def _split(lines: Lines, layout: Layout) -> pa.Table:
-    """The cells as text. Each line gives one row, so that a fault can be traced to its line."""
-    text = lines.text
-    unclosed = np.asarray(pc.count_substring(text, '"')) % 2
-    if unclosed.any():
-        raise InvalidArgument(f"line {lines.numbers[unclosed.argmax()]}: a quote is not closed")
-    if layout.has_lists:
-        text = pc.utf8_ltrim(pc.replace_substring_regex(text, LIST_PUNCTUATION, " "), " ")
-    elif layout.separator == SPACES and pc.match_substring_regex(text, r"\t|  ").true_count:
-        text = pc.utf8_ltrim(pc.replace_substring_regex(text, r"[ \t]+", " "), " ")
-    text = pc.utf8_rtrim(text, layout.separator + " \t")
-    cells, misfits = _read_cells(text, layout)
-    if misfits:
-        cells, _ = _read_cells(_with_empty_ends(text, misfits, lines, layout), layout)
-    if len(cells) != len(text):
-        raise InvalidArgument(f"a quoted cell runs over two lines, after line {lines.numbers[0]}")
-    return cells
-
-
-def _read_cells(text: pa.Array, layout: Layout) -> tuple[pa.Table, dict[int, int]]:
-    """Lines of another width are left out, and given by position with their number of cells."""
-    block = pc.binary_join(pa.ListArray.from_arrays([0, len(text)], text), "\n")[0].as_buffer()
-    names = [str(i) for i in range(layout.width)]
-    misfits: dict[int, int] = {}
-
-    def note(row: Any) -> str:
-        misfits[row.number - 1] = row.actual_columns
-        return "skip"
-
-    cells = csv.read_csv(
-        pa.BufferReader(block),
-        csv.ReadOptions(use_threads=False, column_names=names, block_size=block.size + 1),
-        csv.ParseOptions(
-            delimiter=layout.separator, invalid_row_handler=note, ignore_empty_lines=False
-        ),
-        csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
-    )
-    return cells, misfits
-
-
-def _with_empty_ends(
-    text: pa.Array, misfits: dict[int, int], lines: Lines, layout: Layout
-) -> pa.Array:
-    """Gives back the empty cells that went with a line's trailing separators."""
-    texts, separator = text.to_pylist(), layout.separator
-    for row, found in misfits.items():
-        whole = lines.text[row].as_py()
-        trailing = whole[len(whole.rstrip(separator + " \t")) :].count(separator)
-        if not found < layout.width <= found + trailing:
-            raise InvalidArgument(
-                f"line {lines.numbers[row]}: expected {layout.width} cells as on line "
-                f"{layout.width_line}, but found {found} in {whole!r:.60}"
-            )
-        texts[row] += separator * (layout.width - found)
-    return pa.array(texts)
+def _check_width(record: Record, layout: Layout) -> None:
+    """Empty cells beyond the last column are only trailing separators."""
+    width = len(layout.fields)
+    if len(record.cells) < width or "".join(record.cells[width:]).strip(PADDING):
+        raise InvalidArgument(
+            f"line {record.line}: expected {width} cells as on line {layout.width_line}, "
+            f"but found {len(record.cells)} in {record.text!r:.60}"
+        )

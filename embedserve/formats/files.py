@@ -1,53 +1,61 @@
-"""The files of one import, read as one stream of checked batches."""
+"""One file of an import: opened, its keys and rows chosen, and read as chunks of numbers."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from embedserve import InvalidArgument, TableDefinition
-from embedserve.core.dtypes import Array, Keys
-from embedserve.core.updates import Operation, checked_update
-from embedserve.formats.source import Chunk, Reading, Source, codec, format_of, naming
+from embedserve.core.dtypes import DTYPES, Array, Keys, Positions
+from embedserve.formats import csv_file, word2vec_file
+from embedserve.formats.columns import BadCell, Ids, Values, read_keys
+from embedserve.formats.selection import select
+from embedserve.formats.source import (
+    Block,
+    Field,
+    Reading,
+    Source,
+    codec,
+    format_of,
+    listed,
+    naming,
+)
+
+_AS_WORD2VEC = "with gensim, write its vectors by save_word2vec_format('vectors.vec')"
+_AS_PARQUET = "load it with pandas, and save it by to_parquet('vectors.parquet')"
+_UNREAD_SUFFIXES = dict.fromkeys((".kv", ".model", ".wordvectors"), _AS_WORD2VEC) | dict.fromkeys(
+    (".pkl", ".pickle", ".json", ".jsonl", ".ndjson", ".feather", ".arrow", ".orc", ".xlsx", ".h5"),
+    _AS_PARQUET,
+)
+_FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
 
 
-class Batch(NamedTuple):
-    keys: Keys
-    rows: Array | None
+class Chunk(NamedTuple):
+    """A few MiB of a file as numbers, not yet checked against a table."""
+
+    keys: Keys | None  # None where the file has none
+    ids: list[str] | None  # the texts that the keys were hashed from
+    rows: Array
     state: Array | None
+    places: Positions  # each row's line, or its number in the file
+    skipped: int
+    done: float  # the share of the file read so far
 
 
-class File:
-    def __init__(self, path: Path, reading: Reading) -> None:
-        self.path = path
+class OpenedFile:
+    def __init__(self, path: Path, reading: Reading, *, only_ids: bool = False) -> None:
+        self.path, self.reading = path, reading
         with naming(path):
             self.size_bytes, self._changed_ns = self._stamp()
             if not path.is_file():
                 raise InvalidArgument("expected a regular file, since it is read twice")
             if not self.size_bytes:
                 raise InvalidArgument("the file is empty")
-            self.source: Source = codec(format_of(path, reading.format)).read(path, reading)
-
-    def check_fits(self, table: TableDefinition) -> None:
-        source = self.source
-        with naming(self.path):
-            if source.dim != table.dim:
-                raise InvalidArgument(f"rows have {source.dim} elements; {table} has {table.dim}")
-            if not source.state_dim:
-                return
-            if not table.state_dim:
-                raise InvalidArgument(
-                    f"it has optimizer state, and {table} would have none; give --no-state, or "
-                    "create the table with its optimizer and give --mode replace"
-                )
-            saved = source.definition.optimizer if source.definition else table.optimizer
-            if source.state_dim != table.state_dim or type(saved) is not type(table.optimizer):
-                raise InvalidArgument(
-                    f"its state is not that of {table.optimizer}, which {table} has; "
-                    "give --no-state"
-                )
+            self.format, self.source = _open(path, reading, only_ids)
+        self.unit = "line" if self.format == "csv" else "row"
 
     def check_unchanged(self) -> None:
         with naming(self.path):
@@ -58,56 +66,152 @@ class File:
         status = self.path.stat()
         return status.st_size, status.st_mtime_ns
 
+    def _blocks(self, wanted: list[int]) -> Iterator[tuple[Block, Positions]]:
+        start = 0
+        for block in self.source.blocks(wanted):
+            end = start + len(block.columns[0])
+            yield block, np.arange(start, end) if block.lines is None else np.array(block.lines)
+            start = end
 
-def batches(
-    files: Sequence[File], table: TableDefinition, advance: Callable[[float], None]
-) -> Iterator[Batch]:
-    """Rows without keys are numbered from 0, and on from one file to the next."""
-    total_bytes, done_bytes, next_key = sum(file.size_bytes for file in files), 0, 0
-    for file in files:
-        for chunk, batch in _checked_chunks(file, table, next_key):
-            yield batch
-            next_key += len(batch.keys) if chunk.keys is None else 0
-            advance((done_bytes + chunk.done * file.size_bytes) / total_bytes)
-        done_bytes += file.size_bytes
-    for file in files:
-        file.check_unchanged()
+    def _ids(self, block: Block, places: Positions, key: int) -> Ids:
+        with self._tracing(places, [key]):
+            is_untyped = self.format in ("csv", "word2vec")
+            return read_keys(block.columns[0], self.reading, is_padded=is_untyped)
 
-
-def _checked_chunks(
-    file: File, table: TableDefinition, first_key: int
-) -> Iterator[tuple[Chunk, Batch]]:
-    start = 0
-    with naming(file.path):
-        for chunk in file.source.chunks(table.dtype):
-            count = len(chunk.rows)
-            keys = np.arange(count) + first_key + start if chunk.keys is None else chunk.keys
-            yield chunk, _checked(table, chunk._replace(keys=keys), start)
-            start += count
-
-
-def _checked(table: TableDefinition, chunk: Chunk, start: int) -> Batch:
-    """The client's own checks, with a refusal traced to its line or row."""
-
-    def batch(part: slice | int) -> Batch:
-        keys = chunk.keys[part]
-        update = checked_update(table, Operation.SET, keys, chunk.rows[part])
-        if chunk.state is None:
-            return Batch(update.keys, update.values, None)
-        state = checked_update(table, Operation.SET_STATE, keys, chunk.state[part])
-        return Batch(update.keys, update.values, state.values)
-
-    def fault(part: slice | int) -> str:
+    @contextmanager
+    def _tracing(self, places: Positions, columns: Sequence[int]) -> Iterator[None]:
+        """Say where a bad cell is."""
         try:
-            batch(part)
-        except InvalidArgument as error:
-            return str(error).removeprefix(f"{table}: ").replace("keys is", "the key is")
-        return ""
+            yield
+        except BadCell as bad:
+            place, column = f"{self.unit} {places[bad.row]}", columns[bad.column]
+            place += f", column {column + 1}" if self.format == "csv" else ""
+            is_text = self.source.fields[column].kind == "text"
+            advice = [note for note in self.source.notes if is_text and "--rows" in note]
+            advice = advice if "key" not in str(bad).split()[:2] else []
+            raise InvalidArgument("; ".join([f"{place}: {bad}", *advice])) from None
 
-    try:
-        return batch(slice(None))
-    except InvalidArgument:
-        rows = range(len(chunk.rows))
-        row = bisect_left(rows, True, key=lambda last: bool(fault(slice(last + 1))))
-        place = f"row {start + row}" if chunk.lines is None else f"line {chunk.lines[row]}"
-        raise InvalidArgument(f"{place}: {fault(row)}") from None
+
+class KeyFile(OpenedFile):
+    """A file of nothing but ids, one for each row of the other files in turn."""
+
+    def __init__(self, path: Path, reading: Reading) -> None:
+        super().__init__(path, replace(reading, format=None, keys=None), only_ids=True)
+        fields = self.source.fields
+        if len(fields) != 1 or fields[0].shape not in ((), (1,)):
+            names = listed(field.name for field in fields)
+            raise InvalidArgument(f"{path}: expected one column or array of ids; there are {names}")
+
+    def ids(self) -> Iterator[Ids]:
+        with naming(self.path):
+            for block, places in self._blocks([0]):
+                yield self._ids(block, places, 0)
+
+
+class File(OpenedFile):
+    """Call `choose` before anything but `source` is used."""
+
+    def choose(self, *, has_key_file: bool = False) -> None:
+        reading, fields = self.reading, self.source.fields
+        if has_key_file:
+            reading = replace(
+                reading, keys=None, no_keys=True, hash_keys=False, skip_text_keys=False
+            )
+        with naming(self.path):
+            self.selection = select(self.source, reading)
+        self.row_fields = [fields[i] for i in self.selection.rows]
+        self.dim = sum(field.width for field in self.row_fields)
+        self.state_dim = sum(fields[i].width for i in self.selection.state)
+        dtypes = {_table_dtype(field) for field in self.row_fields}
+        self.dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
+        definition = self.source.definition
+        if definition and (definition.dtype, self.dtype) == ("bfloat16", "float32"):
+            self.dtype = "bfloat16"  # Parquet has none, so our export widened it
+
+    def check_holds_numbers(self) -> None:
+        """Quantized rows are bytes that mean nothing without their scales."""
+        rows = self.row_fields[0]
+        has_scales = any("scale" in field.name.lower() for field in self.source.fields)
+        if rows.element in ("int8", "uint8") and (has_scales or self.format == "torch"):
+            raise InvalidArgument(
+                f"{self.path}: {rows.name!r} holds {rows.element}, as quantized rows do, and their "
+                "bytes are not their values; save the rows from before quantization, or give "
+                "--dtype to take each byte as a number"
+            )
+
+    def check_fits(self, table: TableDefinition) -> None:
+        with naming(self.path):
+            if self.dim != table.dim:
+                raise InvalidArgument(f"rows have {self.dim} elements; {table} has {table.dim}")
+            if not self.state_dim:
+                return
+            if not table.state_dim:
+                raise InvalidArgument(
+                    f"it has optimizer state, and {table} would have none; give --no-state, or "
+                    "create the table with its optimizer and give --mode replace"
+                )
+            saved = self.source.definition.optimizer if self.source.definition else table.optimizer
+            if self.state_dim != table.state_dim or type(saved) is not type(table.optimizer):
+                raise InvalidArgument(
+                    f"its state is not that of {table.optimizer}, which {table} has; "
+                    "give --no-state"
+                )
+
+    def chunks(self, dtype: str) -> Iterator[Chunk]:
+        """Reads the file anew. Numbers in text are read for a table of `dtype`."""
+        key, rows, state = self.selection
+        keyed = [] if key is None else [key]
+        values = Values(self.reading.decimal_comma)
+        fields = self.source.fields
+
+        def matrix(block: Block, places: Positions, at: int, some: list[int], dtype: str) -> Array:
+            with self._tracing(places, some):
+                columns = block.columns[at : at + len(some)]
+                return values.matrix(columns, [fields[i] for i in some], dtype)
+
+        with naming(self.path):
+            for block, places in self._blocks(keyed + rows + state):
+                keys, ids, kept = (None,) * 3 if key is None else self._ids(block, places, key)
+                chunk = Chunk(
+                    keys,
+                    ids,
+                    matrix(block, places, len(keyed), rows, dtype),
+                    matrix(block, places, len(keyed + rows), state, "float32") if state else None,
+                    places,
+                    0,
+                    block.done,
+                )
+                yield chunk if kept is None else keep_rows(chunk, kept)
+
+
+def keep_rows(chunk: Chunk, kept: Array) -> Chunk:
+    """The chunk without the rows that were skipped. Its keys are already without them."""
+    state = None if chunk.state is None else chunk.state[kept]
+    rows, places = chunk.rows[kept], chunk.places[kept]
+    return chunk._replace(rows=rows, state=state, places=places, skipped=int((~kept).sum()))
+
+
+def _open(path: Path, reading: Reading, only_ids: bool) -> tuple[str, Source]:
+    name = path.name.lower()
+    if reading.format is None and path.suffix.lower() in _UNREAD_SUFFIXES:
+        remedy = _UNREAD_SUFFIXES[path.suffix.lower()]
+        raise InvalidArgument(f"{path.suffix} files are not imported; {remedy}")
+    format = format_of(path, reading.format or ("csv" if name.endswith(".bin.gz") else None))
+    if format == "csv" and only_ids:
+        return format, csv_file.read_ids(path, reading)
+    if format in ("csv", "torch") and (form := word2vec_file.form_of(path)):
+        if form == "binary":
+            return "word2vec", word2vec_file.read(path)
+        format = "csv"
+    with path.open("rb") as file:
+        if format == "torch" and file.read(4) == _FASTTEXT_MAGIC:
+            raise InvalidArgument(
+                "this is a fastText model; import the .vec file that goes with it"
+            )
+    return format, codec(format).read(path, reading)
+
+
+def _table_dtype(field: Field) -> str:
+    if field.element in DTYPES:
+        return field.element
+    return "int32" if field.kind == "integer" and field.element != "text" else "float32"

@@ -3,11 +3,11 @@
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from embedserve import (
     AlreadyExists,
@@ -22,10 +22,15 @@ from embedserve import (
 from embedserve.core.catalog import CHANGEABLE_SETTINGS, FIXED_SETTINGS, differences
 from embedserve.core.definition import define_table
 from embedserve.core.dtypes import dtype_name
-from embedserve.formats.files import Batch, File, batches
+from embedserve.formats.non_finite import set_rows
 from embedserve.formats.source import Progress, Reading, naming
+from embedserve.formats.summary import FileSummary
+
+if TYPE_CHECKING:
+    from embedserve.formats.files import File
 
 ImportMode: TypeAlias = Literal["create", "merge", "replace"]
+Paths: TypeAlias = str | PathLike[str] | Iterable[str | PathLike[str]]
 
 _SETTINGS = (*FIXED_SETTINGS, *CHANGEABLE_SETTINGS, "deterministic")
 
@@ -39,59 +44,129 @@ class Imported:
     table_rows: int
     digest: str
     state: bool
+    skipped_rows: int = 0
+    files: tuple[FileSummary, ...] = field(default=(), compare=False)
+
+
+class ImportPlan:
+    """An import whose files have been checked, and which has written nothing yet.
+
+    `files` says what it takes from each. The arguments are those of `import_table`.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        name: str,
+        paths: Paths,
+        mode: ImportMode = "create",
+        *,
+        dtype: Any = None,
+        reading: Reading | None = None,
+        expect_digest: str | None = None,
+        allow_empty: bool = False,
+        progress: Progress = lambda phase, done: None,
+    ) -> None:
+        from embedserve.formats.batches import Inputs  # loads Arrow
+
+        if mode not in get_args(ImportMode):
+            raise InvalidArgument(f"mode must be create, merge or replace; got {mode!r}")
+        if mode == "merge" and expect_digest is not None:
+            raise InvalidArgument("a merge cannot be taken back, so it takes no digest to expect")
+        self._client, self._name, self._mode, self._digest = client, name, mode, expect_digest
+        self._present = _present(client, name, mode)
+        paths = [paths] if isinstance(paths, str | PathLike) else paths
+        self._inputs = Inputs([Path(path) for path in paths], reading or Reading())
+        files = self._inputs.files
+        for file in files if dtype is None else ():
+            file.check_holds_numbers()
+        self._settings = _settings(files, self._present, dtype)
+        with naming(files[0].path):
+            given = {key: value for key, value in self._settings.items() if value is not None}
+            self._definition = define_table(name, **given)
+        self.files = tuple(self._inputs.check(self._definition, partial(progress, "checking")))
+        self.rows = sum(file.rows for file in self.files)
+        self.skipped_rows = sum(file.skipped_rows for file in self.files)
+        if not self.rows and self.skipped_rows:
+            raise InvalidArgument("every id is text; give --hash-keys instead of --skip-text-keys")
+        is_emptying = mode == "replace" and not self.rows and not allow_empty
+        if is_emptying and self._present and self._present.count():
+            raise InvalidArgument(
+                f"{files[0].path}: it has no rows, as after a failed export, and would empty "
+                f"{self._definition}; give --allow-empty if that is meant"
+            )
+
+    def run(self, progress: Progress = lambda phase, done: None) -> Imported:
+        if self._present and self._mode == "merge":
+            return self._fill(self._present, progress)
+        with _staging_table(self._client, self._settings) as staging:
+            imported = self._fill(staging, progress)
+            if self._digest is not None and self._digest.lower() != imported.digest:
+                raise DataLoss(
+                    f"nothing was imported: the digest is {imported.digest}, not {self._digest}"
+                )
+            staging.rename(self._name, replace=self._mode == "replace")
+        return imported
+
+    def _fill(self, table: Table, progress: Progress) -> Imported:
+        has_state = any(file.state_dim for file in self._inputs.files)
+        loading = self._inputs.batches(self._definition, partial(progress, "importing"))
+        sent, is_whole = 0, False
+        try:
+            with table.writer() as writer:
+                for keys, rows, state in loading:
+                    sent += len(keys)
+                    set_rows(writer, keys, rows)
+                    if state is not None:
+                        writer.set_state(keys, state)
+            is_whole = True
+            totals = table.count(), table.digest(state=has_state)
+        except BaseException as failure:
+            if self._mode == "merge":
+                failure.add_note(self._what_a_merge_left(sent, is_whole))
+            raise
+        return Imported(self._name, self.rows, *totals, has_state, self.skipped_rows, self.files)
+
+    def _what_a_merge_left(self, sent: int, is_whole: bool) -> str:
+        if is_whole:
+            return f"the merge itself is complete: {self._definition} has all {self.rows:,} rows"
+        return (
+            f"{self._definition} may have some of the rows: at most the first {sent:,} of "
+            f"{self.rows:,}, and its other rows are as they were; run the same import again to "
+            "finish the merge"
+        )
 
 
 def import_table(
     client: Client,
     name: str,
-    paths: str | PathLike[str] | Iterable[str | PathLike[str]],
+    paths: Paths,
     mode: ImportMode = "create",
     *,
     dtype: Any = None,
     reading: Reading | None = None,
     expect_digest: str | None = None,
+    allow_empty: bool = False,
     progress: Progress = lambda phase, done: None,
 ) -> Imported:
-    """Set the files' rows, in order, once all of them have been checked.
+    """Set the rows of files or folders, in order, once all of them have been checked.
 
     "create" and "replace" fill a table of their own, which takes the name when it is whole and has
-    any digest expected. "merge" writes into the live table.
+    any digest expected. "merge" writes into the live table. Only with `allow_empty` does "replace"
+    empty a table.
     """
-    if mode not in get_args(ImportMode):
-        raise InvalidArgument(f"mode must be create, merge or replace; got {mode!r}")
-    if mode == "merge" and expect_digest is not None:
-        raise InvalidArgument("a merge cannot be taken back, so it takes no digest to expect")
-    present = _present(client, name, mode)
-    paths = [paths] if isinstance(paths, str | PathLike) else paths
-    files = [File(Path(path), reading or Reading()) for path in paths]
-    if not files:
-        raise InvalidArgument("there is no file to import")
-    settings = _settings(files, present, dtype)
-    with naming(files[0].path):
-        definition = define_table(name, **{k: v for k, v in settings.items() if v is not None})
-    for file in files:
-        file.check_fits(definition)
-    checking = batches(files, definition, partial(progress, "checking"))
-    rows = sum(len(batch.keys) for batch in checking)
-
-    loading = batches(files, definition, partial(progress, "importing"))
-    state = any(file.source.state_dim for file in files)
-
-    def fill(table: Table) -> Imported:
-        _load(table, loading)
-        return Imported(name, rows, table.count(), table.digest(state=state), state)
-
-    if present and mode == "merge":
-        with _noting_a_partial_merge(definition):
-            return fill(present)
-    with _staging_table(client, settings) as staging:
-        imported = fill(staging)
-        if expect_digest is not None and expect_digest.lower() != imported.digest:
-            raise DataLoss(
-                f"nothing was imported: the digest is {imported.digest}, not {expect_digest}"
-            )
-        staging.rename(name, replace=mode == "replace")
-    return imported
+    plan = ImportPlan(
+        client,
+        name,
+        paths,
+        mode,
+        dtype=dtype,
+        reading=reading,
+        expect_digest=expect_digest,
+        allow_empty=allow_empty,
+        progress=progress,
+    )
+    return plan.run(progress)
 
 
 def _present(client: Client, name: str, mode: ImportMode) -> Table | None:
@@ -103,7 +178,7 @@ def _present(client: Client, name: str, mode: ImportMode) -> Table | None:
     return None
 
 
-def _settings(files: list[File], present: Table | None, dtype: Any) -> dict[str, Any]:
+def _settings(files: list["File"], present: Table | None, dtype: Any) -> dict[str, Any]:
     """The present table's, else those that the files carry, else what suits their rows."""
     dtype = None if dtype is None else dtype_name(dtype)
     if present:
@@ -114,23 +189,15 @@ def _settings(files: list[File], present: Table | None, dtype: Any) -> dict[str,
     for path, definition in carried[1:]:
         if departures := differences(definition, carried[0][1]):
             raise InvalidArgument(f"{path}: unlike in {carried[0][0]}, {'; '.join(departures)}")
-    dtypes = sorted({file.source.dtype for file in files})
+    dtypes = sorted({file.dtype for file in files})
     if dtype is None and len(dtypes) > 1:
         raise InvalidArgument(f"the files hold {' and '.join(dtypes)}; choose with --dtype")
-    shape = {"dim": files[0].source.dim, "dtype": dtype or dtypes[0]}
+    shape = {"dim": files[0].dim, "dtype": dtype or dtypes[0]}
     return (_settings_of(carried[0][1]) if carried else {}) | shape
 
 
 def _settings_of(table: TableDefinition) -> dict[str, Any]:
     return {setting: getattr(table, setting) for setting in _SETTINGS}
-
-
-def _load(table: Table, loading: Iterable[Batch]) -> None:
-    with table.writer() as writer:
-        for keys, rows, state in loading:
-            writer.set(keys, rows)
-            if state is not None:
-                writer.set_state(keys, state)
 
 
 @contextmanager
@@ -143,13 +210,4 @@ def _staging_table(client: Client, settings: dict[str, Any]) -> Iterator[Table]:
             client.drop_table(name, missing_ok=True)
         except Error:
             failure.add_note(f"the staging table {name!r} may be left behind")
-        raise
-
-
-@contextmanager
-def _noting_a_partial_merge(table: TableDefinition) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as failure:
-        failure.add_note(f"{table} may have some of the rows; the same import finishes the merge")
         raise

@@ -21,10 +21,17 @@ Opener: TypeAlias = Callable[[], AbstractContextManager[IO[bytes]]]
 
 # The format has no name for bfloat16, so NumPy saves it as two opaque bytes.
 _OPAQUE = np.dtype("V2")
+_PICKLED = (
+    "pickled Python objects, which are never loaded; "
+    "save text ids as ids.astype(str), and vectors as numpy.stack(vectors)"
+)
 
 
 def read(path: Path, reading: Reading) -> Source:
-    return tensor_source(tensors_in(lambda: path.open("rb"), "rows"), reading)
+    tensors = tensors_in(lambda: path.open("rb"), "rows")
+    # Records of scalars, as pandas' `to_records` makes them, have a field for each element.
+    is_table = len(tensors) > 1 and all(len(each.shape) == 1 for each in tensors.values())
+    return tensor_source(tensors, reading, is_table=is_table)
 
 
 def write(target: Target, pages: Pages) -> None:
@@ -54,12 +61,14 @@ def tensors_in(opener: Opener, name: str) -> dict[str, Tensor]:
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
         shape, by_column, dtype = read_header(file)
         offset = file.tell()
+    if dtype.hasobject and (dtype.names is not None or name == "rows"):
+        raise InvalidArgument(f"it holds {_PICKLED}")
     if any(size < 0 for size in shape):  # it would pass for an array without rows
         raise InvalidArgument(f"{name!r} has the impossible shape {shape}")
 
     def blocks(field: str | None, step: int) -> Iterator[Array]:
         if dtype.hasobject:
-            raise InvalidArgument(f"{name!r} holds pickled Python objects, which are never loaded")
+            raise InvalidArgument(f"{name!r} holds {_PICKLED}")
         with opener() as file:
             file.read(offset)  # from Python 3.12 on, a seek turns off an archive's checksum
             for block in (_by_column if by_column else _by_row)(file, shape, dtype, step):
@@ -103,5 +112,5 @@ def _saved(dtype: DType) -> DType:
 
 def _element(dtype: DType) -> str:
     if dtype.hasobject:
-        return "pickled Python objects, which are never loaded"
+        return _PICKLED
     return "text" if dtype.kind in "SU" else (BFLOAT16 if dtype == _OPAQUE else dtype).name

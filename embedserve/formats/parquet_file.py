@@ -1,63 +1,81 @@
-"""Parquet: a column of keys, and either a column of lists or a column for each element."""
+"""Parquet: a column of keys, and either a column of vectors or a column for each element."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from embedserve import InvalidArgument
 from embedserve.core.dtypes import BFLOAT16, Array
-from embedserve.core.limits import MIB
+from embedserve.core.limits import MAX_DIM, MIB
+from embedserve.formats.cells import text_field
 from embedserve.formats.metadata import METADATA_KEY, decode_definition, encode_definition
-from embedserve.formats.names import Columns, choose_columns, key_name, listed
-from embedserve.formats.numerals import BadCell, parse_keys
 from embedserve.formats.source import (
-    Chunk,
+    Block,
+    Field,
     Pages,
     Reading,
+    Role,
     Source,
     Target,
-    rows_per_chunk,
-    table_dtype,
+    kind_of,
+    rows_per_block,
 )
 
 _NAMES = ("key", "row", "state")
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_TEXTS = (pa.string(), pa.large_string(), pa.string_view())
+_SPARK_VECTOR = ["type", "size", "indices", "values"]
+_UNNAMED_INDEX = "__index_level_0__"
+_SAMPLE_ROWS = 32
 
 
 def read(path: Path, reading: Reading) -> Source:
     with _opened(path) as file:
         schema, count = file.schema_arrow, file.metadata.num_rows
-        key, *chosen = _choose(schema, reading)
-        rows, state = ([schema.field(i) for i in columns] for columns in chosen)
-        dim, state_dim = (sum(_width(file, field) for field in each) for each in (rows, state))
-    keys = [] if key is None else [schema.field(key)]
-    definition = decode_definition((schema.metadata or {}).get(METADATA_KEY.encode()))
-    dtypes = {table_dtype(_element(field)) for field in rows}
-    dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
-    if definition and (definition.dtype, dtype) == ("bfloat16", "float32"):
-        dtype = "bfloat16"
+        sample = next(_batches(file, _SAMPLE_ROWS, None), None)
+    if len(set(schema.names)) < len(schema.names):
+        raise InvalidArgument("two columns have the same name; rename one")
+    indexes = (schema.pandas_metadata or {}).get("index_columns", [])
+    fields = []
+    for each in schema:
+        field = _field(each.name, sample[each.name] if sample else pa.nulls(0, each.type))
+        is_index = each.name in indexes or each.name == _UNNAMED_INDEX
+        fields.append(field._replace(role=_index_role(each.name)) if is_index else field)
 
-    def chunks(_dtype: str) -> Iterator[Chunk]:
-        start, names = 0, [field.name for field in keys + rows + state]
+    # Columns that the file does not store: a run of ids, and the folder's own value.
+    implied: dict[int, range | str] = {}
+    for name, ids in _index_ranges(indexes, count):
+        implied[len(fields)] = ids
+        fields.append(Field(name, "integer", "int64", role=_index_role(name)))
+    for folder in takewhile(lambda each: "=" in each.name, path.absolute().parents):
+        name, _, value = map(unquote, folder.name.partition("="))
+        if name not in schema.names:
+            implied[len(fields)] = value
+            fields.append(text_field(name, [value])._replace(role="partition"))
+
+    def blocks(wanted: list[int]) -> Iterator[Block]:
+        names = [fields[i].name for i in wanted if i not in implied]
+        start = 0
         with _opened(path) as file:
-            for batch in _batches(file, rows_per_chunk(dim + state_dim), names):
-                try:
-                    yield Chunk(
-                        _keys(batch[keys[0].name]) if keys else None,
-                        _matrix(batch, rows, dim),
-                        _matrix(batch, state, state_dim) if state else None,
-                        (start + len(batch)) / count,
-                    )
-                except BadCell as bad:
-                    raise InvalidArgument(f"row {start + bad.position}: {bad}") from None
-                start += len(batch)
+            for batch in _batches(file, rows_per_block(fields[i] for i in wanted), names):
+                end = start + len(batch)
+                columns = [
+                    _implied(implied[i], start, end)
+                    if i in implied
+                    else _plain(batch[fields[i].name])
+                    for i in wanted
+                ]
+                yield Block(columns, end / count)
+                start = end
 
-    return Source(dim, dtype, state_dim, chunks, definition)
+    definition = decode_definition((schema.metadata or {}).get(METADATA_KEY.encode()))
+    return Source(fields, blocks, True, not count, definition)
 
 
 def write(target: Target, pages: Pages) -> None:
@@ -85,79 +103,79 @@ def _opened(path: Path) -> pq.ParquetFile:
     return pq.ParquetFile(path, buffer_size=MIB, pre_buffer=False, page_checksum_verification=True)
 
 
-def _batches(file: pq.ParquetFile, step: int, names: list[str]) -> Iterator[pa.RecordBatch]:
+def _batches(file: pq.ParquetFile, step: int, names: list[str] | None) -> Iterator[pa.RecordBatch]:
     for group in range(file.num_row_groups):
         yield from file.iter_batches(step, [group], names, use_threads=False)
 
 
-def _choose(schema: pa.Schema, reading: Reading) -> Columns:
-    names = schema.names
-    lists = [field.name for field in schema if isinstance(field.type, _LISTS)]
-    if not lists or (reading.rows is not None and reading.rows not in lists):
-        first_is_key = not pa.types.is_floating(schema.field(0).type)
-        return choose_columns(names, reading, first_is_key=first_is_key)
-    rows = reading.rows or ("row" if "row" in lists else lists[0] if len(lists) == 1 else None)
-    if rows is None:
-        raise InvalidArgument(f"the rows could be {listed(lists)}; choose with --rows")
-    others = [name for name in names if name not in lists]
-    key = key_name(others, reading)
-    if key is None and others and not reading.no_keys:
-        raise InvalidArgument(f"the keys could be {listed(others)}; give --keys or --no-keys")
-    has_state = rows == "row" and "state" in lists and not reading.no_state
-    return Columns(
-        None if key is None else names.index(key),
-        [names.index(rows)],
-        [names.index("state")] if has_state else [],
-    )
+def _index_ranges(indexes: list[Any], count: int) -> Iterator[tuple[str, range]]:
+    """pandas keeps evenly spaced ids only in its metadata. Unnamed from 0, they are no ids."""
+    for index in (each for each in indexes if isinstance(each, dict)):
+        ids = range(index["start"], index["stop"], index["step"])
+        if index["name"] is None and ids == range(len(ids)):
+            continue
+        name = _UNNAMED_INDEX if index["name"] is None else str(index["name"])
+        if len(ids) == count:
+            yield name, ids
+        elif index["name"] is not None:  # the rows were filtered or split after pandas
+            raise InvalidArgument(
+                f"pandas' index {name!r} has {len(ids):,} ids for {count:,} rows; "
+                "save the frame with index=True, which stores them as a column"
+            )
 
 
-def _width(file: pq.ParquetFile, field: pa.Field) -> int:
-    if isinstance(field.type, pa.FixedSizeListType):
-        return int(field.type.list_size)
-    if not isinstance(field.type, _LISTS):
-        return 1
-    first = next(_batches(file, 1, [field.name]), None)
-    if first is None or not first[0][0].as_py():
-        raise InvalidArgument(f"row 0: {field.name!r} has no list to show the rows' dim")
-    return len(first[0][0])
+def _index_role(name: str) -> Role:
+    return "unnamed index" if name.startswith("__index_level_") else "index"
 
 
-def _element(field: pa.Field) -> str:
-    kind = field.type.value_type if isinstance(field.type, _LISTS) else field.type
-    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
-        raise InvalidArgument(f"the column {field.name!r} holds {kind}; choose numbers with --rows")
-    return str(np.asarray(pa.array([], kind)).dtype)
+def _implied(values: range | str, start: int, end: int) -> pa.Array:
+    return pa.array([values] * (end - start) if isinstance(values, str) else values[start:end])
 
 
-def _keys(column: pa.Array) -> Array:
+def _field(name: str, sample: pa.Array) -> Field:
+    column = _plain(sample)
+    kind, shape = column.type, ()
+    if kind in _TEXTS:
+        return text_field(name, filter(None, column.to_pylist()))
+    if isinstance(kind, _LISTS):
+        lengths = (len(each) for each in column if each.is_valid)
+        dim = getattr(kind, "list_size", None) or next(filter(None, lengths), 0)
+        kind, shape = kind.value_type, (dim,)
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        element = np.asarray(pa.array([], kind)).dtype.name
+    elif pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
+        element = "bytes of an unknown type; save them as lists of numbers, or ids as text"
+    else:
+        element = "text" if kind in _TEXTS else str(kind)
+    return Field(name, kind_of(element), element, shape)
+
+
+def _plain(column: pa.Array) -> pa.Array:
+    """A column without its wrapping: scalars, or lists of them."""
+    if isinstance(column, pa.ExtensionArray):
+        if sum(size > 1 for size in getattr(column.type, "shape", ())) > 1:
+            return pa.nulls(len(column), pa.list_(column.storage.type))  # a matrix a row
+        column = column.storage
     if isinstance(column, pa.DictionaryArray):
-        column = column.dictionary_decode()
-    _refuse(column.is_null(), lambda _: "the key is missing")
-    if pa.types.is_integer(column.type):
-        return np.asarray(column)
-    if pa.types.is_floating(column.type):
-        raise InvalidArgument(f"keys must be integers; got {column.type}, which loses digits")
-    return parse_keys(column.cast(pa.string()))
+        return column.dictionary_decode()
+    if pa.types.is_decimal(column.type):  # as databases export numbers
+        return column.cast(pa.string())
+    if pa.types.is_struct(column.type) and [each.name for each in column.type] == _SPARK_VECTOR:
+        return _dense(column)
+    return column
 
 
-def _matrix(batch: pa.RecordBatch, fields: list[pa.Field], width: int) -> Array:
-    parts = [_elements(batch[field.name], field.name, width // len(fields)) for field in fields]
-    return parts[0] if len(parts) == 1 else np.hstack(parts)
-
-
-def _elements(column: pa.Array, name: str, width: int) -> Array:
-    _refuse(column.is_null(), lambda _: f"{name!r} is null")
-    if isinstance(column.type, _LISTS):
-        lengths = np.asarray(pc.list_value_length(column))
-        _refuse(lengths != width, lambda i: f"{name!r} has {lengths[i]} elements, not {width}")
-        column = column.flatten()
-        if column.null_count:
-            nulls = np.asarray(column.is_null()).reshape(-1, width)
-            _refuse(nulls.any(axis=1), lambda _: f"{name!r} has a null element")
-    return np.asarray(column).reshape(-1, width)
-
-
-def _refuse(bad_rows: Any, cause: Callable[[int], str]) -> None:
-    if (mask := np.asarray(bad_rows)).any():
-        position = int(mask.argmax())
-        raise BadCell(position, cause(position))
+def _dense(vectors: pa.StructArray) -> pa.Array:
+    """Spark ML's vectors, of which any may be sparse (type 0)."""
+    kinds, _, _, values = vectors.flatten()
+    if np.asarray(kinds.fill_null(1)).all():
+        return values
+    rows = []
+    for vector in vectors.to_pylist():
+        row = vector and vector["values"]
+        if vector and vector["type"] == 0:
+            row = np.zeros(min(vector["size"], MAX_DIM + 1))  # a wider one is refused by its dim
+            if vector["size"] <= MAX_DIM:
+                row[vector["indices"]] = vector["values"]
+        rows.append(row)
+    return pa.array(rows, pa.list_(pa.float64()))

@@ -1,8 +1,12 @@
-"""What the formats have in common. Each is a module with a `read` and, but for torch, a `write`."""
+"""What the formats have in common. Each is a module with a `read` and, but for torch, a `write`.
 
-from collections.abc import Callable, Iterable, Iterator
+A reader only lists a file's fields and reads those asked for. `selection` decides which are the
+keys and the rows, and `columns` turns them into numbers.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, TypeAlias, cast
@@ -10,21 +14,25 @@ from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, TypeAlias, cast
 import numpy as np
 
 from embedserve import Error, InvalidArgument, TableDefinition
-from embedserve.core.dtypes import DTYPES, Array, Positions
+from embedserve.core.dtypes import Array
 from embedserve.core.limits import PART_BYTES
 
 Format: TypeAlias = Literal["safetensors", "parquet", "npz", "npy", "csv", "torch"]
 Progress: TypeAlias = Callable[[str, float], None]  # is told a phase, and what share of it is done
 Pages: TypeAlias = Iterable[tuple[Array, ...]]  # as a scan gives them
+Kind: TypeAlias = Literal["integer", "float", "text", "other"]
+Role: TypeAlias = Literal["", "index", "unnamed index", "row numbers", "partition"]
 
+_RECBOLE_SUFFIXES = (".itememb", ".useremb", ".item", ".user", ".ent", ".rel")
 _SUFFIXES: dict[Format, tuple[str, ...]] = {
     "safetensors": (".safetensors",),
     "parquet": (".parquet", ".pq"),
     "npz": (".npz",),
     "npy": (".npy",),
-    "csv": (".csv", ".tsv", ".txt", ".vec", ".emb"),
+    "csv": (".csv", ".tsv", ".txt", ".vec", ".emb", ".w2v", *_RECBOLE_SUFFIXES),
     "torch": (".pt", ".pth", ".ckpt", ".bin"),
 }
+_NAMES_SHOWN = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,37 +40,58 @@ class Reading:
     """Settles what a file leaves open. By default it is worked out, or refused as ambiguous."""
 
     format: Format | None = None
-    rows: str | None = None  # the name of a tensor or a list column, or a pattern for columns
-    keys: str | None = None  # the name of a tensor or a column
+    rows: str | None = None  # a tensor or a column; or columns, as "v*", "v0..v9" or "x,y"
+    keys: str | None = None  # a tensor or a column, or else a file of ids
     no_keys: bool = False  # rows are numbered from 0
     no_state: bool = False  # optimizer state is passed over
     header: bool | None = None  # whether a text file's first line is something other than a row
     decimal_comma: bool = False
+    hash_keys: bool = False  # ids are text, and go through `embedserve.hash_keys`
+    skip_text_keys: bool = False  # rows whose id is a word are left out, and counted
+    allow_non_finite: bool = False  # rows may hold infinities and NaN
+    trust_file: bool = False  # a torch file is loaded even where torch cannot do that safely
 
     def __post_init__(self) -> None:
         if self.keys is not None and self.no_keys:
             raise InvalidArgument("give --keys or --no-keys, not both")
+        if self.hash_keys + self.skip_text_keys + self.no_keys > 1:
+            raise InvalidArgument("give only one of --hash-keys, --skip-text-keys and --no-keys")
 
 
-class Chunk(NamedTuple):
-    """A few MiB of a file, not yet checked, as NumPy arrays or torch tensors."""
+class Field(NamedTuple):
+    """A column or an array of a file."""
 
-    keys: Any  # None where the file has none
-    rows: Any
-    state: Any | None
+    name: str
+    kind: Kind  # of its values; a column of text is judged by its first cells
+    element: str  # how they are stored: NumPy's name, "text", or a description
+    shape: tuple[int, ...] = ()  # of one row's share: () for a scalar, (dim,) for a vector
+    length: int | None = None  # of an array; a table's columns are all equally long
+    role: Role = ""
+    keys: str | None = None  # the field that the file itself pairs with these rows
+
+    @property
+    def width(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+
+class Block(NamedTuple):
+    """A few MiB of the fields asked for, as Arrow arrays, NumPy arrays or torch tensors."""
+
+    columns: list[Any]
     done: float  # the share of the file read so far
-    lines: Positions | None = None  # each row's, in a text file
+    lines: Sequence[int] | None = None  # each row's, in a text file
 
 
 @dataclass(frozen=True)
 class Source:
-    """A file whose layout is known. Each call of `chunks` reads it anew, for a table's dtype."""
+    """An opened file. Each call of `blocks` reads it anew, for the fields at those positions."""
 
-    dim: int
-    dtype: str
-    state_dim: int
-    chunks: Callable[[str], Iterator[Chunk]]
+    fields: list[Field]
+    blocks: Callable[[list[int]], Iterator[Block]]
+    is_table: bool  # its fields are columns in an order, and not separate arrays
+    is_empty: bool = False
     definition: TableDefinition | None = None
+    notes: list[str] = field(default_factory=list)  # what the reader passed over or assumed
 
 
 @dataclass(frozen=True)
@@ -104,19 +133,22 @@ def codec(format: Format) -> Codec:
     return cast(Codec, import_module(f"embedserve.formats.{format}_file"))
 
 
-def table_dtype(element: str) -> str:
-    """The type of table that suits a file's elements, which are named as NumPy names them."""
-    if element in DTYPES:
-        return element
-    if element == "float64":
-        return "float32"
+def kind_of(element: str) -> Kind:
     if element.startswith(("int", "uint")):
-        return "int32"
-    raise InvalidArgument(f"rows must be floats of 16 to 64 bits, or integers; got {element}")
+        return "integer"
+    if element in ("bfloat16", "float16", "float32", "float64"):
+        return "float"
+    return "text" if element == "text" else "other"
 
 
-def rows_per_chunk(width: int) -> int:
-    return max(1, PART_BYTES // (8 + 4 * width))
+def rows_per_block(fields: Iterable[Field]) -> int:
+    return max(1, PART_BYTES // (8 + 4 * sum(field.width for field in fields)))
+
+
+def listed(names: Iterable[str]) -> str:
+    shown = [f"{name!r:.200}" for name in names]
+    more = f" and {len(shown) - _NAMES_SHOWN} more" if len(shown) > _NAMES_SHOWN else ""
+    return ", ".join(shown[:_NAMES_SHOWN]) + more or "none"
 
 
 @contextmanager

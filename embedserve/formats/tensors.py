@@ -1,10 +1,9 @@
-"""Files of named arrays: finds the keys, rows and state among them, and spools them for writing."""
+"""Files of named arrays: lists them as fields, reads them in blocks, and spools them to write."""
 
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from itertools import repeat
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
@@ -12,16 +11,21 @@ import numpy as np
 
 from embedserve import InvalidArgument, TableDefinition
 from embedserve.core.dtypes import Array, DType
-from embedserve.formats.names import key_name, listed, named
 from embedserve.formats.source import (
-    Chunk,
+    Block,
+    Field,
     Pages,
     Reading,
     Source,
     Target,
-    rows_per_chunk,
-    table_dtype,
+    kind_of,
+    rows_per_block,
 )
+
+FIRST_COLUMN = "column 1"  # as `--keys`, it parts a lone matrix into its ids and its rows
+
+_RAW_IDS, _SLOTS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping"
+_FREE_SLOT = 2**63 - 1
 
 
 class Tensor(NamedTuple):
@@ -30,6 +34,7 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     element: str
     blocks: Callable[[int], Iterator[Any]]
+    keys: str | None = None  # the tensor of its ids, where the file says so
 
 
 class Spooled(NamedTuple):
@@ -43,27 +48,45 @@ class Spooled(NamedTuple):
 
 
 def tensor_source(
-    tensors: Mapping[str, Tensor], reading: Reading, definition: TableDefinition | None = None
+    tensors: Mapping[str, Tensor],
+    reading: Reading,
+    definition: TableDefinition | None = None,
+    *,
+    is_table: bool = False,
 ) -> Source:
-    rows_name = _rows_name(tensors, reading)
-    rows = tensors[rows_name]
-    count, dim = rows.shape
-    keys = _keys(tensors, count, reading)
-    state = tensors.get("state") if rows_name == "rows" and not reading.no_state else None
-    if state and (len(state.shape) != 2 or state.shape[0] != count):
-        raise InvalidArgument(f"'state' has shape {state.shape}; expected {count} rows")
-    if state and not state.element.startswith(("float", "bfloat", "int", "uint")):
-        raise InvalidArgument(f"'state' must be numbers; got {state.element}")
-    state_dim = state.shape[1] if state else 0
+    """`is_table` says that the tensors are the fields of one array of records."""
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor.shape}
+    notes: list[str] = []
+    if not reading.no_keys:
+        tensors = _with_managed_collisions(tensors, reading, notes)
+        tensors = _with_first_column(tensors, reading, notes)
+    fields = [
+        Field(
+            name,
+            kind_of(t.element),
+            t.element,
+            t.shape[1:],
+            None if is_table else t.shape[0],
+            keys=t.keys,
+        )
+        for name, t in tensors.items()
+    ]
 
-    def chunks(_dtype: str) -> Iterator[Chunk]:
-        step = rows_per_chunk(dim + state_dim)
-        blocks = [each.blocks(step) if each else repeat(None) for each in (keys, rows, state)]
+    def blocks(wanted: list[int]) -> Iterator[Block]:
+        step = rows_per_block(fields[i] for i in wanted)
+        chosen = [tensors[fields[i].name] for i in wanted]
+        readers, count = [tensor.blocks(step) for tensor in chosen], chosen[0].shape[0]
         for start in range(0, count, step):
-            some_keys, some_rows, some_state = map(next, blocks)
-            yield Chunk(some_keys, some_rows, some_state, min(1, (start + step) / count))
+            yield Block([next(reader) for reader in readers], min(1, (start + step) / count))
 
-    return Source(dim, table_dtype(rows.element), state_dim, chunks, definition)
+    return Source(fields, blocks, is_table, definition=definition, notes=notes)
+
+
+def in_memory(values: Array) -> Tensor:
+    def blocks(step: int) -> Iterator[Array]:
+        return (values[start : start + step] for start in range(0, len(values), step))
+
+    return Tensor(values.shape, "text" if values.dtype == object else values.dtype.name, blocks)
 
 
 def mapped_blocks(
@@ -100,37 +123,96 @@ def spooled(target: Target, pages: Pages) -> Iterator[dict[str, Spooled]]:
         }
 
 
-def _rows_name(tensors: Mapping[str, Tensor], reading: Reading) -> str:
-    matrices = [name for name, tensor in tensors.items() if len(tensor.shape) == 2]
-    if reading.rows is not None:
-        if named(reading.rows, matrices + sorted(tensors.keys() - matrices)) not in matrices:
-            shape = tensors[reading.rows].shape
-            raise InvalidArgument(f"{reading.rows!r} has shape {shape}; expected (rows, dim)")
-        return reading.rows
-    if "rows" in matrices or len(matrices) == 1:
-        return "rows" if "rows" in matrices else matrices[0]
-    if matrices:
-        raise InvalidArgument(f"the rows could be {listed(matrices)}; choose with --rows")
-    shapes = listed(f"{name} {tensor.shape}" for name, tensor in tensors.items())
-    raise InvalidArgument(f"no array has the shape (rows, dim); there are {shapes}")
+def _with_first_column(
+    tensors: dict[str, Tensor], reading: Reading, notes: list[str]
+) -> dict[str, Tensor]:
+    """`numpy.column_stack([ids, vectors])` leaves no trace but the values."""
+    if len(tensors) != 1:
+        return tensors
+    ((name, matrix),) = tensors.items()
+    if len(matrix.shape) != 2 or min(matrix.shape) < 2 or kind_of(matrix.element) == "other":
+        return tensors
 
-
-def _keys(tensors: Mapping[str, Tensor], count: int, reading: Reading) -> Tensor | None:
-    fitting = [name for name, tensor in tensors.items() if tensor.shape == (count,)]
-    if reading.keys is not None:
-        fitting = [name for name in fitting if name == reading.keys]
-    # Keys of the wrong shape are a fault, not a reason to number the rows.
-    name = (key_name(fitting, reading) if fitting else None) or key_name(list(tensors), reading)
-    if name is None:
-        likely = [name for name in fitting if "float" not in tensors[name].element]
-        if likely and not reading.no_keys:
-            raise InvalidArgument(f"the keys could be {listed(likely)}; give --keys or --no-keys")
-        return None
-    keys = tensors[name]
-    if name not in fitting:
-        raise InvalidArgument(
-            f"the keys, {name!r}, have shape {keys.shape}; expected ({count},), or --no-keys"
+    def part(columns: slice, shape: tuple[int, ...]) -> Tensor:
+        return Tensor(
+            shape, matrix.element, lambda step: (b[:, columns] for b in matrix.blocks(step))
         )
-    if not keys.element.startswith(("int", "uint")):
-        raise InvalidArgument(f"the keys, {name!r}, must be integers; got {keys.element}")
-    return keys
+
+    count, dim = matrix.shape
+    if reading.keys == FIRST_COLUMN:
+        return {
+            FIRST_COLUMN: part(slice(1), (count,)),
+            name: part(slice(1, None), (count, dim - 1)),
+        }
+    if matrix.element in ("float32", "float64"):
+        start = next(matrix.blocks(2))
+        if not (start[:, 0] % 1).any() and (start[:, 1:] % 1).any():
+            notes.append(
+                f"rows start with whole numbers; if those are ids, give --keys {FIRST_COLUMN!r}"
+            )
+    return tensors
+
+
+def _with_managed_collisions(
+    tensors: dict[str, Tensor], reading: Reading, notes: list[str]
+) -> dict[str, Tensor]:
+    """TorchRec keeps the row of id `raw_ids[i]` at `weight[slots[i]]`. This pairs them up."""
+    tensors = dict(tensors)
+    for name in [name for name in tensors if name.endswith("_hash_zch_identities")]:
+        if reading.rows is None or reading.rows in _weights_of(name, tensors):
+            raise InvalidArgument(
+                f"TorchRec maps ids to rows through {name!r}, which import cannot follow; "
+                "save each id beside its row, or give --no-keys to key the rows by slot"
+            )
+    for name in [name for name in tensors if name.endswith(_RAW_IDS)]:
+        slots_name = name.removesuffix(_RAW_IDS) + _SLOTS
+        weights = _weights_of(name, tensors)
+        if reading.rows is not None:
+            weights = [each for each in weights if each == reading.rows]
+        if not weights:
+            continue
+        if slots_name not in tensors or reading.keys not in (None, name):
+            raise InvalidArgument(
+                f"TorchRec's ids are in {name!r}, and need {slots_name!r} to find their rows; "
+                "save the whole state dict, and give no --keys"
+            )
+        ids, slots = (
+            np.asarray(next(tensors[n].blocks(tensors[n].shape[0]))) for n in (name, slots_name)
+        )
+        if not np.array_equal(np.sort(slots), np.arange(len(ids))):
+            raise InvalidArgument(f"{slots_name!r} is that of one rank; save the unsharded model")
+        by_slot = ids[np.argsort(slots)]
+        is_used = by_slot != _FREE_SLOT
+        for weight in weights:
+            tensors[weight] = _rows_where(tensors[weight], is_used)._replace(keys=name)
+        tensors[name] = in_memory(by_slot[is_used])
+        del tensors[slots_name]
+        notes.append(
+            f"ids find their rows through {slots_name!r}; free slots left out: {(~is_used).sum():,}"
+        )
+    return tensors
+
+
+def _weights_of(buffer: str, tensors: dict[str, Tensor]) -> list[str]:
+    """The matrices that a buffer of a managed collision module may be about."""
+    count = tensors[buffer].shape[0]
+    fitting = [n for n, t in tensors.items() if len(t.shape) == 2 and t.shape[0] == count]
+    module, found, rest = buffer.partition("_managed_collision_collection.")
+    if not found:
+        return [name for name in fitting if name != buffer]
+    table = rest.split(".")[-2]
+    return [n for n in fitting if n.startswith(module) and n.endswith(f".{table}.weight")]
+
+
+def _rows_where(matrix: Tensor, mask: Array) -> Tensor:
+    def blocks(step: int) -> Iterator[Any]:
+        held: list[Any] = []
+        for number, block in enumerate(matrix.blocks(step)):
+            held.append(block[mask[number * step : (number + 1) * step]])
+            if sum(map(len, held)) >= step:
+                joined = np.concatenate(held)
+                yield joined[:step]
+                held = [joined[step:]]
+        yield np.concatenate(held)
+
+    return Tensor((int(mask.sum()), *matrix.shape[1:]), matrix.element, blocks)

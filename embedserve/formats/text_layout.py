@@ -1,139 +1,283 @@
 """Works out a text file's separator, header and columns from its first lines."""
 
-import csv
 import re
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
 from embedserve import InvalidArgument
-from embedserve.formats.names import Columns, choose_columns, key_name
-from embedserve.formats.numerals import NUMBER, PADDING
-from embedserve.formats.source import Reading
-from embedserve.formats.text_lines import Lines
+from embedserve.formats.cells import LOST_CELL, PADDING, is_number, is_vector, text_field
+from embedserve.formats.selection import is_id_name
+from embedserve.formats.source import Field, Reading
+from embedserve.formats.text_records import SPACES, Dialect, Record, read_records
 
-SPACES = " "  # any run of blanks
-# pandas saves a column of vectors as lists: 7,"[0.5, 1.5]".
-LIST_PUNCTUATION = r'[\s,;|"\[\]]+'
-
-_SEPARATORS = ("\t", ";", "|", ",", SPACES)
-_LOST_CELL = re.compile(r"#N/A|#NAME\?|#[A-Z/0]+!")  # a spreadsheet's errors
-_SAMPLE_LINES = 32
-_SAMPLE_CHARACTERS = 2000  # of each, to choose the separator
+_SEPARATORS = ("\t", ";", "|", ",", SPACES)  # the earlier wins a tie
+_SAMPLE_RECORDS = 32
+_SAMPLE_CELLS = 64  # of each, to choose the separator
+_PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|index|level_0")
+_QUOTED_CELL = re.compile(r'(^| )"[^"]+"( |$)| "\[')
 
 
 @dataclass(frozen=True)
 class Layout:
-    separator: str
-    has_lists: bool
-    width: int
-    width_line: int  # the line that set it
-    columns: Columns
-    first_line: int  # of rows
+    dialect: Dialect
+    fields: list[Field]
+    width_line: int  # the line that set the number of cells
+    first_line: int | None  # of rows, if there are any
     header: str | None  # comes again where files were joined
     promised_rows: int | None  # by word2vec's count line
+    notes: list[str]
 
 
-def find_layout(lines: Lines, reading: Reading) -> Layout:
-    texts: list[str] = lines.text[:_SAMPLE_LINES].to_pylist()
-    numbers: list[int] = lines.numbers[:_SAMPLE_LINES].tolist()
-    separator = max(_SEPARATORS, key=lambda each: _fit(texts, each))
-    has_lists = any(re.search(r'\[.*\d.*\]"?$', text) for text in texts[-1:])
-    table = [_cells(text, separator) for text in texts]
-    if has_lists:
-        table = [re.sub(LIST_PUNCTUATION, " ", text).split() for text in texts]
+def find_layout(lines: list[str], reading: Reading, *, is_word2vec: bool) -> Layout:
+    """`lines` start the file. `is_word2vec` says that its name promises a count line."""
+    dialect = _dialect(lines, reading)
+    everything = _sample(lines, dialect)
+    if not everything:
+        raise InvalidArgument("the file is empty")
+    promised = _promised_rows(everything, dialect, reading, is_word2vec)
+    if promised is not None:
+        dialect = dialect._replace(has_quotes=False)
+        count_line, *rows = _sample(lines, dialect)
+        fields = _fields(["key", *(f"v{i}" for i in range(int(count_line.cells[1])))], rows)
+        note = f"line {count_line.line} is word2vec's count line"
+        return Layout(dialect, fields, 1, rows[0].line if rows else None, None, promised, [note])
 
-    promised = None if has_lists else _promised_rows(table, separator, numbers[0], reading)
-    first = 1 if promised is not None else _first_row(table, numbers, reading)
-    above = range(0 if promised is None else 1, first)
-    width = len(table[first]) if first < len(table) else None
+    records = [record for record in everything if not is_comment(record, reading)]
+    first = _first_row(records, reading)
+    above, rows = records[:first], records[first:]
+    width = min(len(rows[0].cells), max(len(_filled(row)) for row in rows)) if rows else 0
     # Titles come before the header, and perhaps units after it.
-    heading = max(above, key=lambda i: (len(table[i]) == width, len(table[i])), default=None)
-    names = None
-    if heading is not None and has_lists and width:
-        names = _list_names(texts[heading], width)
-    elif heading is not None and len(table[heading]) > 1:
-        names = table[heading]
-        names = ["", *names] if len(names) + 1 == width else names  # R leaves row names unnamed
-    if width is None and not (names and key_name(names, reading)):
-        raise InvalidArgument(f"line {numbers[0]}: found no rows of numbers in {texts[0]!r:.80}")
+    header = max(above, key=lambda r: (len(_filled(r)) == width, len(_filled(r))), default=None)
+    if header and reading.hash_keys and len(_filled(header)) == width:
+        above, rows = records[: above.index(header) + 1], records[above.index(header) + 1 :]
+    if header and len(_filled(header)) == 1 < width and not (width == 2 and _is_listed(rows[0])):
+        header = None
+    header = header or _commented_header(everything, rows, width)
+    names = _names(header, rows, width) if header else [f"column {i + 1}" for i in range(width)]
+    if not rows and not any(map(is_id_name, names)):
+        start = everything[0]
+        raise InvalidArgument(f"line {start.line}: found no rows of numbers in {start.text!r:.80}")
 
-    width_line = numbers[heading if names and heading is not None else first]
-    names = names or [f"column {i + 1}" for i in range(width or 0)]
-    try:
-        columns = choose_columns(names, reading, first_is_key=True)
-    except InvalidArgument as error:
-        raise InvalidArgument(f"line {width_line}: {error}") from None
-    first_line = numbers[first] if width else numbers[-1] + 1
-    header = None if heading is None or _is_row(table[heading]) else texts[heading]
-    separator = SPACES if has_lists else separator
-    return Layout(
-        separator, has_lists, len(names), width_line, columns, first_line, header, promised
-    )
+    notes = [f"line {header.line} is the header"] if header else []
+    notes += [f"line {r.line} was passed over: {r.text!r:.60}" for r in above if r is not header]
+    fields = _fields(names, rows)
+    if not header and not reading.no_keys and _starts_with_row_numbers(rows, width):
+        fields[0] = fields[0]._replace(role="row numbers")
+    repeated = header.text if header and not is_number(header.cells[0]) else None
+    first_line = rows[0].line if rows else None
+    return Layout(dialect, fields, (header or rows[0]).line, first_line, repeated, None, notes)
 
 
-def _cells(text: str, separator: str) -> list[str]:
-    if separator == SPACES:
-        text = " ".join(text.split())
-    cells = next(csv.reader([text.rstrip(separator + " ")], delimiter=separator), [])
-    return [cell.strip(PADDING) for cell in cells]
+def is_comment(record: Record, reading: Reading) -> bool:
+    """ "#tag" before numbers is an id, and "#7" is a row that was commented out."""
+    if not record.text.lstrip(" ").startswith("#"):
+        return False
+    first, *rest = _filled(record)
+    if LOST_CELL.fullmatch(first):
+        return False
+    is_row = bool(rest) and (all(map(is_number, rest)) or any(map(is_vector, rest)))
+    if reading.hash_keys:
+        return not is_row and not (re.match(r"#\w", first) and any(map(is_number, rest)))
+    return not is_row or not first.strip("#") or is_number(first.lstrip("#"))
 
 
-def _fit(texts: list[str], separator: str) -> tuple[int, int]:
-    """The right separator lays the most numbers bare. Without any, it makes the most cells."""
-    cells = [cell for text in texts for cell in _cells(text[:_SAMPLE_CHARACTERS], separator)]
-    numbers = sum(bool(NUMBER.fullmatch(cell)) for cell in cells)
-    return numbers, 0 if numbers else len(cells)
+def _sample(lines: list[str], dialect: Dialect) -> list[Record]:
+    records: list[Record] = []
+    # The lines may end inside a cell. A real fault is met again when the file is read.
+    with suppress(InvalidArgument):
+        for record in islice(read_records(lines, dialect), 8 * _SAMPLE_RECORDS):
+            records.append(record)
+            if sum(not each.text.startswith("#") for each in records) == _SAMPLE_RECORDS:
+                break
+        return records
+    # A stray quote in the first row must not hide the separator.
+    return records if len(records) > 1 else _sample(lines, dialect._replace(has_quotes=False))
+
+
+def _dialect(lines: list[str], reading: Reading) -> Dialect:
+    dialects = {each: _dialect_with(each, lines) for each in _SEPARATORS}
+    samples = {each: _sample(lines, dialect) for each, dialect in dialects.items()}
+    fits = {each: _fit(sample) for each, sample in samples.items()}
+    # Between tabs, spaces belong to the cells, unless they also part the key from the elements.
+    if fits["\t"][0] and not is_vector(samples["\t"][-1].cells[0]):
+        del fits[SPACES]
+    best = max(fits, key=fits.__getitem__)
+    if not fits[best][0] and any(map(_is_listed, samples[","])):  # one quoted vector a line
+        best = ","
+    return dialects[best]._replace(is_strict=reading.hash_keys)
+
+
+def _dialect_with(separator: str, lines: list[str]) -> Dialect:
+    some = lines[:_SAMPLE_RECORDS]
+    quoted = [line for line in some if '"' in line and not line.startswith("#")]
+    has_quotes = separator != SPACES or any(map(_QUOTED_CELL.search, quoted))
+    dialect = Dialect(separator, has_quotes, any(f'{separator} "' in line for line in quoted))
+    starts = (cell.strip() for record in _sample(some, dialect) for cell in record.cells[1:])
+    is_split = any(re.fullmatch(r"\[+[-+\d.eE ]*", cell) for cell in starts)
+    return dialect._replace(has_bare_lists=is_split)
+
+
+def _fit(records: list[Record]) -> tuple[float, float]:
+    """The right separator gives most lines one width, and leaves the least that is not numbers.
+
+    Where it finds no numbers, as in a header alone, it makes the most cells.
+    """
+    widths: Counter[int] = Counter()
+    unread = 0
+    for record in records:
+        cells = _filled(record)
+        some = [*cells[:_SAMPLE_CELLS], *cells[_SAMPLE_CELLS:][-1:]]
+        # Any separator makes one vector of the start of a line that it does not belong to.
+        is_read = [is_number(cell) or is_vector(cell) for cell in some]
+        if some and is_read[0] and not is_number(some[0]) and some[0][-1] not in "]})":
+            is_read[0] = False
+        widths[len(cells)] += len(cells) > 1 and (any(is_read) or is_vector(cells[0]))
+        unread += sum(len(cell) for cell, read in zip(some, is_read, strict=True) if not read)
+    if not widths.total():
+        return 0, sum(len(_filled(record)) for record in records)
+    ((width, _),) = widths.most_common(1)
+    # Shares, since records that span lines make one sample longer than another.
+    fitting = sum(width in (len(_filled(each)), len(each.cells)) for each in records)
+    return fitting / len(records), -unread / sum(len(each.text) for each in records)
 
 
 def _promised_rows(
-    table: list[list[str]], separator: str, line: int, reading: Reading
+    records: list[Record], dialect: Dialect, reading: Reading, is_word2vec: bool
 ) -> int | None:
     """word2vec starts with the number of rows and their dim."""
-    if separator not in (SPACES, "\t") or reading.header is False or len(table) < 2:
+    cells = _filled(records[0])
+    if dialect.separator not in (SPACES, "\t") or reading.header is False:
         return None
-    if len(table[0]) != 2 or not all(cell.isdecimal() for cell in table[0]):
+    if len(cells) != 2 or not all(cell.isdecimal() for cell in cells):
         return None
-    count, dim = map(int, table[0])
-    if len(table[1]) != dim + 1:
+    count, dim = map(int, cells)
+    if len(records) == 1:
+        return count if is_word2vec and dim else None
+    if all(len(_filled(record)) != dim + 1 for record in records[1:3]):
         return None
-    if dim == 1 and reading.header is None:
-        raise _ambiguous(line, "word2vec's count line")
+    if dim == 1 and reading.header is None and not is_word2vec:
+        raise _ambiguous(records[0], "word2vec's count line")
     return count
 
 
-def _first_row(table: list[list[str]], numbers: list[int], reading: Reading) -> int:
-    if reading.header is not None:
-        return int(reading.header)
-    first = next((i for i, cells in enumerate(table) if _is_row(cells)), len(table))
-    for i in range(1, first):
-        # Under a header, ",0,1" is a row without its key, not a second header.
-        is_headed = any(len(above) == len(table[i]) > 1 for above in table[:i])
-        if is_headed and all(NUMBER.fullmatch(cell) for cell in table[i][1:]):
+def _first_row(records: list[Record], reading: Reading) -> int:
+    if reading.header is False or not records:
+        return 0
+    table = [_filled(record) for record in records]
+    for i, cells in enumerate(table):
+        is_headed = any(len(above) == len(cells) > 1 for above in table[:i])
+        numbers = [cell for cell in cells if is_number(cell)]
+        if not is_headed and _counts(numbers, cells) and not _is_listed(records[i]):
+            if reading.header or _names_columns(records[i:], numbers, reading):
+                continue
             return i
-    is_count = len(table) > 1 and len(table[0]) > 2 and _counts_from(0, table[0])
-    if is_count and not all(cell.lstrip("-").isdecimal() for cell in table[1]):
-        raise _ambiguous(numbers[0], "the numbers of the columns")
-    return first
+        if _is_row(records[i], len(table[-1])):
+            return max(i, int(bool(reading.header)))
+    return len(table)
 
 
-def _is_row(cells: list[str]) -> bool:
+def _counts(numbers: list[str], cells: list[str]) -> bool:
+    """Whether the numbers could name columns, as in "id,0,1,2"."""
+    if not numbers or (is_number(cells[0]) and cells[0] != "0"):
+        return False
+    return _counts_from(0, numbers) or (len(numbers) > 1 and _counts_from(1, numbers))
+
+
+def _names_columns(records: list[Record], numbers: list[str], reading: Reading) -> bool:
+    """Whether a line such as "item,0,1" or "0,1,2" is the header. In doubt, it refuses."""
+    cells, following = _filled(records[0]), records[1:2]
+    if numbers != cells and is_number(cells[0]):  # "0,1,item_id", or row 0 with a title
+        return is_id_name(cells[-1]) or len(numbers) > 2
+    if numbers != cells:
+        is_named = not cells[0] or is_id_name(cells[0])
+        has_decimals = any("." in record.text for record in following)
+        if is_named or not reading.hash_keys or (len(numbers) > 2 and has_decimals):
+            return True
+    elif not following:
+        return False
+    elif _is_listed(following[0]) or len(_filled(following[0])) == len(cells) + 1:
+        return True
+    elif len(cells) < 3 and not reading.no_keys and following[0].cells[0].strip(" -").isdecimal():
+        return False
+    raise _ambiguous(records[0], "the numbers of the columns")
+
+
+def _is_row(record: Record, width: int) -> bool:
     """A damaged row must count too, or it would be passed over as a title."""
-    if not cells or NUMBER.fullmatch(cells[0]) or _LOST_CELL.fullmatch(cells[0]):
+    cells = _filled(record)
+    if not cells or is_number(cells[0]) or LOST_CELL.fullmatch(cells[0]) or _is_listed(record):
         return bool(cells)
-    numbers = [cell for cell in cells if NUMBER.fullmatch(cell)]
-    if numbers and (_counts_from(0, numbers) or (len(numbers) > 1 and _counts_from(1, numbers))):
-        return False  # "id,0,1,2"
-    return 2 * len(numbers) >= len(cells)
+    numbers = sum(map(is_number, cells))
+    return numbers > 0 and (len(cells) == width or 2 * numbers > len(cells))
 
 
-def _counts_from(start: int, cells: list[str]) -> bool:
-    return cells == [str(number) for number in range(start, start + len(cells))]
+def _commented_header(records: list[Record], rows: list[Record], width: int) -> Record | None:
+    """`numpy.savetxt` writes its header as a comment."""
+    for record in [each for each in records if rows and each.line < rows[0].line][-1:]:
+        first, *rest = _filled(record) or [""]
+        names = [*filter(None, [first.lstrip("# ")]), *rest]
+        is_named = any(map(is_id_name, names)) or all(name[-1:].isdecimal() for name in names)
+        is_header = is_named and len(names) == width and not any(map(is_number, names))
+        if first.startswith("#") and is_header:
+            return record._replace(cells=names)
+    return None
 
 
-def _list_names(header: str, width: int) -> list[str]:
-    """The last column is the list: each of its elements gets a name."""
-    *names, last = max((_cells(header, separator) for separator in _SEPARATORS), key=len)
-    return [*names, *(f"{last}{i}" for i in range(width - len(names)))]
+def _names(header: Record, rows: list[Record], width: int) -> list[str]:
+    names = _filled(header)
+    if len(names) + 1 != width:
+        return names
+    # R leaves the column of row names out of its header. Between spaces, pandas' is an indent.
+    is_indented = header.text.startswith(" ") and not rows[0].text.startswith(" ")
+    is_numbered = _counts_from(1, (row.cells[0] for row in rows))
+    return ["", *names] if is_indented or is_numbered or not any(map(is_id_name, names)) else names
 
 
-def _ambiguous(line: int, other: str) -> InvalidArgument:
-    return InvalidArgument(f"line {line} could be a row or {other}; give --header or --no-header")
+def _fields(names: list[str], rows: list[Record]) -> list[Field]:
+    fields = []
+    for i, name in enumerate(names):
+        cells = [row.cells[i] for row in rows if i < len(row.cells)]
+        name = name or f"Unnamed: {i}"  # as pandas calls it
+        field = text_field(name, cells) if rows else Field(name, "float", "text")
+        if _PANDAS_INDEX.fullmatch(name) and (i == 0 or name.startswith("Unnamed")):
+            field = field._replace(
+                role="row numbers" if _counts_from(0, cells) else "unnamed index"
+            )
+        fields.append(field)
+    return fields
+
+
+def _starts_with_row_numbers(rows: list[Record], width: int) -> bool:
+    """Whether 0, 1, 2 come first, then whole numbers or text, and then only decimals."""
+    table = [_filled(row) for row in rows]
+    if len(table) < 2 or width < 3 or any(len(cells) != width for cells in table):
+        return False
+    return _counts_from(0, (cells[0] for cells in table)) and all(
+        not re.search("[.,]", cells[1]) and all(re.search("[.,e]", cell) for cell in cells[2:])
+        for cells in table
+    )
+
+
+def _filled(record: Record) -> list[str]:
+    """The cells without their padding, and without the empty ones at the end."""
+    cells = [cell.strip(PADDING) for cell in record.cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _is_listed(record: Record) -> bool:
+    return any(map(is_vector, record.cells[:_SAMPLE_CELLS]))
+
+
+def _counts_from(start: int, cells: Iterable[str]) -> bool:
+    return all(cell.strip(PADDING) == str(number) for number, cell in enumerate(cells, start))
+
+
+def _ambiguous(record: Record, other: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"line {record.line} could be a row or {other}; give --header or --no-header"
+    )

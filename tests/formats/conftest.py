@@ -7,7 +7,7 @@ import pytest
 from embedserve import Client
 from embedserve.core.definition import define_table
 from embedserve.formats import Reading
-from embedserve.formats.files import File, batches
+from embedserve.formats.batches import Inputs
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +30,10 @@ def read(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def read(*paths, dtype=None, **reading):
-        files = [File(Path(path), Reading(**reading)) for path in paths]
-        table = define_table("t", files[0].source.dim, dtype or files[0].source.dtype)
-        keys, rows, _ = zip(*batches(files, table, lambda done: None), strict=True)
+        inputs = Inputs([Path(path) for path in paths], Reading(**reading))
+        table = define_table("t", inputs.files[0].dim, dtype or inputs.files[0].dtype)
+        inputs.check(table, lambda done: None)
+        keys, rows, _ = zip(*inputs.batches(table, lambda done: None), strict=True)
         return np.concatenate(keys).tolist(), np.concatenate(rows).tolist()
 
     return read
@@ -41,4 +42,4 @@ def read(tmp_path, monkeypatch):
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr("embedserve.formats.source.PART_BYTES", 40)
-    monkeypatch.setattr("embedserve.formats.text_lines._BLOCK_CHARACTERS", 64)
+    monkeypatch.setattr("embedserve.formats.csv_file._BLOCK_CHARACTERS", 64)

@@ -129,3 +129,34 @@ def test_another_optimizers_state_is_refused_though_it_fits(client, new_table, t
         import_table(client, other.name, path, "merge")
     imported = import_table(client, other.name, path, "merge", reading=Reading(no_state=True))
     assert imported.digest == table.digest()
+
+
+def test_a_file_without_rows_empties_a_table_only_on_request(client, live, files):
+    with refused("INVALID_ARGUMENT", "it has no rows.*--allow-empty"):
+        import_table(client, live.name, files("key,v0\n"), "replace")
+    assert contents(live) == {1: 1, 2: 2}
+    import_table(client, live.name, files("key,v0\n"), "replace", allow_empty=True)
+    assert contents(live) == {}
+
+
+def test_an_interrupted_merge_says_what_it_left_and_is_finished_as_it_says(client, live, files):
+    def interrupt(phase, _done):
+        if phase == "importing":
+            raise KeyboardInterrupt
+
+    paths = files("1,10\n3,30", "2,20")
+    with pytest.raises(KeyboardInterrupt) as caught:
+        import_table(client, live.name, paths, "merge", progress=interrupt)
+    (note,) = caught.value.__notes__
+    assert "at most the first 2 of 3" in note and "run the same import again" in note
+    assert contents(live)[2] == 2
+    import_table(client, live.name, paths, "merge")
+    assert contents(live) == {1: 10, 2: 20, 3: 30}
+
+
+def test_the_last_row_of_a_key_wins_among_overflowed_ones(client, live, files):
+    paths, reading = files("1,nan\n1,5\n2,3\n2,-inf\n2,inf"), Reading(allow_non_finite=True)
+    import_table(client, live.name, paths, "merge", reading=reading)
+    assert contents(live) == {1: 5, 2: float("inf")}
+    with refused("INVALID_ARGUMENT", "70000.0; expected a number that is finite in float16$"):
+        import_table(client, live.name, files("1,70000"), "merge", reading=reading)

@@ -7,14 +7,16 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import safetensors.torch
+from gensim.models import KeyedVectors
 
 from embedserve import Adam, Normal, RowwiseAdagrad
 from embedserve.core.dtypes import DTYPES
-from embedserve.formats import export_table, import_table
+from embedserve.formats import Reading, export_table, import_table
 from tests.support.checks import refused
 
 WITH_METADATA = ["safetensors", "parquet", "npz"]
 SUFFIXES = [*WITH_METADATA, "npy", "csv"]
+HALVES = ["float16", "bfloat16"]
 EDGE_KEYS = [0, -1, 2**53 + 1, -(2**53) - 1, 2**63 - 1, -(2**63)]
 
 
@@ -79,6 +81,7 @@ def test_create_makes_an_equal_table(client, new_table, name, tmp_path, suffix, 
         *((suffix, *shape) for suffix in SUFFIXES for shape in [(0, 1), (2, 16384)]),
         *((suffix, 4, 1) for suffix in ["parquet", "npy", "txt"]),
         ("txt", 0, 3),
+        ("vec", 0, 3),
     ],
 )
 def test_the_extremes_of_shape(client, new_table, name, tmp_path, suffix, count, dim):
@@ -145,3 +148,30 @@ def test_a_file_that_appears_meanwhile_is_spared(new_table, tmp_path):
         export_table(table, tmp_path / "absent" / "t.csv")
     with refused("INVALID_ARGUMENT", "only imported"):
         export_table(table, tmp_path / "t.pt")
+
+
+@pytest.mark.parametrize("suffix", ["vec", "vec.gz"])
+@pytest.mark.parametrize("dim", [1, 3])
+def test_gensim_reads_an_export(client, new_table, name, tmp_path, suffix, dim):
+    table, rows = new_table(dim), np.arange(2 * dim).reshape(2, dim) / 4
+    table.set([7, -9], rows)
+    path = export_table(table, tmp_path / f"t.{suffix}").path
+    assert KeyedVectors.load_word2vec_format(path)[["7", "-9"]].tolist() == rows.tolist()
+    assert import_table(client, name, path).digest == table.digest()
+
+
+@pytest.mark.parametrize(
+    ("suffix", "dtype"), [*((each, "float32") for each in SUFFIXES), *(("npz", t) for t in HALVES)]
+)
+def test_overflowed_rows_come_back_on_request(client, new_table, name, tmp_path, suffix, dtype):
+    table = new_table(5, dtype)
+    table.set([1, 2], [[2, -2, 2, -0.0, 2**-14], [1, 2, 3, 4, 5]])
+    for factors in ([3e38, 3e38, 3e38, 1, 1], [1, 1, 0, 1, 1]):
+        table.reduce([1], [factors], "mul")
+    path = export_table(table, tmp_path / f"t.{suffix}").path
+    with refused("INVALID_ARGUMENT", "is inf.*--allow-non-finite"):
+        import_table(client, name, path)
+    imported = import_table(client, name, path, reading=Reading(allow_non_finite=True))
+    row = client.table(name).get([1]).astype(np.float32)
+    np.testing.assert_array_equal(row, [[np.inf, -np.inf, np.nan, 0, 2**-14]])
+    assert imported.digest == table.digest()
