@@ -76,7 +76,7 @@ class Inputs:
                     finder.add(batch.keys, chunk.ids)
             if finder and (key := finder.shared_key()) is not None:
                 raise self._collision(table, key)
-        key_path = self._key_file and self._key_file.path
+        key_path = self._key_file.path if self._key_file else None
         return [
             *(summarize(f, table, key_path, firsts.get(f), *counts[f]) for f in self.files),
             *map(summarize_empty, self._empty),

@@ -16,9 +16,10 @@ LOST_CELL = re.compile(r"#N/A|#NAME\?|#[A-Z/0]+!")  # a spreadsheet's errors
 
 # As Python, NumPy, Spark and PostgreSQL print a list.
 _BRACKETED = re.compile(
-    r"(?:\w+\()?\[+(.*?)\]+(?:,\s*dtype=\w+)?\)?|\{(.*)\}|\w*\((.*,.*)\)", re.DOTALL
+    r"(?:\w+\()?\[+([^\[\]]*|.*)\]+(?:,\s*dtype=\w+)?\)?|\{(.*)\}|\w*\((.*,.*)\)", re.DOTALL
 )
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")  # NumPy 2 prints the elements of a list so
+_ONE_ID = re.compile(r"((^|[-_. ])(?i:id|key)|[a-z](Id|ID|Key))$")
 _COMMA_AND_SPACE = re.compile(r",\s")
 
 
@@ -57,7 +58,12 @@ def text_field(name: str, sample: Iterable[str]) -> Field:
     numbers = [cell for cell in cells if is_number(cell)]
     vectors = [elements(cell) for cell in cells if is_vector(cell)]
     words = sum(map(bool, cells)) - len(numbers) - len(vectors)
-    if len(vectors) > len(numbers) and len(vectors) >= words:
+    # Beside "1,2,3", the cell "100,200,300" is a vector too.
+    dims = set(map(len, vectors))
+    scalars = sum(len(elements(number)) not in dims - {1} for number in numbers)
+    if len(vectors) > scalars and len(vectors) >= words:
+        if _ONE_ID.search(name):  # such as "12 34"
+            return Field(name, "text", "text")
         ((dim, _),) = Counter(map(len, vectors)).most_common(1)
         is_whole = all(each.strip(" \n-").isdecimal() for vector in vectors for each in vector)
         return Field(name, "integer" if is_whole else "float", "text", (dim,))

@@ -19,6 +19,7 @@ from embedserve.formats.source import Field, Reading
 _WHOLE_FLOAT = r"^-?(\d+[.,]0+|\d\.\d{16,}e\+\d+)$"
 _MAYBE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}(,\d{3})+$"
 _SPREADSHEET_FLOAT = re.compile(r"[-+]?(\d([.,]\d+)?e\+?\d+|\d{16,}[.,]0+)", re.IGNORECASE)
+_UNGROUP = "save it without thousands separators, or in brackets if it is a vector"
 _EXACT_BELOW = 2**53
 
 
@@ -65,7 +66,7 @@ class Values:
     def __init__(self, decimal_comma: bool) -> None:
         self._mark = "," if decimal_comma else None
 
-    def matrix(self, columns: Sequence[Any], fields: Sequence[Field], dtype: str) -> Any:
+    def matrix(self, columns: Sequence[Any], fields: Sequence[Field], dtype: str) -> Array:
         """The columns side by side, as (rows, dim). Only text is converted towards `dtype`."""
         if len(fields) > 1 and all(each.element == "text" and not each.shape for each in fields):
             # One call for all columns, since a row may have thousands.
@@ -83,10 +84,10 @@ class Values:
                 raise BadCell(bad.row, str(bad), position) from None
         return parts[0] if len(parts) == 1 else np.hstack(parts)
 
-    def _part(self, column: Any, field: Field, dtype: str) -> Any:
+    def _part(self, column: Any, field: Field, dtype: str) -> Array:
         width = field.width
         if field.element != "text" and not isinstance(column, pa.Array):
-            return column.reshape(-1, width)
+            return np.asarray(column).reshape(-1, width)
         column = _as_arrow(column)
         refuse_rows(column.is_null(), lambda _: f"{field.name!r} is null")
         if field.shape:
@@ -132,6 +133,12 @@ def _flatten(lists: pa.Array) -> tuple[Array, pa.Array]:
 
 
 def _split(cells: pa.Array) -> tuple[Array, pa.Array]:
+    # Arrow splits the two usual spellings several times as fast as `elements` does.
+    for separator in (",", " "):
+        numbers = rf"[-+\d.e]*\d[-+\d.e]*({separator}[-+\d.e]*\d[-+\d.e]*)+"
+        tight = pc.replace_substring(cells, ", ", ",") if separator == "," else cells
+        if not pc.match_substring_regex(tight, rf"^(\[{numbers}\]|{numbers})$").false_count:
+            return _flatten(pc.split_pattern(pc.ascii_trim(tight, "[]"), separator))
     texts = cells.to_pylist()
     for row, text in enumerate(texts):
         if "..." in text or "tensor(" in text:
@@ -282,5 +289,5 @@ def _not_an_integer(key: str) -> str:
 
 def _value_fault(cell: str, expected: str) -> str:
     if GROUPED.fullmatch(cell) and not NUMBER.fullmatch(cell):
-        return f"{cell!r:.60} is not {expected}; save it without thousands separators"
+        return f"{cell!r:.60} is not {expected}; {_UNGROUP}"
     return f"{cell!r:.60} is not {expected}" if cell else "a value is missing"

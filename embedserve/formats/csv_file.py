@@ -11,11 +11,13 @@ from typing import IO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv
 
 from embedserve import InvalidArgument
 from embedserve.core.limits import MIB
 from embedserve.formats.cells import PADDING
+from embedserve.formats.selection import is_id_name
 from embedserve.formats.source import Block, Field, Pages, Reading, Source, Target
 from embedserve.formats.text_layout import Layout, find_layout, is_comment
 from embedserve.formats.text_records import Dialect, Record, open_bytes, read_lines, read_records
@@ -43,12 +45,13 @@ def read(path: Path, reading: Reading) -> Source:
 
 
 def read_ids(path: Path, reading: Reading) -> Source:
-    """A file of one id a line. Words cannot be told from a header, so only `--header` skips one."""
-    name = _plain_name(path)
-    dialect = Dialect("," if name.endswith(".csv") else "\t", name.endswith(".csv"), is_strict=True)
-    layout = Layout(
-        dialect, [Field("id", "text", "text")], 1, 1 + bool(reading.header), None, None, []
-    )
+    """A file of one id a line. A text id cannot be told from a header, so that takes `--header`."""
+    is_csv = _plain_name(path).endswith(".csv")
+    dialect = Dialect("," if is_csv else "\t", has_quotes=is_csv, is_strict=True)
+    with open_bytes(path) as (file, _):
+        is_named = is_id_name(next(read_lines(file), "")) and not reading.hash_keys
+    first_line = 2 if (is_named if reading.header is None else reading.header) else 1
+    layout = Layout(dialect, [Field("id", "text", "text")], 1, first_line, None, None, [])
     return Source(layout.fields, partial(_blocks, path, layout, None), True)
 
 
@@ -101,18 +104,23 @@ def _blocks(
     size = count = comments = 0
 
     def block(done: float) -> Block:
-        cells = pa.array([record.cells[i] for i in wanted for record in records], pa.string())
+        separator = layout.dialect.separator
+        if any(record.cells for record in records):
+            rows = pa.array([each.cells[:width] or each.text.split(separator) for each in records])
+        else:
+            rows = pc.split_pattern(pa.array([record.text for record in records]), separator)
+        cells = rows.values.take(np.add.outer(wanted, width * np.arange(len(records))).ravel())
         columns = [cells.slice(at, len(records)) for at in range(0, len(cells), len(records))]
         return Block(columns, done, [record.line for record in records])
 
     with open_bytes(path) as (file, raw):
-        for record in read_records(read_lines(file), layout.dialect):
-            if record.line < (layout.first_line or np.inf) or record.text == layout.header:
+        for record in read_records(read_lines(file), layout.dialect, width):
+            if record.line < (layout.first_line or np.inf) or record.text.rstrip() == layout.header:
                 continue
             if reading and layout.promised_rows is None and is_comment(record, reading):
                 comments += 1
                 continue
-            if len(record.cells) != width:
+            if len(record.cells) not in (0, width):
                 _check_width(record, layout)
             records.append(record)
             size, count = size + len(record.text) + 8 * width + 64, count + 1

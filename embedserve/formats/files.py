@@ -1,6 +1,6 @@
 """One file of an import: opened, its keys and rows chosen, and read as chunks of numbers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from embedserve import InvalidArgument, TableDefinition
 from embedserve.core.dtypes import DTYPES, Array, Keys, Positions
 from embedserve.formats import csv_file, word2vec_file
 from embedserve.formats.columns import BadCell, Ids, Values, read_keys
-from embedserve.formats.selection import select
+from embedserve.formats.selection import advice_on_text, select
 from embedserve.formats.source import (
     Block,
     Field,
@@ -79,17 +79,15 @@ class OpenedFile:
             return read_keys(block.columns[0], self.reading, is_padded=is_untyped)
 
     @contextmanager
-    def _tracing(self, places: Positions, columns: Sequence[int]) -> Iterator[None]:
+    def _tracing(self, places: Positions, columns: list[int]) -> Iterator[None]:
         """Say where a bad cell is."""
         try:
             yield
         except BadCell as bad:
             place, column = f"{self.unit} {places[bad.row]}", columns[bad.column]
             place += f", column {column + 1}" if self.format == "csv" else ""
-            is_text = self.source.fields[column].kind == "text"
-            advice = [note for note in self.source.notes if is_text and "--rows" in note]
-            advice = advice if "key" not in str(bad).split()[:2] else []
-            raise InvalidArgument("; ".join([f"{place}: {bad}", *advice])) from None
+            advice = advice_on_text(self.source.fields, columns, column)
+            raise InvalidArgument(f"{place}: {bad}{advice}") from None
 
 
 class KeyFile(OpenedFile):
@@ -141,6 +139,8 @@ class File(OpenedFile):
 
     def check_fits(self, table: TableDefinition) -> None:
         with naming(self.path):
+            if self.source.is_empty:  # a header does not show how long a list would be
+                return
             if self.dim != table.dim:
                 raise InvalidArgument(f"rows have {self.dim} elements; {table} has {table.dim}")
             if not self.state_dim:

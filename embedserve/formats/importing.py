@@ -189,6 +189,8 @@ def _settings(files: list["File"], present: Table | None, dtype: Any) -> dict[st
     for path, definition in carried[1:]:
         if departures := differences(definition, carried[0][1]):
             raise InvalidArgument(f"{path}: unlike in {carried[0][0]}, {'; '.join(departures)}")
+    if not files[0].dim:
+        raise InvalidArgument(f"{files[0].path}: it has no row to show the dim of a new table")
     dtypes = sorted({file.dtype for file in files})
     if dtype is None and len(dtypes) > 1:
         raise InvalidArgument(f"the files hold {' and '.join(dtypes)}; choose with --dtype")

@@ -79,6 +79,7 @@ def tensors_in(opener: Opener, name: str) -> dict[str, Tensor]:
                     yield array.astype(array.dtype.newbyteorder("="), copy=False)
 
     if dtype.names is None:
+        shape = shape or ((1,) if dtype.hasobject else ())  # a pickled dict may hold the ids
         return {name: Tensor(shape, _element(dtype), partial(blocks, None))}
     return {
         field: Tensor(

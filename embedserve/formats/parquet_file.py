@@ -1,5 +1,6 @@
 """Parquet: a column of keys, and either a column of vectors or a column for each element."""
 
+import re
 from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
@@ -16,6 +17,7 @@ from embedserve.core.limits import MAX_DIM, MIB
 from embedserve.formats.cells import text_field
 from embedserve.formats.metadata import METADATA_KEY, decode_definition, encode_definition
 from embedserve.formats.source import (
+    PANDAS_INDEX,
     Block,
     Field,
     Pages,
@@ -30,6 +32,8 @@ from embedserve.formats.source import (
 _NAMES = ("key", "row", "state")
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _TEXTS = (pa.string(), pa.large_string(), pa.string_view())
+_BYTES = (pa.binary(), pa.large_binary())
+_PRINTABLE = re.compile(rb"[ -~]*")
 _SPARK_VECTOR = ["type", "size", "indices", "values"]
 _UNNAMED_INDEX = "__index_level_0__"
 _SAMPLE_ROWS = 32
@@ -45,12 +49,12 @@ def read(path: Path, reading: Reading) -> Source:
     fields = []
     for each in schema:
         field = _field(each.name, sample[each.name] if sample else pa.nulls(0, each.type))
-        is_index = each.name in indexes or each.name == _UNNAMED_INDEX
+        is_index = each.name in indexes or PANDAS_INDEX.fullmatch(each.name)
         fields.append(field._replace(role=_index_role(each.name)) if is_index else field)
 
     # Columns that the file does not store: a run of ids, and the folder's own value.
     implied: dict[int, range | str] = {}
-    for name, ids in _index_ranges(indexes, count):
+    for name, ids in _index_ranges(indexes, schema.names, count):
         implied[len(fields)] = ids
         fields.append(Field(name, "integer", "int64", role=_index_role(name)))
     for folder in takewhile(lambda each: "=" in each.name, path.absolute().parents):
@@ -108,11 +112,11 @@ def _batches(file: pq.ParquetFile, step: int, names: list[str] | None) -> Iterat
         yield from file.iter_batches(step, [group], names, use_threads=False)
 
 
-def _index_ranges(indexes: list[Any], count: int) -> Iterator[tuple[str, range]]:
+def _index_ranges(indexes: list[Any], stored: list[str], count: int) -> Iterator[tuple[str, range]]:
     """pandas keeps evenly spaced ids only in its metadata. Unnamed from 0, they are no ids."""
     for index in (each for each in indexes if isinstance(each, dict)):
         ids = range(index["start"], index["stop"], index["step"])
-        if index["name"] is None and ids == range(len(ids)):
+        if index["name"] in stored or (index["name"] is None and ids == range(len(ids))):
             continue
         name = _UNNAMED_INDEX if index["name"] is None else str(index["name"])
         if len(ids) == count:
@@ -125,7 +129,7 @@ def _index_ranges(indexes: list[Any], count: int) -> Iterator[tuple[str, range]]
 
 
 def _index_role(name: str) -> Role:
-    return "unnamed index" if name.startswith("__index_level_") else "index"
+    return "unnamed index" if PANDAS_INDEX.fullmatch(name) else "index"
 
 
 def _implied(values: range | str, start: int, end: int) -> pa.Array:
@@ -134,7 +138,10 @@ def _implied(values: range | str, start: int, end: int) -> pa.Array:
 
 def _field(name: str, sample: pa.Array) -> Field:
     column = _plain(sample)
-    kind, shape = column.type, ()
+    kind = column.type
+    shape: tuple[int, ...] = ()
+    if kind in _BYTES and all(_PRINTABLE.fullmatch(each or b"") for each in column.to_pylist()):
+        column, kind = column.cast(pa.string()), pa.string()  # older writers do not mark text
     if kind in _TEXTS:
         return text_field(name, filter(None, column.to_pylist()))
     if isinstance(kind, _LISTS):
@@ -143,7 +150,7 @@ def _field(name: str, sample: pa.Array) -> Field:
         kind, shape = kind.value_type, (dim,)
     if pa.types.is_integer(kind) or pa.types.is_floating(kind):
         element = np.asarray(pa.array([], kind)).dtype.name
-    elif pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
+    elif kind in _BYTES:
         element = "bytes of an unknown type; save them as lists of numbers, or ids as text"
     else:
         element = "text" if kind in _TEXTS else str(kind)

@@ -23,6 +23,7 @@ _ATTRIBUTES = {
     *("year", "date", "time", "timestamp", "price", "rating", "score", "popularity", "frequency"),
 }
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+s?(?![a-z])|\d+")
+_VOCABULARY = re.compile(r"(2|_to_)(id|idx|index)$|(vocab|vocabulary|mapping)$")
 _STATE = re.compile(r"state_\d+", re.IGNORECASE)
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})")
 # What we, Spark, polars and R call the columns of a file that has no header.
@@ -54,7 +55,26 @@ def select(source: Source, reading: Reading) -> Selection:
         key, rows = _key_and_elements(source, reading, key, rows, free)
     selection = Selection(key, rows, [] if reading.no_state else _in_order(state, fields))
     _check(fields, selection)
+    if (
+        reading.hash_keys
+        and reading.keys is None
+        and key is not None
+        and fields[key].kind == "float"
+    ):
+        name = fields[key].name
+        raise InvalidArgument(
+            f"{name!r} holds decimals; if those are the ids, give --keys {shlex.quote(name)}"
+        )
     return selection
+
+
+def advice_on_text(fields: Sequence[Field], rows: list[int], column: int) -> str:
+    """For a bad cell in a column that may hold titles, and was never meant as numbers."""
+    numeric, name = [i for i in rows if fields[i].kind != "text"], fields[column].name
+    is_element = column in _family(fields, rows) and not _POSITIONAL.fullmatch(name)
+    if column not in rows or column in numeric or not numeric or is_element:
+        return ""
+    return f"; to leave out the columns that hold no numbers, give {_rows_flag(fields, numeric)}"
 
 
 def is_id_name(name: str) -> bool:
@@ -114,7 +134,8 @@ def _vector(source: Source, free: list[int]) -> list[int]:
         if rivals := (floats if is_doubtful else _family(fields, floats)):
             raise InvalidArgument(
                 f"the rows could be {vector.name!r}, or the columns {_names(fields, rivals)}; "
-                f"give {_rows_flag(fields, vectors)} or {_rows_flag(fields, rivals)}"
+                f"give {_rows_flag(fields, vectors)}, {_rows_flag(fields, rivals)}, or for both "
+                f"{_rows_flag(fields, sorted(vectors + rivals))}"
             )
     return vectors
 
@@ -133,9 +154,18 @@ def _key_and_elements(
         return key, [i for i in asked if i != key]
 
     rows = [i for i in plain if i != key]
+    numbers = sorted(int(fields[i].name) for i in rows if fields[i].name.isdecimal())
+    if len(numbers) > 1 and (numbers[0] > 1 or numbers[-1] - numbers[0] > len(numbers)):
+        raise InvalidArgument(
+            f"the columns {_names(fields, rows)} may be ids, each over its vector; if so, save "
+            f"the frame transposed, and else give {_rows_flag(fields, rows)}"
+        )
     strays = {i for i in rows if is_id_name(fields[i].name) or (family and i not in family)}
     if any(fields[i].kind == "float" for i in rows):
-        strays |= {i for i in rows if fields[i].kind == "integer" and _is_attribute(fields[i])}
+        integers = [i for i in rows if fields[i].kind == "integer"]
+        strays |= {
+            i for i in integers if _is_attribute(fields[i]) or (i < (key or 0) and not family)
+        }
     # Text under a name that sets it apart cannot be an element. Other text may be damaged numbers.
     apart = {i for i in rows if i in strays or _is_attribute(fields[i])}
     words = {i for i in apart if fields[i].kind in ("text", "other")}
@@ -149,9 +179,6 @@ def _key_and_elements(
             f"the column {_names(fields, sorted(strays))} is not named like the others; give "
             f"{_rows_flag(fields, rest)} to leave it out, or {_rows_flag(fields, rows)} to take it"
         )
-    numeric = [i for i in rows if fields[i].kind != "text"]
-    if 0 < len(numeric) < len(rows):
-        source.notes.append(f"to leave out the columns of text, give {_rows_flag(fields, numeric)}")
     return key, _in_order(rows, fields)
 
 
@@ -187,8 +214,10 @@ def _key_of_vector(source: Source, rows: int, others: list[int]) -> int | None:
         candidates = fitting  # ids may have gone through a float, or be of a type that we refuse
     if not candidates:
         # Ids of the wrong shape are a fault, not a reason to number the rows.
-        misfits = (i for i in others if not source.is_table and is_id_name(fields[i].name))
-        return next((i for i in misfits if fields[i].kind != "float" or not fields[i].shape), None)
+        misfits = (i for i in others if fields[i].kind != "float" and _names_ids(fields[i].name))
+        return None if source.is_table else next(misfits, None)
+    if _POSITIONAL.fullmatch(vector.name) and fields[0].kind == "integer" and not fields[0].role:
+        candidates = [i for i in candidates if fields[i].kind != "text"]  # titles, after the ids
     rivals = [fields[i] for i in others if len(fields[i].shape) == 1]
     own = [i for i in candidates if not _is_anothers(fields[i], vector, rivals)]
     key = _clear_key(fields, own, vector.name)
@@ -210,15 +239,17 @@ def _key_among_elements(
     if is_positional and fields[first].role:  # as pandas writes row numbers and ids, unheaded
         raise _several_keys(fields, scalars[:2])
 
-    after_index = _integer_among_floats(fields, scalars)
+    second = _integer_among_floats(fields, scalars)
 
     def stands_apart(i: int) -> bool:
         if i in family:
-            return is_id_name(fields[i].name)
+            return is_id_name(fields[i].name) or (
+                i in second and fields[first].role == "row numbers"
+            )
         if is_positional and fields[first].kind == "integer" and fields[i].kind == "text":
             return False
         is_marked = fields[i].role or fields[i].kind == "text" or is_id_name(fields[i].name)
-        return bool(family or is_marked) or i in after_index
+        return bool(family or is_marked) or i in second
 
     candidates = [i for i in scalars if i == first or stands_apart(i)]
     candidates = [i for i in candidates if _may_be_ids(fields[i])]
@@ -239,10 +270,10 @@ def _key_among_elements(
 
 
 def _integer_among_floats(fields: Sequence[Field], scalars: list[int]) -> list[int]:
-    """The column after pandas' index, if it alone holds whole numbers."""
+    """The second column, if it alone holds whole numbers, and the first is not named as the ids."""
     kinds = [fields[i].kind for i in scalars[1:]]
     is_alone = len(kinds) > 1 and kinds[0] == "integer" and set(kinds[1:]) == {"float"}
-    return scalars[1:2] if fields[scalars[0]].role and is_alone else []
+    return scalars[1:2] if is_alone and not is_id_name(fields[scalars[0]].name) else []
 
 
 def _clear_key(fields: Sequence[Field], candidates: list[int], rows_name: str) -> int | None:
@@ -254,6 +285,9 @@ def _clear_key(fields: Sequence[Field], candidates: list[int], rows_name: str) -
     if plain or own:
         best = {*(plain or own), *indexes}
         return best.pop() if len(best) == 1 else None
+    is_indexed = any(fields[i].role == "unnamed index" for i in candidates)
+    if ids and is_indexed and all(_is_attribute(fields[i]) for i in ids):
+        return None
     if ids:  # pandas saves its index whether it means anything or not
         candidates = [i for i in candidates if i in ids or not fields[i].role]
     serious = [i for i in candidates if not _is_attribute(fields[i])] or candidates
@@ -265,7 +299,13 @@ def _clear_key(fields: Sequence[Field], candidates: list[int], rows_name: str) -
 
 
 def _may_be_ids(field: Field) -> bool:
-    return field.kind in ("integer", "text") or is_id_name(field.name) or bool(field.role)
+    is_opaque = field.element.startswith("pickled")
+    is_marked = is_id_name(field.name) or bool(field.role)
+    return field.kind in ("integer", "text") or is_opaque or is_marked
+
+
+def _names_ids(name: str) -> bool:
+    return is_id_name(name) or bool(_VOCABULARY.search(name))
 
 
 def _fits(key: Field, rows: Field) -> bool:

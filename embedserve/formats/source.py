@@ -4,6 +4,7 @@ A reader only lists a file's fields and reads those asked for. `selection` decid
 keys and the rows, and `columns` turns them into numbers.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,6 +23,9 @@ Progress: TypeAlias = Callable[[str, float], None]  # is told a phase, and what 
 Pages: TypeAlias = Iterable[tuple[Array, ...]]  # as a scan gives them
 Kind: TypeAlias = Literal["integer", "float", "text", "other"]
 Role: TypeAlias = Literal["", "index", "unnamed index", "row numbers", "partition"]
+
+# What pandas calls an index that has no name, once it is a column.
+PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|index|level_0|__index_level_\d+__")
 
 _RECBOLE_SUFFIXES = (".itememb", ".useremb", ".item", ".user", ".ent", ".rel")
 _SUFFIXES: dict[Format, tuple[str, ...]] = {
@@ -75,7 +79,7 @@ class Field(NamedTuple):
 
 
 class Block(NamedTuple):
-    """A few MiB of the fields asked for, as Arrow arrays, NumPy arrays or torch tensors."""
+    """A few MiB of the fields asked for, as Arrow or NumPy arrays."""
 
     columns: list[Any]
     done: float  # the share of the file read so far

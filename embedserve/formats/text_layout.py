@@ -10,13 +10,13 @@ from itertools import islice
 from embedserve import InvalidArgument
 from embedserve.formats.cells import LOST_CELL, PADDING, is_number, is_vector, text_field
 from embedserve.formats.selection import is_id_name
-from embedserve.formats.source import Field, Reading
+from embedserve.formats.source import PANDAS_INDEX, Field, Reading
 from embedserve.formats.text_records import SPACES, Dialect, Record, read_records
 
 _SEPARATORS = ("\t", ";", "|", ",", SPACES)  # the earlier wins a tie
 _SAMPLE_RECORDS = 32
 _SAMPLE_CELLS = 64  # of each, to choose the separator
-_PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|index|level_0")
+_COUNT_LINE = re.compile(r"\d+ \d+\s*")
 _QUOTED_CELL = re.compile(r'(^| )"[^"]+"( |$)| "\[')
 
 
@@ -66,7 +66,7 @@ def find_layout(lines: list[str], reading: Reading, *, is_word2vec: bool) -> Lay
     fields = _fields(names, rows)
     if not header and not reading.no_keys and _starts_with_row_numbers(rows, width):
         fields[0] = fields[0]._replace(role="row numbers")
-    repeated = header.text if header and not is_number(header.cells[0]) else None
+    repeated = header.text.rstrip() if header and not is_number(header.cells[0]) else None
     first_line = rows[0].line if rows else None
     return Layout(dialect, fields, (header or rows[0]).line, first_line, repeated, None, notes)
 
@@ -102,7 +102,8 @@ def _dialect(lines: list[str], reading: Reading) -> Dialect:
     samples = {each: _sample(lines, dialect) for each, dialect in dialects.items()}
     fits = {each: _fit(sample) for each, sample in samples.items()}
     # Between tabs, spaces belong to the cells, unless they also part the key from the elements.
-    if fits["\t"][0] and not is_vector(samples["\t"][-1].cells[0]):
+    is_counted = bool(lines and _COUNT_LINE.fullmatch(lines[0]))
+    if fits["\t"][0] and not is_counted and not is_vector(samples["\t"][-1].cells[0]):
         del fits[SPACES]
     best = max(fits, key=fits.__getitem__)
     if not fits[best][0] and any(map(_is_listed, samples[","])):  # one quoted vector a line
@@ -115,8 +116,9 @@ def _dialect_with(separator: str, lines: list[str]) -> Dialect:
     quoted = [line for line in some if '"' in line and not line.startswith("#")]
     has_quotes = separator != SPACES or any(map(_QUOTED_CELL.search, quoted))
     dialect = Dialect(separator, has_quotes, any(f'{separator} "' in line for line in quoted))
-    starts = (cell.strip() for record in _sample(some, dialect) for cell in record.cells[1:])
-    is_split = any(re.fullmatch(r"\[+[-+\d.eE ]*", cell) for cell in starts)
+    starts = (cell.strip() for record in _sample(some, dialect) for cell in record.cells)
+    is_split = any(re.fullmatch(r"\[+ *[-+]?\d[-+\d.eE ,]*", cell) for cell in starts)
+    is_split = is_split or any(re.search(r"\d.\[ +-?\d[^\"]*$", line) for line in some)
     return dialect._replace(has_bare_lists=is_split)
 
 
@@ -242,7 +244,7 @@ def _fields(names: list[str], rows: list[Record]) -> list[Field]:
         cells = [row.cells[i] for row in rows if i < len(row.cells)]
         name = name or f"Unnamed: {i}"  # as pandas calls it
         field = text_field(name, cells) if rows else Field(name, "float", "text")
-        if _PANDAS_INDEX.fullmatch(name) and (i == 0 or name.startswith("Unnamed")):
+        if PANDAS_INDEX.fullmatch(name):
             field = field._replace(
                 role="row numbers" if _counts_from(0, cells) else "unnamed index"
             )

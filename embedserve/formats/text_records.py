@@ -56,15 +56,23 @@ def read_lines(file: io.BufferedReader | gzip.GzipFile) -> Iterator[str]:
             yield line.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")  # where files were joined
 
 
-def read_records(lines: Iterable[str], dialect: Dialect) -> Iterator[Record]:
-    """Blank lines are left out. One that starts with "#" may be a comment, so it never runs on."""
+def read_records(lines: Iterable[str], dialect: Dialect, width: int = 0) -> Iterator[Record]:
+    """Blank lines are left out. One that starts with "#" may be a comment, so it never runs on.
+
+    A line that is just `width` cells between single separators comes without its cells, since
+    Arrow splits many of those much faster.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
     numbered = enumerate(lines, 1)
+    ending = " \n" if dialect.separator == SPACES else "\n"
     for number, line in numbered:
         if line.isspace() or (dialect.has_quotes and _BLANK.fullmatch(line)):
             continue
+        if width and _is_plain(text := line.rstrip(ending), dialect, width):
+            yield Record(number, [], text)
+            continue
         if dialect.has_quotes and '"' in line:
-            rest = iter(["\n", '"'] if line[0] == "#" else (text for _, text in numbered))
+            rest = iter(["\n", '"'] if line[0] == "#" else (more for _, more in numbered))
             cells, line = _quoted(line, rest, number, dialect)
         elif dialect.separator == SPACES:
             cells = list(filter(None, line.rstrip("\n").replace("\t", " ").split(" ")))
@@ -73,6 +81,14 @@ def read_records(lines: Iterable[str], dialect: Dialect) -> Iterator[Record]:
         if dialect.has_bare_lists:
             cells = _joined_lists(cells, dialect.separator)
         yield Record(number, cells, line.rstrip("\n"))
+
+
+def _is_plain(text: str, dialect: Dialect, width: int) -> bool:
+    if '"' in text or "[" in text or text.startswith(("#", " ")):
+        return False
+    if dialect.separator == SPACES and ("\t" in text or "  " in text):
+        return False
+    return text.count(dialect.separator) == width - 1
 
 
 def _quoted(

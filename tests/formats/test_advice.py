@@ -131,6 +131,30 @@ FLAGS = {
         "--keys film",
         KEYED,
     ),
+    "an index beside a category": (
+        parquet(lambda: listed().set_axis(IDS).drop(columns="movie_id").assign(genre_id=OTHERS)),
+        "the keys could be 'genre_id', '__index_level_0__'",
+        "--keys __index_level_0__",
+        KEYED,
+    ),
+    "ids stacked beside the elements": (
+        csv(lambda: pd.DataFrame(np.column_stack([IDS, ROWS]))),
+        "the keys could be 'Unnamed: 0', '0'",
+        "--keys 0",
+        KEYED,
+    ),
+    "a vocabulary that starts at 1": (
+        saved({"item2idx": {70: 1, 9: 2}, "w": TENSOR}),
+        "the keys, 'item2idx', have shape",
+        "--no-keys",
+        NUMBERED,
+    ),
+    "decimals as text ids": (
+        lambda: [*text(b"code,v0\n1.10,2\n1.1,3")(), "--hash-keys"],
+        "'code' holds decimals",
+        "--keys code",
+        (hashed(["1.10", "1.1"])[0], [[2], [3]]),
+    ),
     "row numbers and ids without a header": (
         csv(wide, header=False),
         "the keys could be 'column 1', 'column 2'",
@@ -291,6 +315,12 @@ SAVING_AGAIN = {
         parquet(listed),
         KEYED,
     ),
+    "a column for each id": (
+        parquet(lambda: pd.DataFrame(dict(zip(IDS, ROWS, strict=True)))),
+        "may be ids, each over its vector.*transposed",
+        parquet(lambda: pd.DataFrame(dict(zip(IDS, ROWS, strict=True))).T),
+        KEYED,
+    ),
     "a stale index": (
         filtered_by_arrow,
         "3 ids for 2 rows; save the frame with index=True",
@@ -298,7 +328,7 @@ SAVING_AGAIN = {
         KEYED,
     ),
     "objects": (
-        npz(ids=np.array(WORDS, object), rows=ROWS),
+        with_flags(npz(vocab=np.array(WORDS, object), rows=ROWS), "--keys", "vocab"),
         r"pickled.*astype\(str\)",
         hashing(npz(ids=np.array(WORDS, object).astype(str), rows=ROWS)),
         hashed(WORDS),

@@ -54,6 +54,12 @@ def test_integers_are_hashed_as_their_digits_in_every_format(read):
     assert read("t.parquet", hash_keys=True) == read("t.csv", hash_keys=True) == expected
 
 
+def test_ids_that_look_like_vectors_are_still_ids(read):
+    words = ["12 34", "5 6", "7 8"]
+    listed().assign(movie_id=words).to_parquet("t.parquet")
+    assert read("t.parquet", hash_keys=True) == hashed(words)
+
+
 def test_skipping_words_spares_no_damaged_key(read):
     Path("t.csv").write_text("1,0.5\nTotal,1\n1.2E+18,2\n")
     with pytest.raises(InvalidArgument, match=r"line 3.*went through a float"):
@@ -74,6 +80,8 @@ def test_a_file_of_ids_spans_the_files_of_rows(read):
     np.save("ids.npy", IDS)
     Path("words.txt").write_text("\n".join(['"', "#", "New York"]))
     assert read("a.npy", "b.tsv", keys="ids.npy") == KEYED
+    pd.Series(IDS, name="movie_id").to_csv("ids.csv", index=False)
+    assert read("a.npy", "b.tsv", keys="ids.csv") == KEYED
     expected = hashed(['"', "#", "New York"])
     assert read("a.npy", "b.tsv", keys="words.txt", hash_keys=True) == expected
     with pytest.raises(InvalidArgument, match="3 ids for 2 rows"):

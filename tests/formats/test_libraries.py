@@ -50,6 +50,8 @@ FRAMES = {
     "lists by index, and a category": lambda: (
         listed().assign(category_id=[4, 5, 6]).set_index("movie_id")
     ),
+    "lists by a kept index": lambda: listed().set_index("movie_id", drop=False).rename_axis(None),
+    "lists after reset_index": lambda: listed().reset_index(),
     "filtered lists": lambda: listed().set_axis([8, 2, 5]),
     "columns by unnamed index": lambda: pd.DataFrame(ROWS, IDS),
     "columns by named index": lambda: pd.DataFrame(ROWS, pd.Index(IDS, name="film")),
@@ -73,6 +75,9 @@ WRITERS = {
     "pandas float ids.parquet": lambda path: wide().astype(float).to_parquet(path),
     "pandas partitions": lambda path: listed().to_parquet(path, partition_cols=["movie_id"]),
     "pandas records.npy": lambda path: np.save(path, wide().to_records(index=False)),
+    "pandas ids as bytes.parquet": lambda path: (
+        listed().assign(movie_id=[b"%d" % each for each in IDS]).to_parquet(path)
+    ),
     "polars arrays.parquet": lambda path: pl.DataFrame({"id": IDS, "v": ROWS}).write_parquet(path),
     "polars lists.parquet": lambda path: pl.from_pandas(listed()).write_parquet(path),
     "polars.csv": lambda path: pl.DataFrame(ROWS).with_columns(id=pl.Series(IDS)).write_csv(path),

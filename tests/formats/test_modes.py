@@ -132,8 +132,9 @@ def test_another_optimizers_state_is_refused_though_it_fits(client, new_table, t
 
 
 def test_a_file_without_rows_empties_a_table_only_on_request(client, live, files):
-    with refused("INVALID_ARGUMENT", "it has no rows.*--allow-empty"):
-        import_table(client, live.name, files("key,v0\n"), "replace")
+    for header in ("key,v0\n", "key,v0,v1\n"):
+        with refused("INVALID_ARGUMENT", "it has no rows.*--allow-empty"):
+            import_table(client, live.name, files(header), "replace")
     assert contents(live) == {1: 1, 2: 2}
     import_table(client, live.name, files("key,v0\n"), "replace", allow_empty=True)
     assert contents(live) == {}
