@@ -1,6 +1,6 @@
 """The peak resident memory of `embedserve import` in each format, at two sizes.
 
-python -m loadtests.import_memory [FORMAT]...
+python -m loadtests.import_memory [--rows N] [FORMAT]...
 """
 
 import argparse
@@ -66,8 +66,9 @@ _WRITERS: dict[str, Callable[[Path, Array, Array], object]] = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("formats", nargs="*", default=list(_WRITERS), metavar="FORMAT")
-    formats = parser.parse_args().formats
-    report = Report("import_memory", dim=_DIM, rows=_USUAL_ROWS)
+    parser.add_argument("--rows", type=int, default=_USUAL_ROWS, help="of the smaller file")
+    arguments = parser.parse_args()
+    report = Report("import_memory", dim=_DIM, rows=arguments.rows)
     piece = np.random.default_rng(0).normal(size=(_PIECE_ROWS, _DIM)).round(3).astype(np.float32)
     results = []
     with (
@@ -75,10 +76,10 @@ def main() -> int:
         Client(server.address) as client,
         tempfile.TemporaryDirectory() as folder,
     ):
-        for format in formats:
+        for format in arguments.formats:
             path, peaks = Path(folder, f"rows.{format}"), []
-            for count in (_USUAL_ROWS, 10 * _USUAL_ROWS):
-                _WRITERS[format](path, np.arange(count), np.tile(piece, (count // _PIECE_ROWS, 1)))
+            for count in (arguments.rows, 10 * arguments.rows):
+                _WRITERS[format](path, np.arange(count), np.resize(piece, (count, _DIM)))
                 peaks.append(_peak_mib(server.address, path))
                 assert client.table("rows").count() == count
                 client.drop_table("rows")

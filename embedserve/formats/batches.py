@@ -16,7 +16,7 @@ from embedserve.formats.files import Chunk, File, KeyFile, keep_rows
 from embedserve.formats.non_finite import finite_stand_ins
 from embedserve.formats.parts import find_parts, natural_order
 from embedserve.formats.source import Reading, listed, naming
-from embedserve.formats.summary import FileSummary, summarize, summarize_empty
+from embedserve.formats.summary import FileSummary, summarize
 
 
 class Batch(NamedTuple):
@@ -32,25 +32,22 @@ class Inputs:
 
     def __init__(self, paths: list[Path], reading: Reading) -> None:
         self._reading = reading
-        parts = list(find_parts(paths))
-        # Spark writes a part for each task, also for one that had no rows.
-        blank = [
-            p for p in parts if p.name.startswith("part-") and p.is_file() and not p.stat().st_size
-        ]
         key_path = Path(reading.keys) if reading.keys and Path(reading.keys).is_file() else None
-        parts = [
-            p
-            for p in parts
-            if p not in blank and not (key_path and p.resolve() == key_path.resolve())
-        ]
-        opened = [File(part, reading) for part in parts]
+        opened: list[File] = []
+        self._empty: list[Path] = []
+        for part in find_parts(paths):
+            # Spark writes a part for each task, also for one that had no rows.
+            if part.name.startswith("part-") and part.is_file() and not part.stat().st_size:
+                self._empty.append(part)
+            elif key_path is None or part.resolve() != key_path.resolve():
+                opened.append(File(part, reading))
         if not opened:
             raise InvalidArgument("there is no file with rows to import")
         if key_path and any(field.name == reading.keys for field in opened[0].source.fields):
             key_path = None
         self._key_file = KeyFile(key_path, reading) if key_path else None
         self.files = [file for file in opened if not file.source.is_empty] or opened[:1]
-        self._empty = blank + [file.path for file in opened if file not in self.files]
+        self._empty += [f.path for f in opened if f.source.is_empty and f is not self.files[0]]
         for file in opened:
             _refuse_lone_ids(file, len(opened))
         for file in self.files:
@@ -79,7 +76,7 @@ class Inputs:
         key_path = self._key_file.path if self._key_file else None
         return [
             *(summarize(f, table, key_path, firsts.get(f), *counts[f]) for f in self.files),
-            *map(summarize_empty, self._empty),
+            *(FileSummary(str(path), 0) for path in self._empty),
         ]
 
     def batches(self, table: TableDefinition, advance: Callable[[float], None]) -> Iterator[Batch]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from embedserve import InvalidArgument
+from embedserve.formats.source import naming
 
 # What Spark, Hadoop and Dask write beside the parts.
 _MARKER = re.compile(r"_SUCCESS|_(common_)?metadata|_(started|committed)_\d+|\..*\.crc")
@@ -16,7 +17,8 @@ def find_parts(paths: Iterable[Path]) -> Iterator[Path]:
     for path in paths:
         _refuse_unreadable(path)
         if path.is_dir():
-            inside = [each for each in path.iterdir() if not each.name.startswith(("_", "."))]
+            with naming(path):
+                inside = [each for each in path.iterdir() if not each.name.startswith(("_", "."))]
             yield from find_parts(sorted(inside, key=natural_order))
         elif not _MARKER.fullmatch(path.name):
             yield path

@@ -68,10 +68,6 @@ def summarize(
     )
 
 
-def summarize_empty(path: Path) -> FileSummary:
-    return FileSummary(str(path), 0)
-
-
 def printable(row: Array) -> list[int | float | str]:
     """The fewest digits that give the same float32. JSON has no numbers for what overflowed."""
     if row.dtype.kind == "i":

@@ -64,7 +64,9 @@ def find_layout(lines: list[str], reading: Reading, *, is_word2vec: bool) -> Lay
     notes = [f"line {header.line} is the header"] if header else []
     notes += [f"line {r.line} was passed over: {r.text!r:.60}" for r in above if r is not header]
     fields = _fields(names, rows)
-    if not header and not reading.no_keys and _starts_with_row_numbers(rows, width):
+    # Between spaces there is no doubt: that is GloVe's form and our own, with the key first.
+    may_have_index = not header and not reading.no_keys and dialect.separator != SPACES
+    if may_have_index and _starts_with_row_numbers(rows, width):
         fields[0] = fields[0]._replace(role="row numbers")
     repeated = header.text.rstrip() if header and not is_number(header.cells[0]) else None
     first_line = rows[0].line if rows else None
@@ -202,8 +204,11 @@ def _names_columns(records: list[Record], numbers: list[str], reading: Reading) 
         return False
     elif _is_listed(following[0]) or len(_filled(following[0])) == len(cells) + 1:
         return True
-    elif len(cells) < 3 and not reading.no_keys and following[0].cells[0].strip(" -").isdecimal():
-        return False
+    else:
+        is_keyed = not reading.no_keys and following[0].cells[0].strip(" -").isdecimal()
+        # Our own export to .txt may start with "0 1 2", and has no header.
+        if is_keyed and (len(cells) < 3 or records[0].text == " ".join(cells)):
+            return False
     raise _ambiguous(records[0], "the numbers of the columns")
 
 
