@@ -15,7 +15,9 @@ from embedserve.formats.source import Field, Reading, Source, listed
 
 _ID_WORDS = {"id", "key"}
 # What embeddings are kept for. A column of such a name holds ids.
-_ENTITIES = {"item", "user", "uid", "iid", "sku", "asin", "product", "movie", "word", "token"}
+_USERS = {"user", "uid"}
+_ITEMS = {"item", "iid", "sku", "asin", "product", "movie", "word", "token"}
+_ENTITIES = _USERS | _ITEMS
 # What describes a row. Such a column is no rival to one that is named as an id.
 _ATTRIBUTES = {
     *("title", "name", "description", "text", "note", "comment", "url", "label", "tag", "class"),
@@ -55,12 +57,8 @@ def select(source: Source, reading: Reading) -> Selection:
         key, rows = _key_and_elements(source, reading, key, rows, free)
     selection = Selection(key, rows, [] if reading.no_state else _in_order(state, fields))
     _check(fields, selection)
-    if (
-        reading.hash_keys
-        and reading.keys is None
-        and key is not None
-        and fields[key].kind == "float"
-    ):
+    is_hashing_unasked = reading.hash_keys and reading.keys is None
+    if is_hashing_unasked and key is not None and fields[key].kind == "float":
         name = fields[key].name
         raise InvalidArgument(
             f"{name!r} holds decimals; if those are the ids, give --keys {shlex.quote(name)}"
@@ -290,6 +288,8 @@ def _clear_key(fields: Sequence[Field], candidates: list[int], rows_name: str) -
         return None
     if ids:  # pandas saves its index whether it means anything or not
         candidates = [i for i in candidates if i in ids or not fields[i].role]
+    if ids and _stem(fields[ids[0]].name) & _ENTITIES:  # text after `item_id` describes the item
+        candidates = [i for i in candidates if i in ids or i < ids[0] or fields[i].kind != "text"]
     serious = [i for i in candidates if not _is_attribute(fields[i])] or candidates
     if len(serious) != 1:
         return None
@@ -317,7 +317,7 @@ def _is_anothers(key: Field, rows: Field, rivals: list[Field]) -> bool:
     ours, theirs = _stem(rows.name), _stem(key.name)
     if ours & theirs or not theirs or not is_id_name(key.name):
         return False
-    is_crossed = "user" in ours or ("user" in theirs and bool(ours & _ENTITIES))
+    is_crossed = bool((ours & _USERS and theirs & _ITEMS) or (ours & _ITEMS and theirs & _USERS))
     return is_crossed or any(theirs & _stem(each.name) for each in rivals if each != key)
 
 

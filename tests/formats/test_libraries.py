@@ -46,6 +46,7 @@ FRAMES = {
     "arrays": lambda: listed().assign(embedding=list(ROWS)),
     "lists of NumPy's scalars": lambda: listed().assign(embedding=list(map(list, ROWS))),
     "lists and a title": lambda: listed().assign(title=['Rocket "2"', "a,\nb", "1984"]),
+    "lists and other text": lambda: listed().assign(director=list("abc")),
     "lists by index": lambda: listed().set_index("movie_id"),
     "lists by index, and a category": lambda: (
         listed().assign(category_id=[4, 5, 6]).set_index("movie_id")
