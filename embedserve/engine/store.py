@@ -59,15 +59,7 @@ class Store:
                     pending = new_keys.get(update.table.id, 0)
                     new_keys[update.table.id] = table.reserve_for(update.keys, pending)
         elif isinstance(change, Install):
-            for restored in self.restores(change.catalog):
-                prepared = self.restored.get(restored.id)
-                if (
-                    not prepared
-                    or prepared.definition.restored_version != restored.restored_version
-                ):
-                    raise FailedPrecondition(
-                        f"the restore of {restored} was not prepared on this shard"
-                    )
+            self._check_restores_are_prepared(change.catalog)
             self.prepare_tables(change)
 
     def apply(self, change: Change) -> None:
@@ -107,6 +99,12 @@ class Store:
                     matrix = install.matrices[definition.id, projection.name]
                     tables[definition.id].prepare(projection, matrix)
         return {id_: tables[id_] for id_ in install.catalog.by_id}
+
+    def _check_restores_are_prepared(self, catalog: Catalog) -> None:
+        for table in self.restores(catalog):
+            prepared = self.restored.get(table.id)
+            if prepared is None or prepared.definition.restored_version != table.restored_version:
+                raise FailedPrecondition(f"the restore of {table} was not prepared on this shard")
 
     def _replaced(self, catalog: Catalog) -> list[TableDefinition]:
         return [t for t in catalog.tables if t.restored_version > self.catalog.version]
