@@ -20,7 +20,7 @@ from embedserve.core.scalars import as_integer, as_name
 from embedserve.core.tickets import Membership
 from embedserve.core.updates import as_matrix
 from embedserve.v1 import tables_pb2
-from embedserve.wire.messages.payload import PayloadLayout, pack
+from embedserve.wire.messages.payload import PayloadLayout
 from embedserve.wire.messages.reports import decode_report
 
 M = TypeVar("M", bound=Message)
@@ -171,10 +171,11 @@ class AsyncTable(AsyncPushing):
             table=self._ref._asdict(), name=as_projection_name(name)
         )
         matrix = as_matrix(self.definition, matrix)
-        PayloadLayout().place(matrix.nbytes, request.packed_matrix, matrix.dtype)
+        layout = PayloadLayout()
+        layout.place(matrix.nbytes, request.packed_matrix, matrix.dtype)
         reply = await self._session.call(
             "SetProjection",
-            b"".join(pack([matrix], request.SerializeToString())),
+            b"".join(layout.finish(request).pack([matrix])),
             tables_pb2.SetProjectionResponse,
             self._session.deadline(timeout_s),
         )

@@ -41,4 +41,5 @@ def as_timeout_ms(deadline: float | None) -> int:
     """A time on the monotonic clock, as a request carries it."""
     if deadline is None:
         return 0
-    return max(1, min(math.ceil(1000 * (deadline - time.monotonic())), 2**32 - 1))
+    timeout_ms = math.ceil(1000 * (deadline - time.monotonic()))
+    return timeout_ms if 0 < timeout_ms < 2**32 else max(1, min(timeout_ms, 2**32 - 1))

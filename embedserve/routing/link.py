@@ -5,7 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from copy import copy
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from embedserve.core.errors import DeadlineExceeded, Error
 from embedserve.core.limits import MIB
@@ -23,7 +24,8 @@ from embedserve.wire.runtime.interface import Metadata, Runtime
 _UNSENT_BYTES = 2 * MIB
 
 
-class Request(NamedTuple):
+@dataclass(slots=True)
+class Request:
     """`done` gets an error, or else the results of `reads`, or None if this is a push."""
 
     message: Encoded
@@ -55,12 +57,11 @@ class Link:
     def send(self, request: Request) -> None:
         stream = self._stream
         try:
-            if stream and not self._queue and stream.unsent_bytes < _UNSENT_BYTES:
-                self._write(stream, request)
-                stream.connection.flush()
-            else:
+            if stream is None or self._queue or stream.queued_bytes or stream.connection.is_blocked:
                 self._queue.append(request)
                 self._advance()
+            else:
+                stream.send_now(self._with_id(request))
         except BaseException:  # it may have stopped in the middle of a frame
             self._fail(broken(str(self._address), "the connection was interrupted"))
             raise
@@ -86,7 +87,7 @@ class Link:
         elif self._on_probed:
             self._on_probed(True)
 
-    def on_message(self, message: memoryview) -> None:
+    def on_message(self, message: memoryview, is_alone: bool = False) -> None:
         try:
             reply, payload = parse_reply(message)
             request = self._awaited[reply.id]
@@ -104,6 +105,8 @@ class Link:
         request.done(outcome)  # first, so that an interrupt leaves it awaited, and it is failed
         if self._awaited.pop(reply.id, None):
             self._free_ids.append(reply.id)
+        if self._is_retired and is_alone:
+            self._advance()
 
     def on_bad_message(self, status: Status) -> None:
         self.on_reset(status.message)
@@ -131,7 +134,7 @@ class Link:
                     self._is_connecting = True
                 return
             elif stream.unsent_bytes < _UNSENT_BYTES:
-                self._write(stream, request)
+                stream.send(self._with_id(request))
                 self._queue.popleft()
             else:
                 stream.connection.flush()
@@ -142,10 +145,11 @@ class Link:
             if self._is_retired and not self._awaited:
                 stream.connection.close()
 
-    def _write(self, stream: Stream, request: Request) -> None:
+    def _with_id(self, request: Request) -> Encoded:
+        """Its message, whose reply is then awaited."""
         request_id = self._free_ids.pop() if self._free_ids else len(self._awaited) + 1
         self._awaited[request_id] = request
-        stream.send([*request.message, encode_id(request_id)])
+        return [*request.message, encode_id(request_id)]
 
     async def _connect(self) -> None:
         try:

@@ -35,8 +35,8 @@ class Echo:
     def on_headers(self, headers: dict[str, str], *, is_last: bool) -> None:
         Status.of(headers)
 
-    def on_message(self, message: memoryview) -> None:
-        self.stream.send([message])
+    def on_message(self, message: memoryview, is_alone: bool = False) -> None:
+        (self.stream.send_now if is_alone else self.stream.send)([message])
 
     def on_bad_message(self, status: Status) -> None:
         self.stream.finish(status.trailers())

@@ -94,7 +94,7 @@ class Recorder(Echo):
     def on_headers(self, headers, *, is_last):
         self.headers.append(headers)
 
-    def on_message(self, message):
+    def on_message(self, message, is_alone=False):
         assert not message.readonly
         self.messages.append(bytes(message))
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from embedserve.core.errors import InvalidArgument
 from embedserve.v1.rows_pb2 import LookupRequest
-from embedserve.wire.messages.payload import PayloadLayout, pack, parse
+from embedserve.wire.messages.payload import PayloadLayout, parse
 
 fields = st.one_of(
     st.binary(max_size=200).map(lambda data: LookupRequest(payload=data).SerializeToString()),
@@ -37,7 +37,7 @@ def test_protobuf_reads_what_is_packed_and_it_is_aligned(sizes):
     request, layout = LookupRequest(id=3), PayloadLayout()
     for array in arrays:
         layout.place(array.nbytes, request.reads.add().packed_keys)
-    data = b"".join(pack(arrays, request.SerializeToString()))
+    data = b"".join(layout.finish(request).pack(arrays))
     decoded = LookupRequest.FromString(data)
     payload_start = len(data) - request.ByteSize() - len(decoded.payload)
     for array, read in zip(arrays, decoded.reads, strict=True):

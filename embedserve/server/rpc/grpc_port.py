@@ -141,6 +141,10 @@ class _StreamCall:
         self.unsent_bytes += len(self._outbox[-1]) + OVERHEAD_BYTES
         self._may_write.set()
 
+    def send_now(self, reply: Encoded) -> bool:
+        self.send(reply)
+        return False
+
     def flush(self) -> None:
         """The writing task does."""
 
@@ -158,9 +162,8 @@ class _StreamCall:
     async def _read_all(self) -> None:
         with suppress(grpc.aio.BaseError):
             while (request := await self._call.read()) is not grpc.aio.EOF:
-                self._stream.receive(request)
+                self._stream.receive_and_advance(request)
                 del request
-                self._stream.advance()
                 await asyncio.sleep(0)  # for its reply to be sent before the next read is set up
                 await self._may_read.wait()
         self._stream.end_requests()

@@ -63,9 +63,8 @@ def methods_of(handlers: Mapping[str, Handler]) -> list[Method]:
     return [Method(name, parser_for(name), partial(handle, h)) for name, h in handlers.items()]
 
 
-def check_in_time(deadline: float | None) -> None:
-    if deadline is not None and time.monotonic() > deadline:
-        raise DeadlineExceeded("the request's deadline passed before its turn came")
+def too_late() -> DeadlineExceeded:
+    return DeadlineExceeded("the request's deadline passed before its turn came")
 
 
 class RequestScope:
@@ -92,7 +91,8 @@ class RequestScope:
             raise context.short_of_memory()
         if timeout_ms := getattr(request, "timeout_ms", 0):
             deadline = self._arrival + timeout_ms / 1000
-        check_in_time(deadline)
+        if deadline is not None and time.monotonic() > deadline:
+            raise too_late()
         return self._method.handle(request, payload, deadline)
 
     def defer(self, deferred: Deferred) -> None:

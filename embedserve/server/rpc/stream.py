@@ -41,6 +41,9 @@ class Transport(Protocol):
 
     def send(self, reply: Encoded) -> None: ...
 
+    def send_now(self, reply: Encoded) -> bool:
+        """`send` and `flush`. True only if nothing is left unsent."""
+
     def flush(self) -> None: ...
 
     def set_paused(self, paused: bool) -> None: ...
@@ -75,6 +78,26 @@ class RowStream:
         if not self._has_all_requests:
             self.inbox.append((request, time.monotonic()))
             self._inbox_bytes += len(request) + _QUEUED_REQUEST_BYTES
+
+    def receive_and_advance(self, request: Buffer) -> None:
+        """In few steps if nothing else is under way, as with a caller who waits for each reply."""
+        if self.inbox or self._charged_bytes or self._deferred_bytes or self._has_all_requests:
+            self.receive(request)
+        else:
+            scope = RequestScope(self._method, self._context, time.monotonic())
+            try:
+                answer = scope.begin(request, self._deadline)
+            except Exception as fault:
+                self._refuse(scope, fault)
+            else:
+                if type(answer) is not list or len(answer) > 1:
+                    self._answer(scope, answer)
+                else:
+                    is_sent = self._transport.send_now(answer[0])
+                    scope.end()
+                    if is_sent:
+                        return
+        self.advance()
 
     def end_requests(self, error: Error | None = None) -> None:
         """Take no more, and end once those taken are answered.

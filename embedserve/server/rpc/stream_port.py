@@ -132,8 +132,8 @@ class _StreamCall:
     def on_headers(self, headers: dict[str, str], *, is_last: bool) -> None:
         """gRPC gives a request's trailers no meaning."""
 
-    def on_message(self, message: memoryview) -> None:
-        self._rows.receive(message)
+    def on_message(self, message: memoryview, is_alone: bool = False) -> None:
+        (self._rows.receive_and_advance if is_alone else self._rows.receive)(message)
 
     def on_bad_message(self, status: Status) -> None:
         self._rows.end_requests(from_status(status, "a stream port"))
@@ -159,6 +159,9 @@ class _StreamCall:
 
     def send(self, reply: Encoded) -> None:
         self._stream.send(reply)
+
+    def send_now(self, reply: Encoded) -> bool:
+        return self._stream.send_now(reply)
 
     def flush(self) -> None:
         self._stream.connection.flush()

@@ -16,9 +16,10 @@ from embedserve.core.reads import Read
 from embedserve.core.tickets import Push
 from embedserve.engine.shard import ShardEngine
 from embedserve.server.metrics.requests import RequestMetrics
-from embedserve.server.rpc.method import Answer, Deferred, check_in_time
+from embedserve.server.rpc.method import Answer, Deferred, too_late
 from embedserve.v1 import rows_pb2
 from embedserve.wire.messages.lookups import LookupFields, decode_lookup
+from embedserve.wire.messages.plans import LookupPlan
 from embedserve.wire.messages.pushes import decode_push
 from embedserve.wire.messages.replies import encode_id, encode_replies
 from embedserve.wire.messages.scans import decode_scan, encode_page
@@ -55,28 +56,43 @@ class ShardRows:
         deadline: float | None,
         streamed: bool = True,
     ) -> Answer:
-        engine, most = self._engine, self._limits.max_reply_bytes
+        engine, plan = self._engine, request.plan
         if not self._jobs:
             with engine.lock:
-                reads, cost_bytes = decode_lookup(request, payload, engine.resolve, most), 0
-                for read in reads:
-                    cost_bytes += read.touched_bytes
-                if cost_bytes < _HEAVY_BYTES:
-                    return self._read(request.id, reads, streamed)
-        return self._on_worker(
-            lambda: self._read(
-                request.id, decode_lookup(request, payload, engine.resolve, most), streamed
-            ),
-            deadline,
-        )
+                if (
+                    plan
+                    and plan.catalog is engine.store.catalog
+                    and plan.payload_bytes == len(payload)
+                ):
+                    replies: Answer = plan.replies(engine.read(plan.bind(payload)))
+                    return replies
+                reads = self._decode_reads(request, payload)
+                if sum([read.touched_bytes for read in reads]) < _HEAVY_BYTES:
+                    return self._read_and_plan(request, reads, len(payload), streamed)
+
+        def read() -> Answer:
+            reads = self._decode_reads(request, payload)
+            return encode_replies(request.id, reads, engine.read(reads), streamed=streamed)
+
+        return self._on_worker(read, deadline)
 
     def scan(self, request: rows_pb2.ScanRequest, _: memoryview, deadline: float | None) -> Answer:
         return self._on_worker(
             lambda: [encode_page(self._engine.scan(decode_scan(request)))], deadline
         )
 
-    def _read(self, request_id: int, reads: list[Read], streamed: bool) -> Answer:
-        return encode_replies(request_id, reads, self._engine.read(reads), streamed=streamed)
+    def _decode_reads(self, request: LookupFields, payload: memoryview) -> list[Read]:
+        return decode_lookup(request, payload, self._engine.resolve, self._limits.max_reply_bytes)
+
+    def _read_and_plan(
+        self, request: LookupFields, reads: list[Read], payload_bytes: int, streamed: bool
+    ) -> Answer:
+        """A shape gets its plan when it comes a second time, since many never do."""
+        results, is_known, request.is_known = self._engine.read(reads), request.is_known, True
+        if not (is_known and LookupPlan.suits(reads)):
+            return encode_replies(request.id, reads, results, streamed=streamed)
+        plan = request.plan = LookupPlan(request, reads, self._engine.store.catalog, payload_bytes)
+        return plan.replies(results)
 
     def _apply(self, request_id: int, push: Push) -> Answer:
         held = self._engine.push(push)
@@ -98,8 +114,9 @@ class ShardRows:
     def _on_worker(self, work: Callable[[], Answer], deadline: float | None) -> Answer:
         def run() -> Answer:
             with self._engine.lock:
-                check_in_time(deadline)
                 began_s = time.monotonic()
+                if deadline is not None and began_s > deadline:
+                    raise too_late()
                 try:
                     return work()
                 finally:

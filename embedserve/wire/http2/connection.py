@@ -17,7 +17,7 @@ from embedserve.wire.http2.frames import Code, ProtocolError
 from embedserve.wire.http2.headers import Fields
 from embedserve.wire.http2.output import WOULD_BLOCK, Output
 from embedserve.wire.http2.reader import MAX_CONTROL_BYTES, FrameReader
-from embedserve.wire.http2.stream import Handler, Stream
+from embedserve.wire.http2.stream import FRAMED_PREFIX, Handler, Stream
 
 # Takes a new stream and its request's headers. Gives a handler, or else the whole answer.
 Accept: TypeAlias = Callable[[Stream, dict[str, str]], Handler | Fields]
@@ -34,6 +34,7 @@ _PING_AFTER, _DEAD_AFTER, _OPENING_TICKS, _ENDING_TICKS = 5, 20, 10, 2
 _ALLOWANCE, _ALLOWANCE_PER_TICK, _ALLOWANCE_PER_DATA_FRAME = 1_024, 256, 16
 _HEADERS_COST, _BYTES_PER_COST = 8, 64
 _MAX_UNREAD_ANSWERS = 1_024
+_PEER_CLOSED = "the peer closed the connection"
 
 
 class Poller(Protocol):
@@ -70,7 +71,7 @@ class Connection:
         self._uncredited_bytes = 0
         self._allowance, self._unread_answers = _ALLOWANCE, 0
         self._ticks = self._silent_ticks = 0
-        self._is_blocked = self._is_going_away = self._has_greeted = False
+        self.is_blocked = self._is_going_away = self._has_greeted = False
         self._ends_at_tick: int | None = None
         poller.watch(self, writable=False)
         if not accept:  # a server waits for the client, whose TLS handshake comes first
@@ -94,10 +95,10 @@ class Connection:
         except OSError as error:
             self.close(error.strerror or str(error))
             return
-        if self._is_blocked != bool(self.output.buffers):
-            self._is_blocked = not self._is_blocked
-            self._poller.watch(self, writable=self._is_blocked)
-        if not self._is_blocked:
+        if self.is_blocked != bool(self.output.buffers):
+            self.is_blocked = not self.is_blocked
+            self._poller.watch(self, writable=self.is_blocked)
+        if not self.is_blocked:
             self._unread_answers = 0
             if self._is_going_away and not self.streams:
                 self._say_no_more()
@@ -131,14 +132,28 @@ class Connection:
         if self.is_closed:
             return
         try:
-            self._receive()
+            if self._reader.data_left < _DIRECT_READ_BYTES or not self._receive_into_message():
+                received = self._peer.recv(_READ_BYTES)
+                self._silent_ticks = 0
+                # Most reads are one DATA frame that holds one message, which needs no reader.
+                framed = len(received) - 9
+                if framed >= 5 and self._reader.is_between_frames:
+                    word, flags, stream_id, compressed, size = FRAMED_PREFIX.unpack_from(received)
+                    is_one = (
+                        word == framed << 8 and size == framed - 5 and not (flags or compressed)
+                    )
+                    stream = self.streams.get(stream_id)
+                    if is_one and stream and stream.take_alone(framed, received):
+                        self._uncredited_bytes += framed
+                        self.data_frames += 1
+                        return
+                self._feed(received)
         except WOULD_BLOCK:
             return
         except (OSError, EOFError) as error:
             self.close(getattr(error, "strerror", None) or str(error))
         except ProtocolError as error:
             self.go_away(error.code, str(error))
-        self._silent_ticks = 0
         self._report_progress()
 
     def on_writable(self) -> None:
@@ -203,10 +218,8 @@ class Connection:
             raise ProtocolError(Code.ENHANCE_YOUR_CALM, "too many frames carry no data")
 
     def on_data_begun(self, stream_id: int, size: int) -> None:
-        self._uncredited_bytes += size  # streams hold back credit, and the connection never does
-        if self._uncredited_bytes > frames.LARGEST_WINDOW // 4:
-            self.send_frame(frames.WINDOW_UPDATE, 0, 0, frames.WORD.pack(self._uncredited_bytes))
-            self._uncredited_bytes = 0
+        self._uncredited_bytes += size
+        self._give_credit()
         stream = self._receiving = self.streams.get(stream_id) or self._closed_stream(stream_id)
         if stream is None:
             self.on_overhead(frames.DATA, 0)
@@ -245,24 +258,30 @@ class Connection:
             for unseen in [each for each in self.streams if each > last_id]:
                 self._drop_stream(unseen, "the server is going away")
 
-    def _receive(self) -> None:
-        stream, frame_left = self._receiving, self._reader.data_left
-        space = stream.unfilled() if stream and frame_left >= _DIRECT_READ_BYTES else None
-        if stream and space and len(space) >= _DIRECT_READ_BYTES:
-            if count := self._peer.recv_into(space[:frame_left]):
-                stream.filled(count)
-                self._reader.took_data(count)
-                return
-        elif received := self._peer.recv(_READ_BYTES):
-            if self._ends_at_tick is None:
-                self._reader.feed(received)
-            return
-        raise EOFError("the peer closed the connection")
+    def _receive_into_message(self) -> bool:
+        """Read the rest of a large frame straight into its message, if much of that is missing."""
+        stream = self._receiving
+        space = stream.unfilled() if stream else None
+        if stream is None or space is None or len(space) < _DIRECT_READ_BYTES:
+            return False
+        count = self._peer.recv_into(space[: self._reader.data_left])
+        if not count:
+            raise EOFError(_PEER_CLOSED)
+        self._silent_ticks = 0
+        stream.filled(count)
+        self._reader.took_data(count)
+        return True
+
+    def _feed(self, received: bytes) -> None:
+        if not received:
+            raise EOFError(_PEER_CLOSED)
+        if self._ends_at_tick is None:
+            self._reader.feed(received)
 
     def _report_progress(self) -> None:
         for stream in list(self.streams.values()):
             stream.handler.on_progress()
-        if self.output.buffers and not self._is_blocked:
+        if self.output.buffers and not self.is_blocked:
             self.flush()
 
     def _greet(self) -> None:
@@ -306,6 +325,12 @@ class Connection:
         self._answer(frames.SETTINGS, frames.ACK, 0, b"")
         self._release_streams()
 
+    def _give_credit(self) -> None:
+        """Streams hold back credit, and the connection never does."""
+        if self._uncredited_bytes > frames.LARGEST_WINDOW // 4:
+            self.send_frame(frames.WINDOW_UPDATE, 0, 0, frames.WORD.pack(self._uncredited_bytes))
+            self._uncredited_bytes = 0
+
     def _on_credit(self, stream_id: int, credit: int) -> None:
         if not stream_id:
             if not credit:
@@ -341,6 +366,7 @@ class Connection:
         self, accept: Accept, stream_id: int, fields: Fields, is_last: bool
     ) -> Stream | None:
         self._last_stream_id = stream_id
+        self._give_credit()  # for earlier streams, whose messages may all have come alone
         if not headers.is_well_formed_request(fields):
             self.reset_stream(stream_id, Code.PROTOCOL_ERROR)
             return None

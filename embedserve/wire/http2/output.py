@@ -23,24 +23,41 @@ class Output:
         self.buffers.append(data)
         self.size_bytes += len(data)
 
+    def write_now(self, buffers: list[Buffer], size_bytes: int) -> bool:
+        """Write these after what waits. Returns whether all is written; else call `write`."""
+        sent = 0
+        if not (self.buffers or self._is_tls):
+            try:  # noqa: SIM105
+                sent = self._peer.sendmsg(buffers)
+            except OSError:
+                pass  # `write` will meet it again
+            if sent == size_bytes:
+                return True
+        self.buffers += buffers
+        self.size_bytes += size_bytes
+        self._drop(sent)
+        return False
+
     def write(self) -> None:
         """Write as much as the socket takes now."""
-        buffers = self.buffers
         try:
-            while buffers:
+            while self.buffers:
                 if self._is_tls:
-                    sent = self._peer.send(self._first_record())
+                    self._drop(self._peer.send(self._first_record()))
                 else:
-                    sent = self._peer.sendmsg(islice(buffers, _BUFFERS_PER_WRITE))
-                self.size_bytes -= sent
-                if not self.size_bytes:
-                    buffers.clear()
-                    return
-                while len(buffers[0]) <= sent:
-                    sent -= len(buffers.popleft())
-                buffers[0] = memoryview(buffers[0])[sent:]
+                    self._drop(self._peer.sendmsg(islice(self.buffers, _BUFFERS_PER_WRITE)))
         except WOULD_BLOCK:
             pass
+
+    def _drop(self, sent: int) -> None:
+        buffers = self.buffers
+        self.size_bytes -= sent
+        if not self.size_bytes:
+            buffers.clear()
+        elif sent:
+            while len(buffers[0]) <= sent:
+                sent -= len(buffers.popleft())
+            buffers[0] = memoryview(buffers[0])[sent:]
 
     def _first_record(self) -> Buffer:
         """TLS writes one buffer at a time, so small ones are joined to fill a record."""

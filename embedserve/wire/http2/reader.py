@@ -33,6 +33,7 @@ class FrameReader:
         self._listener = listener
         self._preface = frames.PREFACE if expects_preface else b""  # what is still to come of it
         self.has_settings = False
+        self.is_between_frames = False  # so that the next bytes may be a DATA frame's header
         self._rest = b""
         # Within a DATA frame: how much of its data is to come, and its flags.
         self.data_left, self._data_flags = 0, 0
@@ -58,11 +59,14 @@ class FrameReader:
                 break
             at += count
         self._rest = bytes(data[at:]) if at < end else b""
+        is_within_frame = self._rest or self.data_left or self._skip_left or self._block
+        self.is_between_frames = self.has_settings and not is_within_frame
 
     def took_data(self, count: int) -> None:
         """So many bytes of the present DATA frame have been read, here or past this reader."""
         self.data_left -= count
         if not self.data_left:
+            self.is_between_frames = not self._skip_left
             self._listener.on_data_ended(self._data_flags)
 
     def _after_preface(self, received: bytes) -> bytes:

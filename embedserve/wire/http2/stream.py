@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from embedserve.wire.http2.connection import Connection
 
 _PREFIX = struct.Struct(">BI")  # of a message: whether it is compressed, and its size
-_FRAMED_PREFIX = struct.Struct(">IBIBI")  # a DATA frame's header, then that
+FRAMED_PREFIX = struct.Struct(">IBIBI")  # a DATA frame's header, then that
 _BYTES_PER_BUFFER = 64  # what Python spends on each, so that tiny messages are bounded too
 
 
@@ -25,8 +25,11 @@ class Handler(Protocol):
     def on_headers(self, headers: dict[str, str], *, is_last: bool) -> None:
         """A response's headers, or trailers."""
 
-    def on_message(self, message: memoryview) -> None:
-        """The buffer is the handler's own, writable, and aligned to 16 bytes."""
+    def on_message(self, message: memoryview, is_alone: bool = False) -> None:
+        """The buffer is the handler's own, writable, and aligned to 16 bytes.
+
+        If it `is_alone`, it is all that was read, and no `on_progress` follows.
+        """
 
     def on_bad_message(self, status: Status) -> None:
         """No further message will be read."""
@@ -42,17 +45,18 @@ class Handler(Protocol):
 
 
 class Stream:
-    """What is sent is only queued. `Connection.flush` writes it."""
+    """Apart from `send_now`, what is sent is only queued. `Connection.flush` writes it."""
 
     handler: Handler
 
     def __init__(self, connection: "Connection", stream_id: int) -> None:
         self.id, self.connection = stream_id, connection
         self.send_window, self.receive_window = connection.peer_window, connection.window
+        self._credit_at = connection.window * 3 // 4
         self.peer_has_ended = False
         self._is_paused = self._is_discarding = False
         self._queue: deque[Buffer] = deque()  # what the peer's windows have no room for yet
-        self._queued_bytes = 0
+        self.queued_bytes = 0
         self._trailers: Fields | None = None
         self._prefix = b""
         # The message that is being received, and how much of it has come.
@@ -64,20 +68,31 @@ class Stream:
         """The memory of all that waits to be written, in this stream or its connection."""
         output = self.connection.output
         buffers = len(self._queue) + len(output.buffers)
-        return self._queued_bytes + output.size_bytes + _BYTES_PER_BUFFER * buffers
+        return self.queued_bytes + output.size_bytes + _BYTES_PER_BUFFER * buffers
 
     def send(self, message: Sequence[Buffer]) -> None:
         """Queue one message, given in pieces that must not change until they are written."""
+        size = sum(map(len, message))
+        self._queue += (_PREFIX.pack(0, size), *message)
+        self.queued_bytes += _PREFIX.size + size
+        self.release()
+
+    def send_now(self, message: Sequence[Buffer]) -> bool:
+        """`send` and flush, in few steps if it fits one frame. True only if all is written."""
         connection, size = self.connection, sum(map(len, message))
-        framed = size + _PREFIX.size
-        room = min(self.send_window, connection.send_window, connection.peer_frame_bytes)
-        if framed <= room and not self._queue:
-            header = _FRAMED_PREFIX.pack(framed << 8 | frames.DATA, 0, self.id, 0, size)
-            self._put_frame(header, message, framed)
+        framed = size + 5  # with its prefix
+        fits = framed <= self.send_window and framed <= connection.send_window
+        if fits and framed <= connection.peer_frame_bytes and not self._queue:
+            self.send_window -= framed
+            connection.send_window -= framed
+            connection.data_frames += 1
+            header = FRAMED_PREFIX.pack(framed << 8, 0, self.id, 0, size)
+            if connection.output.write_now([header, *message], size + FRAMED_PREFIX.size):
+                return True
         else:
-            self._queue += (_PREFIX.pack(0, size), *message)
-            self._queued_bytes += framed
-            self.release()
+            self.send(message)
+        connection.flush()
+        return False
 
     def finish(self, trailers: Fields) -> None:
         """End this side once all is sent: a server with its trailers, a client with none."""
@@ -105,7 +120,7 @@ class Stream:
         """Frame as much of the queue as the windows allow, and then end if it is time to."""
         connection, queue = self.connection, self._queue
         while queue and (room := min(self.send_window, connection.send_window)) > 0:
-            size = left = min(room, connection.peer_frame_bytes, self._queued_bytes)
+            size = left = min(room, connection.peer_frame_bytes, self.queued_bytes)
             pieces = []
             while queue and len(queue[0]) <= left:
                 pieces.append(queue.popleft())
@@ -114,17 +129,33 @@ class Stream:
                 whole = memoryview(queue[0])
                 pieces.append(whole[:left])
                 queue[0] = whole[left:]
-            self._queued_bytes -= size
-            self._put_frame(frames.HEADER.pack(size << 8 | frames.DATA, 0, self.id), pieces, size)
+            self.queued_bytes -= size
+            self.send_window -= size
+            connection.send_window -= size
+            connection.data_frames += 1
+            header = frames.HEADER.pack(size << 8 | frames.DATA, 0, self.id)
+            connection.output.buffers += (header, *pieces)
+            connection.output.size_bytes += frames.HEADER.size + size
         if self._trailers is not None and not queue:
             trailers, self._trailers = self._trailers, None
             connection.end_stream(self, trailers)
 
     def give_credit(self) -> None:
-        used = self.connection.window - self.receive_window
-        if used > self.connection.window // 4 and not (self._is_paused or self.peer_has_ended):
+        if self.receive_window < self._credit_at and not (self._is_paused or self.peer_has_ended):
+            used = self.connection.window - self.receive_window
             self.receive_window += used
             self.connection.send_frame(frames.WINDOW_UPDATE, 0, self.id, frames.WORD.pack(used))
+
+    def take_alone(self, framed: int, received: bytes) -> bool:
+        """Take a frame that is one whole message, unless it needs more than that: then False."""
+        window = self.receive_window - framed
+        if window < self._credit_at or self._message is not None or self._prefix:
+            return False
+        if self._is_discarding or self.peer_has_ended:
+            return False
+        self.receive_window = window
+        self.handler.on_message(memoryview(bytearray(received[FRAMED_PREFIX.size :])), True)
+        return True
 
     def take(self, data: memoryview) -> None:
         """Some bytes of a DATA frame, which are copied."""
@@ -181,11 +212,3 @@ class Stream:
             if compressed
             else Status(RESOURCE_EXHAUSTED, f"a message of {size} bytes is over the {most} allowed")
         )
-
-    def _put_frame(self, header: bytes, pieces: Sequence[Buffer], size: int) -> None:
-        connection = self.connection
-        self.send_window -= size
-        connection.send_window -= size
-        connection.data_frames += 1
-        connection.output.buffers += (header, *pieces)
-        connection.output.size_bytes += frames.HEADER.size + size

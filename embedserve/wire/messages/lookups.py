@@ -1,27 +1,26 @@
 """Lookup requests."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from embedserve.core.bags import as_bags
+from embedserve.core.bags import Bags, as_bags
 from embedserve.core.definition import TableDefinition, TableRef
+from embedserve.core.dtypes import Array
 from embedserve.core.errors import InvalidArgument, ResourceExhausted
 from embedserve.core.inputs import as_keys
 from embedserve.core.limits import MAX_BATCHES_PER_MESSAGE, MAX_REPLY_BYTES
 from embedserve.core.reads import Missing, Read
 from embedserve.v1 import rows_pb2
-from embedserve.wire.http2.frames import Buffer
 from embedserve.wire.messages.definitions import Resolve, decode_ref, encode_ref
 from embedserve.wire.messages.payload import (
     REMEMBERED_BATCHES,
     REMEMBERED_SHAPES,
     Encoded,
     PayloadLayout,
-    pack,
     parse_fields,
-    remembering,
-    split,
+    parser,
 )
 from embedserve.wire.messages.tensors import (
     BagsFields,
@@ -62,33 +61,31 @@ class ReadFields(NamedTuple):
     allow_places: bool
 
 
-class LookupFields(NamedTuple):
-    """A `LookupRequest`, as plain values. It has a `payload` only if that did not come first."""
+@dataclass(slots=True)
+class LookupFields:
+    """A `LookupRequest`, as plain values. Requests of one shape share one of these."""
 
     id: int
     timeout_ms: int
     reads: Sequence[Any]  # `ReadFields`, unless there are too many
     payload: bytes
+    is_known: bool = False  # whether a shard has served this shape before
+    plan: Any = None  # and its `LookupPlan`, if it has one
 
 
 def encode_lookup(reads: Sequence[Read], timeout_ms: int = 0) -> Encoded:
     """A request without an id."""
-    arrays, shapes = [], []
+    arrays: list[Array] = []
+    shapes: list[Any] = [timeout_ms]
     for read in reads:
-        arrays.append(read.keys)
-        bag_sizes: tuple[int, ...] = ()
-        if read.bags is not None:
-            arrays += read.bags.arrays
-            bag_sizes = read.bags.sizes_bytes
-        shapes.append((read.table.ref, read.keys.nbytes, bag_sizes, read.options))
-    encode = _encode_known_fields if len(reads) <= REMEMBERED_BATCHES else _encode_fields
-    return pack(arrays, encode(tuple(shapes), timeout_ms))
-
-
-def parse_lookup(data: Buffer) -> tuple[LookupFields, memoryview]:
-    payload, fields = split(data)
-    request = _parse_fields(fields)
-    return request, memoryview(request.payload) if request.payload else payload
+        keys, bags = read.keys, read.bags
+        arrays.append(keys)
+        if bags is not None:
+            arrays += bags.arrays
+        shapes.append(
+            (read.table.ref, len(keys), bags is not None and bags.sizes_bytes, read.options)
+        )
+    return (_known_layout if len(reads) <= REMEMBERED_BATCHES else _layout)(*shapes).pack(arrays)
 
 
 def lookup_fields(request: rows_pb2.LookupRequest) -> LookupFields:
@@ -118,27 +115,35 @@ def decode_lookup(
     return reads
 
 
-def _encode_fields(shapes: tuple[Any, ...], timeout_ms: int) -> bytes:
+def checked_bags(
+    table: TableDefinition, key_count: int, payload: memoryview, fields: ReadFields
+) -> Bags:
+    assert fields.bags
+    offsets, weights = decode_bags(table, payload, fields.bags)
+    return as_bags(table, (key_count,), offsets, weights, mode="mean" if fields.mean else "sum")
+
+
+def _layout(timeout_ms: int, *shapes: Any) -> PayloadLayout:
     request, layout = rows_pb2.LookupRequest(timeout_ms=timeout_ms), PayloadLayout()
-    for ref, key_bytes, bag_sizes, options in shapes:
+    for ref, key_count, bag_sizes, options in shapes:
         missing, projection, with_found, omit_rows, mean, allows_places = options
         message = request.reads.add(allow_places=allows_places)
         encode_ref(ref, message.table)
-        layout.place(key_bytes, message.packed_keys)
+        layout.place(8 * key_count, message.packed_keys)
         if missing != "initial" or projection or with_found or omit_rows:
             message.missing, message.projection = _TO_WIRE[missing], projection
             message.with_found, message.omit_rows = with_found, omit_rows
         if bag_sizes:
             place_bags(bag_sizes, message.bags, layout)
             message.mean = mean
-    return request.SerializeToString()
+    return layout.finish(request)
 
 
-_encode_known_fields = lru_cache(REMEMBERED_SHAPES)(_encode_fields)
+_known_layout = lru_cache(REMEMBERED_SHAPES)(_layout)
 
 
-@remembering
-def _parse_fields(fields: bytes) -> LookupFields:
+@parser
+def parse_lookup(fields: bytes) -> LookupFields:
     return lookup_fields(parse_fields(rows_pb2.LookupRequest, fields))
 
 
@@ -168,8 +173,7 @@ def _decode_read(fields: ReadFields, payload: memoryview, table: TableDefinition
     if table.key_limit is not None:
         as_keys(table, keys)
     if bag_fields:
-        given = decode_bags(table, payload, bag_fields)
-        bags = as_bags(table, keys.shape, *given, mode="mean" if mean else "sum")
+        bags = checked_bags(table, len(keys), payload, fields)
     elif mean:
         raise InvalidArgument(f"{table}: a mean needs bags")
     places = places and not plain

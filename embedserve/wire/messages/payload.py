@@ -9,7 +9,7 @@ decoded once for each shape of request, and then remembered.
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
@@ -20,7 +20,15 @@ from embedserve.v1 import common_pb2
 from embedserve.wire.http2.frames import Buffer
 
 M = TypeVar("M", bound=Message)
-T = TypeVar("T")
+
+
+class _Fields(Protocol):
+    @property
+    def payload(self) -> bytes:
+        """Empty, unless it did not come first."""
+
+
+F = TypeVar("F", bound=_Fields)
 
 # One message in pieces, which may be views of the arrays that it was made from.
 Encoded: TypeAlias = list[Buffer]
@@ -48,44 +56,52 @@ _JOINED_BYTES = 65_536
 
 
 class PayloadLayout:
-    """Says where `pack` will put each array, given them in the same order."""
+    """Where a message's arrays go. Once all are placed, it can `pack` any of the same shapes."""
+
+    __slots__ = ("_has_halves", "_pieces", "_size_bytes")
 
     def __init__(self) -> None:
-        self._size_bytes = 0
+        self._size_bytes, self._has_halves = 0, False
+        self._pieces: list[Any] = []  # padding and a place for an array, in turn; then the fields
 
     def place(self, size_bytes: int, packed: common_pb2.Packed, dtype: DType | None = None) -> None:
-        offset = self._size_bytes + -(_PREFIX_BYTES + self._size_bytes) % _ALIGNMENT
-        packed.offset, packed.length, self._size_bytes = offset, size_bytes, offset + size_bytes
+        """Make room for the next array, and say in `packed` where that is."""
+        padding = -(_PREFIX_BYTES + self._size_bytes) % _ALIGNMENT
+        packed.offset, packed.length = self._size_bytes + padding, size_bytes
+        self._size_bytes += padding + size_bytes
+        self._pieces += (_PADDINGS[padding], None)
         if dtype is not None:
             packed.dtype = WIRE_DTYPES[dtype]
+            self._has_halves |= dtype.itemsize == 2
 
+    def finish(self, message: Message) -> "PayloadLayout":
+        """Take the message's other fields as they are now."""
+        if self._pieces:
+            size = self._size_bytes
+            length = (size & 127 | 128, size >> 7 & 127 | 128, size >> 14 & 127 | 128)
+            prefix = bytes((_PAYLOAD_TAG, *length, size >> 21 & 127 | 128, size >> 28))
+            self._pieces[0] = prefix + self._pieces[0]
+        self._pieces.append(message.SerializeToString())
+        return self
 
-def pack(arrays: Sequence[Array], fields: bytes) -> Encoded:
-    """A message of contiguous arrays, and its other fields serialized."""
-    if not arrays:
-        return [fields]
-    pieces: list[Any] = [b""]
-    end = _PREFIX_BYTES
-    for array in arrays:
-        padding = -end % _ALIGNMENT
-        # bfloat16 has no buffer format.
-        pieces += (_PADDINGS[padding], array.view(np.uint16) if array.itemsize == 2 else array)
-        end += padding + array.nbytes
-    pieces[0] = _prefix(end - _PREFIX_BYTES)
-    pieces.append(fields)
-    if end < _JOINED_BYTES:
-        return [b"".join(pieces)]
-    return [view.cast("B") for piece in pieces if (view := memoryview(piece)).nbytes]
+    def pack(self, arrays: Sequence[Array], more_fields: bytes = b"") -> Encoded:
+        """The message with these contiguous arrays, one for each that was placed."""
+        if self._has_halves:  # bfloat16 has no buffer format
+            arrays = [array.view(np.uint16) if array.itemsize == 2 else array for array in arrays]
+        pieces = [*self._pieces, more_fields]
+        pieces[1:-2:2] = arrays
+        if self._size_bytes < _JOINED_BYTES:
+            return [b"".join(pieces)]
+        return [view.cast("B") for piece in pieces if (view := memoryview(piece)).nbytes]
 
 
 def split(data: Buffer) -> tuple[memoryview, bytes]:
     """A view of a message's payload, if that comes first, and the other fields."""
     view = memoryview(data)
-    if view and view[0] == _PAYLOAD_TAG:
-        start, end = _payload_span(view[:_PREFIX_BYTES].tobytes())
-        if 0 < end <= len(view):  # or it is malformed, as protobuf will say
-            return view[start:end], view[end:].tobytes()
-    return _NO_PAYLOAD, bytes(data)
+    start, end = _payload_span(view[:_PREFIX_BYTES].tobytes())
+    if end > len(view):  # it is malformed, as protobuf will say
+        start = end = 0
+    return view[start:end], view[end:].tobytes()
 
 
 def parse(kind: type[M], data: Buffer) -> tuple[M, memoryview]:
@@ -104,10 +120,16 @@ def parse_fields(kind: type[M], fields: bytes) -> M:
         raise InvalidArgument(f"the message is not a {kind.__name__}") from None
 
 
-def remembering(decode: Callable[[bytes], T]) -> Callable[[bytes], T]:
-    """`decode`, which gives the same value again for small input that it has seen lately."""
-    cached = lru_cache(REMEMBERED_SHAPES)(decode)
-    return lambda fields: cached(fields) if len(fields) <= _REMEMBERED_BYTES else decode(fields)
+def parser(decode: Callable[[bytes], F]) -> Callable[[Buffer], tuple[F, memoryview]]:
+    """Gives a message's decoded fields and its payload. Small fields are decoded only once."""
+    remembered = lru_cache(REMEMBERED_SHAPES)(decode)
+
+    def parse_message(data: Buffer) -> tuple[F, memoryview]:
+        payload, rest = split(data)
+        fields = remembered(rest) if len(rest) <= _REMEMBERED_BYTES else decode(rest)
+        return fields, memoryview(fields.payload) if fields.payload else payload
+
+    return parse_message
 
 
 def dtype_from(wire: int, default: DType, owner: object) -> DType:
@@ -117,16 +139,10 @@ def dtype_from(wire: int, default: DType, owner: object) -> DType:
 
 
 @lru_cache(REMEMBERED_SHAPES)
-def _prefix(size: int) -> bytes:
-    length = (size >> shift & 127 | 128 for shift in (0, 7, 14, 21))
-    return bytes((_PAYLOAD_TAG, *length, size >> 28))
-
-
-@lru_cache(REMEMBERED_SHAPES)
 def _payload_span(prefix: bytes) -> tuple[int, int]:
     """Where the payload starts and ends, or (0, 0)."""
     size = 0
-    for index, byte in enumerate(prefix[1:]):
+    for index, byte in enumerate(prefix[1:] if prefix and prefix[0] == _PAYLOAD_TAG else b""):
         size |= (byte & 127) << 7 * index
         if byte < 128:
             return index + 2, index + 2 + size

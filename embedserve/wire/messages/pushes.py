@@ -3,14 +3,16 @@
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from embedserve.core.definition import TableRef
-from embedserve.core.dtypes import INT32
+from embedserve.core.dtypes import FLOAT32, INT32, INT64
 from embedserve.core.errors import InvalidArgument, ResourceExhausted
 from embedserve.core.gradients import checked_gradients
 from embedserve.core.limits import MAX_MESSAGE_BYTES
 from embedserve.core.tickets import Action, Membership, Push, Ticket
 from embedserve.core.updates import ON_ELEMENTS, Operation, Update, checked_update
-from embedserve.v1 import rows_pb2
+from embedserve.v1 import common_pb2, rows_pb2
 from embedserve.wire.http2.frames import Buffer
 from embedserve.wire.messages.definitions import Resolve, decode_ref, encode_ref
 from embedserve.wire.messages.payload import (
@@ -18,9 +20,7 @@ from embedserve.wire.messages.payload import (
     REMEMBERED_SHAPES,
     Encoded,
     PayloadLayout,
-    pack,
     parse_fields,
-    remembering,
     split,
 )
 from embedserve.wire.messages.tensors import (
@@ -41,6 +41,8 @@ _TO_WIRE: dict[Operation, rows_pb2.Operation] = {
     op: getattr(rows_pb2, f"OPERATION_{op.name}") for op in Operation if op is not Operation.EVICT
 }
 _OPERATIONS = {wire: op for op, wire in _TO_WIRE.items()}
+_REMEMBERED_UPDATE_BYTES = 512
+_BY_ROW = (Operation.ADD, Operation.SET, Operation.GRADIENTS)
 _ACTIONS: dict[int, Action] = {
     rows_pb2.Membership.ACTION_JOIN: "join",
     rows_pb2.Membership.ACTION_STEP: "step",
@@ -58,6 +60,7 @@ class _UpdateFields(NamedTuple):
     columns: TensorField | None
     bags: BagsFields | None
     alpha: float | None
+    is_usual: bool  # packed keys, and a packed float32 row for each
 
 
 def encode_push(push: Push, timeout_ms: int = 0) -> Encoded:
@@ -78,10 +81,9 @@ def encode_push(push: Push, timeout_ms: int = 0) -> Encoded:
         alpha = update.alpha or str(update.alpha)  # as keys of the cache, 0.0 and -0.0 are equal
         how = update.operation, alpha, update.columns is not None
         shapes.append((update.table.ref, len(update.keys), value_shape, bag_sizes, how))
-    encode = _encode_known_updates if len(shapes) <= REMEMBERED_BATCHES else _encode_updates
+    layout = (_known_layout if len(shapes) <= REMEMBERED_BATCHES else _layout)(timeout_ms, *shapes)
     # Two serialized messages, one after the other, parse as one with the fields of both.
-    fields = encode(tuple(shapes), timeout_ms)
-    return pack(arrays, fields + _encode_ticket(push.ticket) if push.ticket else fields)
+    return layout.pack(arrays, _encode_ticket(push.ticket) if push.ticket else b"")
 
 
 def parse_push(data: Buffer) -> tuple[rows_pb2.PushRequest, memoryview]:
@@ -100,7 +102,11 @@ def decode_push(
     messages, updates, size_bytes = request.updates, [], 0
     check_batch_count(messages)
     for message in messages[:]:  # a list, since the container's iterator ends with an exception
-        update = _decode_update(_update_fields(message.SerializeToString()), payload, resolve)
+        serialized = message.SerializeToString()
+        decode = (
+            _known_update_fields if len(serialized) <= _REMEMBERED_UPDATE_BYTES else _update_fields
+        )
+        update = _decode_update(decode(serialized), payload, resolve)
         updates.append(update)
         size_bytes += update.size_bytes
         if size_bytes > max_bytes:  # tensors may share bytes of the payload
@@ -115,7 +121,7 @@ def decode_push(
     return push
 
 
-def _encode_updates(shapes: tuple[Any, ...], timeout_ms: int) -> bytes:
+def _layout(timeout_ms: int, *shapes: Any) -> PayloadLayout:
     request, layout = rows_pb2.PushRequest(timeout_ms=timeout_ms), PayloadLayout()
     for ref, key_count, value_shape, bag_sizes, (operation, alpha, has_columns) in shapes:
         message = request.updates.add(operation=_TO_WIRE[operation])
@@ -129,33 +135,49 @@ def _encode_updates(shapes: tuple[Any, ...], timeout_ms: int) -> bytes:
             place_bags(bag_sizes, message.bags, layout)
         if alpha != 1:
             message.alpha = float(alpha)
-    return request.SerializeToString()
+    return layout.finish(request)
 
 
-_encode_known_updates = lru_cache(REMEMBERED_SHAPES)(_encode_updates)
-
-
-@remembering
 def _update_fields(serialized: bytes) -> _UpdateFields:
     message = rows_pb2.Update.FromString(serialized)
     operation = _OPERATIONS.get(message.operation)
+    keys = tensor_field(message.packed_keys, message.keys)
+    values = tensor_field(message.packed_values, message.values)
     columns = tensor_field(message.packed_columns, message.columns)
+    has_columns = operation in ON_ELEMENTS or columns.plain or columns.length
+    bags = bags_fields(message.bags) if message.HasField("bags") else None
+    is_unusual = keys.plain or keys.dtype or keys.length % 8 or values.plain or has_columns or bags
     return _UpdateFields(
         decode_ref(message.table),
         operation,
-        tensor_field(message.packed_keys, message.keys),
-        tensor_field(message.packed_values, message.values),
-        columns if operation in ON_ELEMENTS or columns.plain or columns.length else None,
-        bags_fields(message.bags) if message.HasField("bags") else None,
+        keys,
+        values,
+        columns if has_columns else None,
+        bags,
         message.alpha if message.HasField("alpha") else None,
+        operation in _BY_ROW and values.dtype == common_pb2.DATA_TYPE_FLOAT32 and not is_unusual,
     )
 
 
+_known_layout = lru_cache(REMEMBERED_SHAPES)(_layout)
+_known_update_fields = lru_cache(4 * REMEMBERED_SHAPES)(_update_fields)
+
+
 def _decode_update(fields: _UpdateFields, payload: memoryview, resolve: Resolve) -> Update:
-    ref, operation, key_field, value_field, column_field, bag_fields, alpha = fields
+    ref, operation, key_field, value_field, column_field, bag_fields, alpha, is_usual = fields
     table = resolve(ref)
     if operation is None:
         raise InvalidArgument(f"{table}: an update needs a known operation, such as OPERATION_ADD")
+    if is_usual:  # then few steps will do, unless something is wrong, which the others then name
+        count, (offset, length, _, _) = key_field.length // 8, value_field
+        end = max(key_field.offset + key_field.length, offset + length)
+        if length == 4 * count * table.dim and end <= len(payload):
+            keys = np.frombuffer(payload, INT64, count, key_field.offset)
+            rows = np.ndarray((count, table.dim), FLOAT32, payload, offset)
+            if keys.flags.aligned and rows.flags.aligned:
+                return checked_update(
+                    table, operation, keys, rows, alpha=1 if alpha is None else alpha
+                )
     keys, values = (
         decode_keys(table, payload, key_field),
         decode_values(table, payload, value_field),

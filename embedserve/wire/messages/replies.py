@@ -6,24 +6,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedserve.core.dtypes import INT32
+from embedserve.core.dtypes import INT32, Array
 from embedserve.core.errors import Error
 from embedserve.core.limits import STREAMED_REPLY_BYTES
 from embedserve.core.reads import Read, Result, reply_sized
 from embedserve.v1 import common_pb2, rows_pb2
-from embedserve.wire.http2.frames import Buffer
 from embedserve.wire.messages.errors import encode_error
 from embedserve.wire.messages.payload import (
     REMEMBERED_BATCHES,
     REMEMBERED_SHAPES,
     Encoded,
     PayloadLayout,
-    pack,
     parse_fields,
-    remembering,
-    split,
+    parser,
 )
-from embedserve.wire.messages.tensors import TensorField, tensor_field, unpack
+from embedserve.wire.messages.tensors import TensorField, tensor_field
 
 _BOOL = np.dtype(np.bool_)
 
@@ -63,7 +60,8 @@ def encode_replies(
         is_known = is_known and not read.plain
     if not streamed or size_bytes <= STREAMED_REPLY_BYTES:
         if is_known:
-            return [_encode_packed(request_id, results)]
+            arrays: list[Array] = []
+            return [packed_layout(request_id, results, arrays).pack(arrays)]
         whole = [(index, slice(0, read.row_count)) for index, read in enumerate(reads)]
         return [_encode_pieces(request_id, reads, results, whole, more=False)]
     groups = list(reply_sized(reads, [read.reply_bytes_per_row for read in reads]))
@@ -73,43 +71,37 @@ def encode_replies(
     ]
 
 
-def parse_reply(data: Buffer) -> tuple[ReplyFields, memoryview]:
-    payload, fields = split(data)
-    reply = _parse_fields(fields)
-    return reply, memoryview(reply.payload) if reply.payload else payload
-
-
 def decode_results(reads: Sequence[Read], reply: ReplyFields, payload: memoryview) -> list[Result]:
     """Views of the packed results of whole reads."""
     results = []
     try:
-        for read, fields in zip(reads, reply.results, strict=True):
-            table, row_count, found, places = read.table, read.row_count, None, None
+        for read, (rows_field, found_field, places_field) in zip(reads, reply.results, strict=True):
+            row_count, found, places = read.row_count, None, None
             if read.needs_found:
-                found = unpack(payload, fields.found, _BOOL, table, "found").reshape(row_count)
-            if fields.places:
-                places = unpack(payload, fields.places, INT32, table, "places").reshape(row_count)
-                row_count = -1
-            rows = unpack(payload, fields.rows, read.dtype, table, "rows")
-            rows = rows.reshape(row_count, read.dim)
+                found = np.ndarray(row_count, _BOOL, payload, found_field.offset)
+            if places_field:
+                places = np.ndarray(row_count, INT32, payload, places_field.offset)
+                row_count = rows_field.length // (read.dim * read.dtype.itemsize)
+            rows = np.ndarray((row_count, read.dim), read.dtype, payload, rows_field.offset)
+            if rows.nbytes != rows_field.length:
+                raise ValueError(f"it has {rows_field.length} bytes of rows, not {rows.nbytes}")
             results.append(Result(rows, found, read.projection_version, places))
-    except ValueError as fault:
+    except (ArithmeticError, TypeError, ValueError) as fault:
         raise Error(f"a lookup's reply does not match its request: {fault}") from None
     return results
 
 
-def _encode_packed(request_id: int, results: Sequence[Result]) -> Encoded:
-    arrays: list[Any] = []
-    shapes = tuple([_shape(result, arrays) for result in results])
-    return pack(arrays, _encode_fields(request_id, shapes))
+def packed_layout(request_id: int, results: Sequence[Result], arrays: list[Array]) -> PayloadLayout:
+    """That of one reply with all these results, whose arrays are appended to `arrays`."""
+    return _known_layout(request_id, *[_shape(result, arrays) for result in results])
 
 
 @lru_cache(REMEMBERED_SHAPES)
-def _encode_fields(request_id: int, shapes: tuple[Any, ...]) -> bytes:
+def _known_layout(request_id: int, *shapes: Any) -> PayloadLayout:
     reply, layout = rows_pb2.LookupResponse(id=request_id), PayloadLayout()
     for index, shape in enumerate(shapes):
         _place(shape, reply.results.add(read=index), layout)
-    return reply.SerializeToString()
+    return layout.finish(reply)
 
 
 def _encode_pieces(
@@ -121,7 +113,7 @@ def _encode_pieces(
 ) -> Encoded:
     """A reply with some rows of some results, each plain or packed as its read was."""
     reply, layout = rows_pb2.LookupResponse(id=request_id, more=more), PayloadLayout()
-    arrays: list[Any] = []
+    arrays: list[Array] = []
     for index, rows in pieces:
         message, result = reply.results.add(read=index, first_key=rows.start), results[index]
         if rows != slice(0, reads[index].row_count):
@@ -133,10 +125,10 @@ def _encode_pieces(
         message.dim, message.projection_version = reads[index].dim, result.projection_version
         message.rows.extend(result.rows.astype(np.float64).ravel().tolist())
         message.found.extend(() if result.found is None else result.found.tolist())
-    return pack(arrays, reply.SerializeToString())
+    return layout.finish(reply).pack(arrays)
 
 
-def _shape(result: Result, arrays: list[Any]) -> tuple[Any, ...]:
+def _shape(result: Result, arrays: list[Array]) -> tuple[Any, ...]:
     """All that a result's fields depend on. Its arrays are appended to `arrays`."""
     rows, found_bytes, places_bytes = result.rows, None, None
     arrays.append(rows)
@@ -159,8 +151,8 @@ def _place(shape: tuple[Any, ...], message: rows_pb2.Result, layout: PayloadLayo
         layout.place(places_bytes, message.packed_places)
 
 
-@remembering
-def _parse_fields(fields: bytes) -> ReplyFields:
+@parser
+def parse_reply(fields: bytes) -> ReplyFields:
     reply = parse_fields(rows_pb2.LookupResponse, fields)
     results = [
         _ResultFields(

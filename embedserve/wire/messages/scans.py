@@ -4,7 +4,7 @@ from embedserve.core.dtypes import FLOAT32, INT64, Array, DType, Keys
 from embedserve.core.scans import Page, ScanCursor, ScanRequest
 from embedserve.v1 import rows_pb2
 from embedserve.wire.messages.definitions import decode_ref
-from embedserve.wire.messages.payload import Encoded, PayloadLayout, pack
+from embedserve.wire.messages.payload import Encoded, PayloadLayout
 from embedserve.wire.messages.tensors import tensor_field, unpack
 
 
@@ -22,7 +22,7 @@ def encode_page(page: Page) -> Encoded:
         if array is not None:
             layout.place(array.nbytes, packed, None if array is page.keys else array.dtype)
             arrays.append(array)
-    return pack(arrays, message.SerializeToString())
+    return layout.finish(message).pack(arrays)
 
 
 def decode_page(

@@ -10,7 +10,6 @@ and what was on it is sent again as after any other failure.
 """
 
 import logging
-import math
 import select
 import socket
 import threading
@@ -127,21 +126,9 @@ class ThreadRuntime:
             del self._connections[connection.fileno]
             self._wake_leader()
 
-    # Waiting.
+    # For promises.
 
-    def _wait(self, promise: "_Promise[Any]", deadline: float) -> None:
-        try:
-            while promise.value is None and (left_s := deadline - time.monotonic()) > 0:
-                if self._lead_or_follow(promise):
-                    self._poll_once(left_s)
-                elif promise.sleep:
-                    promise.sleep.acquire(timeout=min(left_s, _TICK_S))
-            self._leave(promise)
-        except BaseException:  # not `finally`, since the interrupt may strike `_leave` itself
-            self._leave(promise)
-            raise
-
-    def _lead_or_follow(self, promise: "_Promise[Any]") -> bool:
+    def lead_or_follow(self, promise: "_Promise[Any]") -> bool:
         """Whether to poll. If not, sleep on `promise.sleep`, unless the value has come."""
         with self.lock:
             if promise.value is not None:
@@ -156,8 +143,8 @@ class ThreadRuntime:
             self._followers[promise] = None
             return False
 
-    def _poll_once(self, timeout_s: float) -> None:
-        events = self._poll.poll(1000 * min(timeout_s, _TICK_S))
+    def poll_once(self, timeout_s: float) -> None:
+        events = self._poll.poll(1000 * timeout_s if timeout_s < _TICK_S else 1000 * _TICK_S)
         with self.lock:
             self._leader_is_asleep = False
             self._polls += 1
@@ -176,7 +163,7 @@ class ThreadRuntime:
                     connection.close("the connection was interrupted")
                     raise
 
-    def _leave(self, promise: "_Promise[Any]") -> None:
+    def leave(self, promise: "_Promise[Any]") -> None:
         with self.lock:
             if self._leader is promise:
                 self._leader, self._leader_is_asleep = None, False
@@ -227,14 +214,14 @@ class ThreadRuntime:
         """Lead for one poll, and for more while pushes are unattended and no caller wants to."""
         promise: _Promise[Any] = _Promise(self)
         try:
-            while not self._followers and not self._is_closed and self._lead_or_follow(promise):
+            while not self._followers and not self._is_closed and self.lead_or_follow(promise):
                 with self.lock:
                     left_s = max(0, until - time.monotonic()) if self._note_attended() else 0
-                self._poll_once(left_s)
+                self.poll_once(left_s)
                 if not left_s:
                     break
         finally:
-            self._leave(promise)
+            self.leave(promise)
 
     def _note_attended(self) -> bool:
         """Forget what no longer needs polling. Returns whether anything still does."""
@@ -255,18 +242,31 @@ class _Promise(Generic[T]):
     def set(self, value: T) -> None:
         if self.value is None:
             self.value = value
-        if self._runtime._leader is self:
-            self._runtime._wake_leader()
-        else:
+        runtime = self._runtime
+        if runtime._leader is not self:
             self.wake()
+        elif runtime._leader_is_asleep:
+            runtime._wake_leader()
 
     def wake(self) -> None:
         if self.sleep and self.sleep.locked():
             self.sleep.release()
 
     async def wait(self, deadline: float | None) -> T | None:
-        if self.value is None:
-            self._runtime._wait(self, deadline or math.inf)
+        runtime = self._runtime
+        try:
+            while self.value is None:
+                left_s = _TICK_S if deadline is None else deadline - time.monotonic()
+                if left_s <= 0:
+                    break
+                if runtime.lead_or_follow(self):
+                    runtime.poll_once(left_s)
+                elif self.sleep:
+                    self.sleep.acquire(timeout=min(left_s, _TICK_S))
+            runtime.leave(self)
+        except BaseException:  # not `finally`, since the interrupt may strike `leave` itself
+            runtime.leave(self)
+            raise
         return self.value
 
 
