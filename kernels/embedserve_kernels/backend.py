@@ -157,3 +157,40 @@ class Backend(Protocol):
         SGD, and counts among the results. On one backend, a row's result depends on nothing but
         that row, its state and its gradients.
         """
+
+
+class ExtendedBackend(Backend, Protocol):
+    """What this package's own backends add, each to save a device a launch or a pass over rows."""
+
+    def gather_matmul_scatter(
+        self,
+        a: Tensor,
+        b: Tensor,
+        indices: Tensor,
+        out: Tensor,
+        *,
+        unique: bool = False,
+        zero: bool = False,
+    ) -> None:
+        """With `zero`, the other rows of `out` become zeros."""
+
+    def transform_rows_(self, target: Tensor, indices: Tensor, matrix: Tensor) -> None:
+        """`target[indices] = target[indices] @ matrix`, summed in float32. No index repeats.
+
+        `matrix` is (width, width), of the target's float type.
+        """
+
+    def apply_gradients_(
+        self,
+        target: Tensor,
+        state: Tensor | None,
+        indices: Tensor,
+        gradients: Tensor,
+        rule: Rule,
+        *,
+        sources: Tensor | None = None,
+        scales: Tensor | None = None,
+        unique: bool = False,
+        deterministic: bool = True,
+    ) -> bool:
+        """Unless `deterministic`, plain SGD may add each gradient to its row, in any order."""

@@ -4,17 +4,17 @@ import functools
 
 import torch
 
-from embedserve_kernels.backend import Backend
+from embedserve_kernels.backend import ExtendedBackend
 
 
 @functools.cache  # even reading `device.type` is slow next to a small call
-def backend_for(device: torch.device) -> Backend:
+def backend_for(device: torch.device) -> ExtendedBackend:
     """The backend for tensors on `device`. Its compiler is imported only now."""
     return _backend_of_type(device.type)
 
 
 @functools.cache
-def _backend_of_type(device_type: str) -> Backend:
+def _backend_of_type(device_type: str) -> ExtendedBackend:
     if device_type == "cpu":
         from embedserve_kernels.cpu import CpuBackend
 

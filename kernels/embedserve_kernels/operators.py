@@ -35,11 +35,13 @@ def index_add_(
     alpha: float = 1,
     dim: int = 0,
     deterministic: bool = False,
+    unique: bool = False,
 ) -> Tensor:
     """`target[indices[i]] += alpha * values[i]` along `dim`. Returns `target`.
 
     A row's updates are summed in float32 and it is rounded once; `deterministic` sums them in
-    batch order, which gives the same bytes on every backend.
+    batch order, which gives the same bytes on every backend. `unique` promises, unchecked, that no
+    index repeats.
     """
     backend = _check_row_update(target, indices, values, dim, arithmetic=True)
     check_alpha(alpha, target.dtype)
@@ -50,7 +52,9 @@ def index_add_(
             viewed(table, *slabs, rows, after),
             viewed(values, *slabs, indices.numel(), after),
         )
-        backend.index_add_(table, indices, values, alpha=alpha, deterministic=deterministic)
+        backend.index_add_(
+            table, indices, values, alpha=alpha, deterministic=deterministic, unique=unique
+        )
     return target
 
 
@@ -210,12 +214,19 @@ def scatter_nd_add_(
 
 
 def gather_matmul_scatter(
-    a: Tensor, b: Tensor, indices: Tensor, *, out: Tensor | None = None, unique: bool = False
+    a: Tensor,
+    b: Tensor,
+    indices: Tensor,
+    *,
+    out: Tensor | None = None,
+    unique: bool = False,
+    check_indices: bool = True,
 ) -> Tensor:
     """`out[indices] = a[indices] @ b`, summed in float32, with no intermediate matrix.
 
     The other rows are zero, or stay as they are in a given `out`. `unique` promises that no index
-    repeats.
+    repeats, and `check_indices=False` that all are in range. With both, an NPU gets one launch and
+    is not waited for.
     """
     check_tensors(a=a, b=b, indices=indices)
     backend = backend_for(a.device)
@@ -227,10 +238,11 @@ def gather_matmul_scatter(
     check_rank("indices", indices, 1)
     (rows, depth), width = a.shape, b.shape[1]
     check_shape("b", b, (depth, width))
-    check_range(indices, rows)
-    out = a.new_zeros(rows, width) if out is None else output(out, a, (rows, width))
+    if check_indices:
+        check_range(indices, rows)
+    zero, out = out is None, output(out, a, (rows, width))
     with Writing(out, a, b, indices) as (product, a, b, indices):
-        backend.gather_matmul_scatter(a, b, indices, product, unique=unique)
+        backend.gather_matmul_scatter(a, b, indices, product, unique=unique, zero=zero)
     return out
 
 

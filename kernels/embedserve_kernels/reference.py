@@ -111,11 +111,23 @@ class ReferenceBackend:
 
     @np.errstate(all="ignore")
     def gather_matmul_scatter(
-        self, a: Tensor, b: Tensor, indices: Tensor, out: Tensor, *, unique: bool = False
+        self,
+        a: Tensor,
+        b: Tensor,
+        indices: Tensor,
+        out: Tensor,
+        *,
+        unique: bool = False,
+        zero: bool = False,
     ) -> None:
+        if zero:
+            out.zero_()
         matrix = _widen(b)
         for index in indices.tolist():
             _round_into(out[index], (_widen(a[index])[:, None] * matrix).sum(axis=0))
+
+    def transform_rows_(self, target: Tensor, indices: Tensor, matrix: Tensor) -> None:
+        self.gather_matmul_scatter(target.clone(), matrix, indices, target)
 
     def count_nonfinite_rows(self, source: Tensor, indices: Tensor) -> int:
         return sum(not source[index].isfinite().all() for index in indices.tolist())
@@ -146,6 +158,7 @@ class ReferenceBackend:
         sources: Tensor | None = None,
         scales: Tensor | None = None,
         unique: bool = False,
+        deterministic: bool = True,
     ) -> bool:
         terms = _scaled(gradients if sources is None else gradients[sources], scales)
         state = target.new_empty(len(target), 0) if state is None else state

@@ -44,6 +44,8 @@ def _measure(rig: Rig, dtype: torch.dtype, count: int, depth: int, width: int) -
     given = out if rig.device.type == "cpu" else None
 
     def fused(keys: Tensor) -> Tensor:
+        if given is None:  # torch's routes also need unique keys, and do not wait for a check
+            return kernels.gather_matmul_scatter(a, b, keys, unique=True, check_indices=False)
         return kernels.gather_matmul_scatter(a, b, keys, out=given)
 
     sample = draw()

@@ -8,7 +8,7 @@ from embedserve_kernels.cpu import CpuBackend, threads
 from embedserve_kernels.reference import ReferenceBackend
 
 CPU = torch.device("cpu")
-CASES = conformance.cases()
+CASES = conformance.cases(extended=True)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -68,7 +68,7 @@ class ClearsOtherRows(ReferenceBackend):
     ],
 )
 def test_what_the_suite_catches(backend, name, deterministic, caught):
-    named = [case for case in CASES if case.name.startswith(name)]
+    named = [case for case in conformance.cases() if case.name.startswith(name)]
     chosen = [case for case in named if case.setting.deterministic == deterministic]
     assert chosen
     for case in chosen:

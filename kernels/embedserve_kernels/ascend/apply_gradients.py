@@ -12,10 +12,9 @@ from torch import Tensor
 
 from ..backend import Optimizer, Rule
 from .chips import Chip
-from .groups import group, is_tail, my_groups
-from .language import extent, load_row, store_row, widen
+from .groups import group, is_tail, load_keys, load_order, my_groups
+from .language import INDEX_BLOCK, element, extent, load_row, row_of, store_row, widen, with_row
 from .launch import device_function, tile_kernel
-from .pool_rows import ones_for, sum_bag
 from .tiles import plan_steps
 
 _CODES = {name: code for code, name in enumerate(get_args(Optimizer))}
@@ -51,15 +50,52 @@ def decayed(gradient: tl.tensor, row: tl.tensor, weight_decay: tl.tensor) -> tl.
     return gradient
 
 
+@device_function
+def sum_gradients(
+    start: tl.tensor,
+    width: tl.tensor,
+    order: tl.tensor,
+    halvings: tl.tensor,
+    sources: tl.tensor,
+    has_sources: tl.tensor,
+    scales: tl.tensor,
+    has_scales: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """One group's gradients, in batch order. Its sources and scales lie apart, so come singly."""
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for first in range(begin, end, ROWS):
+        rows = extent(first, end, ROWS)
+        places = load_order(order, first, rows, halvings, ROWS)
+        terms = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for i in range(rows):
+            source, scale = element(places, i), 1.0
+            if has_scales != 0:
+                scale = tl.load(scales + source)
+            if has_sources != 0:
+                source = tl.load(sources + source)
+            terms = with_row(terms, i, load_row(start + source * width, columns, COLUMNS) * scale)
+        for i in range(rows):
+            total += row_of(terms, i)
+    return total
+
+
 @tile_kernel
 def step_groups(
     target: tl.tensor,
     state: tl.tensor,
     keys: tl.tensor,
+    order: tl.tensor,
     halvings: tl.int64,
     gradients: tl.tensor,
     sources: tl.tensor,
+    has_sources: tl.int32,
     scales: tl.tensor,
+    has_scales: tl.int32,
     kind: tl.int32,
     lr: tl.tensor,
     weight_decay: tl.tensor,
@@ -74,7 +110,7 @@ def step_groups(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """`sources` and `scales` are in the order of `keys`. A gain is one minus its beta.
+    """A gain is one minus its beta.
 
     Row-wise Adagrad needs the whole gradient before it can move any column, so a row wider than a
     tile is swept twice: once to measure, once to move.
@@ -83,37 +119,55 @@ def step_groups(
     tiles = (width + COLUMNS - 1) // COLUMNS
     measuring = tl.where(kind == ROWWISE_ADAGRAD, tiles - 1, 0)
     head = begin
-    for position in range(begin, end):
-        key = tl.load(keys + position)
-        if is_tail(keys, position, key, count):
-            kept = state + key * state_width
-            rate, correction, squares = lr, 1.0, 0.0
-            if kind == ADAM:
-                steps = accumulate(kept + 2 * width, 1.0)
-                rate = lr / bias_correction(steps, log_beta1)
-                correction = bias_correction(steps, log_beta2)
-            # The last tile to be measured is the first to be moved, while it is on the chip.
-            for turn in range(measuring + tiles):
-                column = turn % tiles * COLUMNS
-                columns = extent(column, width, COLUMNS)
-                place = target + key * width + column
-                row = widen(load_row(place, columns, COLUMNS))
-                start, tail = gradients + column, position + 1
-                total = sum_bag(start, width, sources, scales, head, tail, columns, ROWS, COLUMNS)
-                gradient = decayed(total, row, weight_decay)
-                if (kind == ROWWISE_ADAGRAD) & (turn <= measuring):
-                    squares += tl.sum(gradient * gradient, 0)
-                    if turn == measuring:
-                        rate = lr / (tl.sqrt(accumulate(kept, squares / width)) + eps)
-                if turn >= measuring:
-                    if kind == ADAGRAD:
-                        gradient = adagrad(gradient, kept + column, columns, eps)
-                    if kind == ADAM:
-                        first = average(kept + column, columns, gradient, gain1)
-                        second = average(kept + width + column, columns, gradient * gradient, gain2)
-                        gradient = first / (tl.sqrt(second / correction) + eps)
-                    store_row(place, columns, row - gradient * rate)
-            head = position + 1
+    for start in range(begin, end, INDEX_BLOCK):
+        rows = extent(start, end, INDEX_BLOCK)
+        block, following = load_keys(keys, start, rows, count, INDEX_BLOCK)
+        for i in range(rows):
+            if is_tail(block, following, i, rows):
+                key, tail = element(block, i), start + i + 1
+                kept = state + key * state_width
+                rate, correction, squares = lr, 1.0, 0.0
+                if kind == ADAM:
+                    steps = accumulate(kept + 2 * width, 1.0)
+                    rate = lr / bias_correction(steps, log_beta1)
+                    correction = bias_correction(steps, log_beta2)
+                # The last tile to be measured is the first to be moved, while it is on the chip.
+                for turn in range(measuring + tiles):
+                    column = turn % tiles * COLUMNS
+                    columns = extent(column, width, COLUMNS)
+                    place = target + key * width + column
+                    row = widen(load_row(place, columns, COLUMNS))
+                    total = sum_gradients(
+                        gradients + column,
+                        width,
+                        order,
+                        halvings,
+                        sources,
+                        has_sources,
+                        scales,
+                        has_scales,
+                        head,
+                        tail,
+                        columns,
+                        ROWS,
+                        COLUMNS,
+                    )
+                    gradient = decayed(total, row, weight_decay)
+                    if (kind == ROWWISE_ADAGRAD) & (turn <= measuring):
+                        squares += tl.sum(gradient * gradient, 0)
+                        if turn == measuring:
+                            rate = lr / (tl.sqrt(accumulate(kept, squares / width)) + eps)
+                    if turn >= measuring:
+                        if kind == ADAGRAD:
+                            gradient = adagrad(gradient, kept + column, columns, eps)
+                        if kind == ADAM:
+                            first = average(kept + column, columns, gradient, gain1)
+                            second = average(
+                                kept + width + column, columns, gradient * gradient, gain2
+                            )
+                            gradient = first / (tl.sqrt(second / correction) + eps)
+                        store_row(place, columns, row - gradient * rate)
+                head = tail
 
 
 @device_function
@@ -146,18 +200,19 @@ def apply_gradients_(
 ) -> None:
     count, width = len(indices), target.shape[1]
     plan = plan_steps(chip, count, width)
-    keys, order, halvings = group(indices, unique=unique)
-    scales = ones_for(order) if scales is None else scales[order]
+    groups, gradients = group(indices, unique=unique), gradients.float()
     betas = (rule.beta1, rule.beta2)
+    # What is absent is never touched, but the kernel needs a pointer of its type.
     step_groups.launch(
         plan.cores,
         target,
-        scales if state is None else state,  # SGD touches none, but the kernel needs a pointer
-        keys,
-        halvings,
-        gradients.float(),
-        order if sources is None else sources[order],
-        scales,
+        gradients if state is None else state,
+        *groups,
+        gradients,
+        groups.keys if sources is None else sources,
+        int(sources is not None),
+        gradients if scales is None else scales,
+        int(scales is not None),
         _CODES[rule.kind],
         *map(float, (rule.lr, rule.weight_decay, rule.eps)),
         *(1.0 - beta for beta in betas),

@@ -1,22 +1,24 @@
-"""The `Backend` of the Ascend 950PR."""
+"""The `ExtendedBackend` of the Ascend 950PR."""
 
 import torch
 from torch import Tensor
 
 from ..backend import Reduction, Rule
+from ..transform import transform_in_blocks
 from .apply_gradients import apply_gradients_
 from .chips import Chip, detect_chip
 from .count_nonfinite import count_nonfinite_rows
 from .gather_elements import gather_elements
-from .gather_matmul_scatter import gather_matmul_scatter
+from .gather_matmul_scatter import gather_matmul_scatter, launch_product
 from .gather_rows import gather_rows
 from .index_add import add_elements_, index_add_
 from .index_reduce import index_reduce_
 from .masked_scatter import masked_scatter_
 from .pool_rows import pool_rows
-from .samples import sample_calls
+from .samples import server_calls
 from .scatter_elements import scatter_elements_
 from .scatter_rows import scatter_rows_
+from .tiles import plan_transform
 
 
 class AscendBackend:
@@ -34,7 +36,7 @@ class AscendBackend:
         self.device = torch.device(device)
 
     def warm_up(self) -> None:
-        for call in sample_calls():
+        for call in server_calls():
             call.run(self, self.device)
 
     def index_add_(
@@ -125,10 +127,27 @@ class AscendBackend:
             gather_elements(self.chip, source, indices, out)
 
     def gather_matmul_scatter(
-        self, a: Tensor, b: Tensor, indices: Tensor, out: Tensor, *, unique: bool = False
+        self,
+        a: Tensor,
+        b: Tensor,
+        indices: Tensor,
+        out: Tensor,
+        *,
+        unique: bool = False,
+        zero: bool = False,
     ) -> None:
         if indices.numel() and out.numel():
-            gather_matmul_scatter(self.chip, a, b, indices, out, unique=unique)
+            gather_matmul_scatter(self.chip, a, b, indices, out, unique=unique, zero=zero)
+        elif zero:
+            out.zero_()
+
+    def transform_rows_(self, target: Tensor, indices: Tensor, matrix: Tensor) -> None:
+        if not indices.numel() or not matrix.numel():
+            return
+        if plan := plan_transform(self.chip, len(indices), len(matrix), target.element_size()):
+            launch_product(plan, plan.cores, target, matrix, indices, target)
+        else:
+            transform_in_blocks(self, target, indices, matrix)
 
     def count_nonfinite_rows(self, source: Tensor, indices: Tensor) -> int:
         if indices.numel() and source.numel():
@@ -160,9 +179,14 @@ class AscendBackend:
         sources: Tensor | None = None,
         scales: Tensor | None = None,
         unique: bool = False,
+        deterministic: bool = True,
     ) -> bool:
         if not indices.numel() or not target.numel():
             return False
+        plain_sgd = rule.kind == "sgd" and not rule.weight_decay
+        one_each = sources is None and scales is None
+        if plain_sgd and one_each and not deterministic and target.dtype == torch.float32:
+            return self.index_add_(target, indices, gradients, alpha=-rule.lr, unique=unique)
         operands = (target, state, indices, gradients, rule)
         apply_gradients_(self.chip, *operands, sources=sources, scales=scales, unique=unique)
         return True

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .chips import Chip
-from .language import extent, load_row, my_share
+from .language import INDEX_BLOCK, element, extent, load_row, my_share
 from .launch import bits, tile_kernel
 from .tiles import plan_whole_rows
 
@@ -25,13 +25,16 @@ def count_full_exponents(
 ) -> None:
     begin, end = my_share(count, tl.num_programs(0))
     found = tl.zeros((), tl.int64)
-    for position in range(begin, end):
-        row = source + tl.load(indices + position) * width
-        largest = 0
-        for column in range(0, width, COLUMNS):
-            piece = load_row(row + column, extent(column, width, COLUMNS), COLUMNS)
-            largest = tl.maximum(largest, tl.max(piece.to(tl.int32) & exponent_bits, 0))
-        found += (largest == exponent_bits).to(tl.int64)
+    for first in range(begin, end, INDEX_BLOCK):
+        rows = extent(first, end, INDEX_BLOCK)
+        block = load_row(indices + first, rows, INDEX_BLOCK)
+        for i in range(rows):
+            row = source + element(block, i) * width
+            largest = 0
+            for column in range(0, width, COLUMNS):
+                piece = load_row(row + column, extent(column, width, COLUMNS), COLUMNS)
+                largest = tl.maximum(largest, tl.max(piece.to(tl.int32) & exponent_bits, 0))
+            found += (largest == exponent_bits).to(tl.int64)
     tl.store(counts + tl.program_id(0), found)
 
 

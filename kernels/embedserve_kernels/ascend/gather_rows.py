@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .chips import Chip
 from .gather_elements import gather_elements
-from .language import extent, gather_tile, my_columns, my_share
+from .language import extent, gather_tile, load_row, my_columns, my_share
 from .launch import bits, tile_kernel
 from .tiles import is_narrow, plan_rows
 
@@ -31,9 +31,8 @@ def gather_row_tiles(
         columns = extent(column, column_end, COLUMNS)
         for first in range(begin, end, ROWS):
             rows = extent(first, end, ROWS)
-            tile = gather_tile(
-                source + column, width, indices + first, rows, columns, ROWS, COLUMNS
-            )
+            block = load_row(indices + first, rows, ROWS)
+            tile = gather_tile(source + column, width, block, rows, columns, COLUMNS)
             start = out + first * width + column
             tl.store(start + down * width + across, tile, mask=(down < rows) & (across < columns))
 

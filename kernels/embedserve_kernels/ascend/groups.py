@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from .language import my_share
+from .language import element, load_row, my_share
 from .launch import device_function
 
 
@@ -35,14 +35,40 @@ def my_groups(
 
 
 @device_function
-def is_tail(keys: tl.tensor, position: tl.tensor, key: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Whether `position`, which holds `key`, is the last of its group."""
-    following = tl.minimum(position + 1, count - 1)
-    return (following == position) | (tl.load(keys + following) != key)
+def load_keys(
+    keys: tl.tensor, first: tl.tensor, rows: tl.tensor, count: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A block of `rows` keys, and the key that follows it. After the last comes a larger one."""
+    following = tl.load(keys + tl.minimum(first + rows, count - 1))
+    return load_row(keys + first, rows, ROWS), tl.where(
+        first + rows < count, following, following + 1
+    )
+
+
+@device_function
+def is_tail(block: tl.tensor, following: tl.tensor, i: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Whether key `i` of what `load_keys` gave is the last of its group."""
+    neighbour = element(block, tl.minimum(i + 1, rows - 1))
+    return tl.where(i + 1 < rows, neighbour, following) != element(block, i)
+
+
+@device_function
+def load_order(
+    order: tl.tensor, first: tl.tensor, rows: tl.tensor, halvings: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    """Where in the batch a block of keys came from."""
+    if halvings > 0:
+        places = load_row(order + first, rows, ROWS)
+    else:
+        places = first + tl.arange(0, ROWS).to(tl.int64)
+    return places
 
 
 class Groups(NamedTuple):
-    """Equal `keys` are neighbours, in batch order; `order` gives each one's place in the batch."""
+    """Equal `keys` are neighbours, in batch order; `order` gives each one's place in the batch.
+
+    With no `halvings`, no key repeats: they are as the batch had them, and `order` is not read.
+    """
 
     keys: Tensor
     order: Tensor
@@ -52,6 +78,6 @@ class Groups(NamedTuple):
 def group(indices: Tensor, *, unique: bool = False) -> Groups:
     keys = indices.long()
     if unique:
-        return Groups(keys, torch.arange(len(keys), device=keys.device), halvings=0)
+        return Groups(keys, keys, halvings=0)
     keys, order = torch.sort(keys, stable=True)
     return Groups(keys, order, halvings=(len(keys) - 1).bit_length())

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from .add_elements import add_elements_atomically
 from .chips import Chip
-from .groups import group, is_tail, my_groups
+from .groups import group, is_tail, load_keys, load_order, my_groups
 from .language import (
+    element,
     extent,
     load_row,
     load_tile,
@@ -52,8 +53,9 @@ def add_rows(
                 updates = values + (layer * count + first) * width + column
                 tile = load_tile(updates, width, rows, columns, ROWS, COLUMNS)
                 scaled = (widen(tile) * alpha).to(target.dtype.element_ty)
+                block = load_row(indices + first, rows, ROWS)
                 for i in range(rows):
-                    row = table + tl.load(indices + first + i) * width
+                    row = table + element(block, i) * width
                     tl.atomic_add(row + lanes, row_of(scaled, i), mask=lanes < columns)
 
 
@@ -93,17 +95,17 @@ def add_groups(
             for first in range(begin, end, ROWS):
                 rows = extent(first, end, ROWS)
                 scaled = tl.zeros((ROWS, COLUMNS), total.dtype)
+                places = load_order(order, first, rows, halvings, ROWS)
+                block, following = load_keys(keys, first, rows, count, ROWS)
                 for i in range(rows):
-                    update = load_row(
-                        updates + tl.load(order + first + i) * width, columns, COLUMNS
-                    )
+                    update = load_row(updates + element(places, i) * width, columns, COLUMNS)
                     scaled = with_row(scaled, i, widen(update) * alpha)
                 for i in range(rows):
-                    key = tl.load(keys + first + i)
+                    key = element(block, i)
                     if key != previous:
                         total = widen(load_row(table + key * width, columns, COLUMNS))
                     total += row_of(scaled, i)
-                    if is_tail(keys, first + i, key, count):
+                    if is_tail(block, following, i, rows):
                         store_row(table + key * width, columns, total)
                     previous = key
 
@@ -126,7 +128,8 @@ def index_add_(
     parts = (plan.layer_parts, plan.row_parts, plan.column_parts)
     tile = {"ROWS": plan.rows, "COLUMNS": plan.columns}
 
-    if deterministic or not _atomics_round_once(target, values, alpha, unique):
+    # A row with one update has only one order to add it in.
+    if (deterministic and not unique) or not _atomics_round_once(target, values, alpha, unique):
         groups = group(indices, unique=unique)
         add_groups.launch(plan.cores, target, *groups, values, scale, *sizes, *parts, **tile)
     elif is_narrow(width):

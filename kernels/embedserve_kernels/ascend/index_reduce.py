@@ -13,8 +13,8 @@ from torch import Tensor
 from ..backend import Reduction
 from .chips import Chip
 from .divide import divide
-from .groups import group, is_tail, my_groups
-from .language import extent, gather_tile, load_row, my_columns, row_of, store_row, widen
+from .groups import group, is_tail, load_keys, load_order, my_groups
+from .language import element, extent, gather_tile, load_row, my_columns, row_of, store_row, widen
 from .launch import device_function, tile_kernel
 from .tiles import plan_rows
 
@@ -73,18 +73,18 @@ def reduce_groups(
         operands = 0
         for first in range(begin, end, ROWS):
             rows = extent(first, end, ROWS)
-            tile = gather_tile(values + column, width, order + first, rows, columns, ROWS, COLUMNS)
-            updates = widen(tile)
+            places = load_order(order, first, rows, halvings, ROWS)
+            block, following = load_keys(keys, first, rows, count, ROWS)
+            updates = widen(gather_tile(values + column, width, places, rows, columns, COLUMNS))
             for i in range(rows):
-                key = tl.load(keys + first + i)
-                row = target + key * width + column
+                row = target + element(block, i) * width + column
                 if (operands == 0) & (include_self != 0):
                     total = widen(load_row(row, columns, COLUMNS))
                     operands = 1
                 update = row_of(updates, i)
                 total = update if operands == 0 else combine(total, update, reduction)
                 operands += 1
-                if is_tail(keys, first + i, key, count):
+                if is_tail(block, following, i, rows):
                     store_row(row, columns, finish(total, operands, reduction))
                     operands = 0
 

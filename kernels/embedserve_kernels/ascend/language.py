@@ -6,11 +6,20 @@ from . import tiles
 from .launch import device_function
 
 try:
-    import triton.language.extra.cann.extension as slices
-except ImportError:  # before 3.2.1 the slice operations are part of the language itself
-    import triton.language as slices
+    import triton.language.extra.cann.extension as extension
+except ImportError:  # before 3.2.1 the extensions are part of the language itself
+    import triton.language as extension
 
 COLUMN_BLOCK = tl.constexpr(tiles.COLUMN_BLOCK)
+INDEX_BLOCK = tl.constexpr(tiles.INDEX_BLOCK)
+# The compiler numbers its own flags between cores upwards from 0.
+BARRIER_FLAG = tl.constexpr(15)
+
+
+@device_function
+def barrier() -> None:
+    """Wait until every vector core of the launch has come here, and its stores have landed."""
+    extension.sync_block_all("all_vector", BARRIER_FLAG)
 
 
 @device_function
@@ -51,14 +60,20 @@ def widen(tile: tl.tensor) -> tl.tensor:
 
 
 @device_function
+def element(block: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """One scalar from the UB, where indices arrive a block at a time."""
+    return extension.get_element(block, (position,))
+
+
+@device_function
 def row_of(tile: tl.tensor, row: tl.tensor) -> tl.tensor:
     COLUMNS: tl.constexpr = tile.shape[1]
-    return tl.reshape(slices.extract_slice(tile, (row, 0), (1, COLUMNS), (1, 1)), (COLUMNS,))
+    return tl.reshape(extension.extract_slice(tile, (row, 0), (1, COLUMNS), (1, 1)), (COLUMNS,))
 
 
 @device_function
 def with_row(tile: tl.tensor, row: tl.tensor, values: tl.tensor) -> tl.tensor:
-    return slices.insert_slice(tile, values[None, :], (row, 0), (1, tile.shape[1]), (1, 1))
+    return extension.insert_slice(tile, values[None, :], (row, 0), (1, tile.shape[1]), (1, 1))
 
 
 @device_function
@@ -96,15 +111,14 @@ def gather_tile(
     indices: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """The rows that `indices` points to, padded with zeros.
+    """The rows that the block `indices` names, padded with zeros.
 
     One transfer a row, because the compiler drops the mask of a 2-D indirect load and would read
     past the end of the last row.
     """
-    tile = tl.zeros((ROWS, COLUMNS), start.dtype.element_ty)
+    tile = tl.zeros((indices.shape[0], COLUMNS), start.dtype.element_ty)
     for i in range(rows):
-        tile = with_row(tile, i, load_row(start + tl.load(indices + i) * width, columns, COLUMNS))
+        tile = with_row(tile, i, load_row(start + element(indices, i) * width, columns, COLUMNS))
     return tile

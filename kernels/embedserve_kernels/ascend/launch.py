@@ -1,5 +1,6 @@
 """The decorators that make a Python function a kernel, and the host's side of a launch."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import TypeVar, cast
@@ -8,12 +9,21 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.backends.ascend.compiler import NPUOptions
 
 from .tiles import SIMT_THREADS
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
 _THREADS_PER_WARP = 32
+# Triton-Ascend's releases differ in their defaults. The kernels are checked with these.
+_TILE_OPTIONS = {
+    "compile_mode": "simd",
+    "multibuffer": True,
+    "num_stages": 2,  # 1 cancels `multibuffer`
+    "enable_auto_bind_sub_block": False,
+    "enable_dynamic_cv_pipeline": False,
+}
 
 
 class Kernel:
@@ -36,8 +46,9 @@ class Kernel:
 
 
 def tile_kernel(function: Callable[..., None]) -> Kernel:
-    """A kernel that moves tiles through the UB. On a 950, double buffering has to be asked for."""
-    return Kernel(function, multibuffer=True)
+    """A kernel that moves tiles through the UB, with double buffering."""
+    known = {field.name for field in dataclasses.fields(NPUOptions)}  # any other is an error
+    return Kernel(function, **{name: on for name, on in _TILE_OPTIONS.items() if name in known})
 
 
 def simt_kernel(function: Callable[..., None]) -> Kernel:

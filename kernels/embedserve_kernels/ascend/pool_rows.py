@@ -1,11 +1,20 @@
 """`out[b]` = the sum of `weights[i] * source[indices[i]]` over bag b, which one core owns."""
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
 from .chips import Chip
-from .language import extent, load_row, my_columns, my_share, row_of, store_row, widen, with_row
+from .language import (
+    element,
+    extent,
+    load_row,
+    my_columns,
+    my_share,
+    row_of,
+    store_row,
+    widen,
+    with_row,
+)
 from .launch import device_function, tile_kernel
 from .tiles import plan_bags
 
@@ -16,6 +25,7 @@ def sum_bag(
     width: tl.tensor,
     indices: tl.tensor,
     weights: tl.tensor,
+    weighted: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
     columns: tl.tensor,
@@ -27,9 +37,13 @@ def sum_bag(
     for first in range(begin, end, ROWS):
         rows = extent(first, end, ROWS)
         terms = tl.zeros((ROWS, COLUMNS), tl.float32)
+        block = load_row(indices + first, rows, ROWS)
+        factors = tl.full((ROWS,), 1, tl.float32)
+        if weighted != 0:
+            factors = load_row(weights + first, rows, ROWS)
         for i in range(rows):
-            row = load_row(start + tl.load(indices + first + i) * width, columns, COLUMNS)
-            terms = with_row(terms, i, widen(row) * tl.load(weights + first + i))
+            row = load_row(start + element(block, i) * width, columns, COLUMNS)
+            terms = with_row(terms, i, widen(row) * element(factors, i))
         for i in range(rows):
             total += row_of(terms, i)
     return total
@@ -40,6 +54,7 @@ def pool_bags(
     source: tl.tensor,
     indices: tl.tensor,
     weights: tl.tensor,
+    weighted: tl.int32,
     offsets: tl.tensor,
     out: tl.tensor,
     bags: tl.int64,
@@ -56,14 +71,18 @@ def pool_bags(
         for bag in range(first_bag, last_bag):
             begin, end = tl.load(offsets + bag), tl.load(offsets + bag + 1)
             total = sum_bag(
-                source + column, width, indices, weights, begin, end, columns, ROWS, COLUMNS
+                source + column,
+                width,
+                indices,
+                weights,
+                weighted,
+                begin,
+                end,
+                columns,
+                ROWS,
+                COLUMNS,
             )
             store_row(out + bag * width + column, columns, total)
-
-
-def ones_for(indices: Tensor) -> Tensor:
-    """Weights that change no bit, and so spare every kernel a second variant."""
-    return torch.ones_like(indices, dtype=torch.float32)
 
 
 def pool_rows(
@@ -80,7 +99,8 @@ def pool_rows(
         plan.cores,
         source,
         indices.long(),
-        ones_for(indices) if weights is None else weights,
+        out if weights is None else weights,  # unread, but the kernel needs a pointer
+        int(weights is not None),
         offsets,
         out,
         bags,

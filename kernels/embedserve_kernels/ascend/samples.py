@@ -13,12 +13,22 @@ from torch import Tensor
 
 from ..arguments import DTYPES, FLOATS
 from ..backend import Backend, Reduction, Rule
-from .tiles import COLUMN_BLOCK, MATMUL_DEPTHS, NARROWEST_ROW, ROW_TILE_COLUMNS
+from .tiles import (
+    COLUMN_BLOCK,
+    LONGEST_RESIDENT_ROW,
+    MATMUL_DEPTHS,
+    NARROWEST_ROW,
+    ROW_TILE_COLUMNS,
+)
+
+LIBRARY_ONLY = ("masked_scatter_",)
 
 _HEIGHT = 32
 # Just under each tile's size, so that every mask has something to cut off.
 _WIDTHS = tuple(columns - 1 for columns in (NARROWEST_ROW, *ROW_TILE_COLUMNS))
-_DEPTHS = (*(depth - 1 for depth in MATMUL_DEPTHS), MATMUL_DEPTHS[-1] + 1)
+_DEPTHS = (MATMUL_DEPTHS[0] - 1, LONGEST_RESIDENT_ROW - 1, LONGEST_RESIDENT_ROW + 1)
+# Only a transform keeps longer rows on the chip. Its matrix is square, so these are the shortest.
+_TRANSFORM_WIDTHS = tuple(depth + 1 for depth in MATMUL_DEPTHS[1:-1])
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,14 @@ def sample_calls(index_type: torch.dtype = torch.int64) -> Iterator[Call]:
     for dtype, k in product(FLOATS, _DEPTHS):
         a, b, out = (small_integers(dtype, *shape) for shape in ((3, k), (k, 9), (3, 9)))
         yield Call("gather_matmul_scatter", (a, b, indices, out))
+    for dtype, width in product(FLOATS, _TRANSFORM_WIDTHS):
+        rows, matrix = small_integers(dtype, 3, width), small_integers(dtype, width, width)
+        yield Call("transform_rows_", (rows, indices[:2], matrix))
+
+
+def server_calls() -> Iterator[Call]:
+    """The samples that a server needs. None of them meets a barrier between cores."""
+    return (call for call in sample_calls() if call.operator not in LIBRARY_ONLY)
 
 
 def small_integers(dtype: torch.dtype, *shape: int) -> Tensor:

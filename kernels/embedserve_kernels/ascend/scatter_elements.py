@@ -19,6 +19,7 @@ def scatter_tail_elements(
     target: tl.tensor,
     keys: tl.tensor,
     order: tl.tensor,
+    halvings: tl.int64,
     values: tl.tensor,
     index_base: tl.int64,
     count: tl.int64,
@@ -34,7 +35,8 @@ def scatter_tail_elements(
         key = tl.load(keys + position, mask=live)
         following = tl.load(keys + position + 1, mask=live & (position + 1 < count), other=-1)
         wins = live & (key != following)
-        value = tl.load(values + tl.load(order + position, mask=wins) * width + column, mask=wins)
+        place = tl.where(halvings > 0, tl.load(order + position, mask=wins), position)
+        value = tl.load(values + place * width + column, mask=wins)
         tl.store(target + (key - index_base) * width + column, value, mask=wins)
 
 
@@ -48,13 +50,11 @@ def scatter_elements_(
     unique: bool = False,
 ) -> None:
     """`target` and `values` are 2-D."""
-    keys, order, _ = group(indices, unique=unique)
     plan = plan_elements(chip, values.numel())
     scatter_tail_elements.launch(
         plan.cores,
         bits(target),
-        keys,
-        order,
+        *group(indices, unique=unique),
         bits(values),
         index_base,
         *values.shape,

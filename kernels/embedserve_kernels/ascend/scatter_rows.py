@@ -4,8 +4,18 @@ import triton.language as tl
 from torch import Tensor
 
 from .chips import Chip
-from .groups import group, is_tail
-from .language import extent, load_row, load_tile, my_columns, my_share, row_of, store_row
+from .groups import group, is_tail, load_keys
+from .language import (
+    INDEX_BLOCK,
+    element,
+    extent,
+    load_row,
+    load_tile,
+    my_columns,
+    my_share,
+    row_of,
+    store_row,
+)
 from .launch import bits, tile_kernel
 from .scatter_elements import scatter_elements_
 from .tiles import is_narrow, plan_rows
@@ -30,8 +40,9 @@ def scatter_unique_rows(
         for first in range(begin, end, ROWS):
             rows = extent(first, end, ROWS)
             tile = load_tile(values + first * width + column, width, rows, columns, ROWS, COLUMNS)
+            block = load_row(indices + first, rows, ROWS)
             for i in range(rows):
-                row = target + tl.load(indices + first + i) * width + column
+                row = target + element(block, i) * width + column
                 store_row(row, columns, row_of(tile, i))
 
 
@@ -50,14 +61,17 @@ def scatter_tail_rows(
     """Only the last update of each group is read or written, so groups may span cores."""
     begin, end = my_share(count, row_parts)
     column_begin, column_end = my_columns(width, column_parts)
-    for position in range(begin, end):
-        key = tl.load(keys + position)
-        if is_tail(keys, position, key, count):
-            winner = values + tl.load(order + position) * width
-            for column in range(column_begin, column_end, COLUMNS):
-                columns = extent(column, column_end, COLUMNS)
-                row = load_row(winner + column, columns, COLUMNS)
-                store_row(target + key * width + column, columns, row)
+    for first in range(begin, end, INDEX_BLOCK):
+        rows = extent(first, end, INDEX_BLOCK)
+        places = load_row(order + first, rows, INDEX_BLOCK)
+        block, following = load_keys(keys, first, rows, count, INDEX_BLOCK)
+        for i in range(rows):
+            if is_tail(block, following, i, rows):
+                winner = values + element(places, i) * width
+                row = target + element(block, i) * width
+                for column in range(column_begin, column_end, COLUMNS):
+                    columns = extent(column, column_end, COLUMNS)
+                    store_row(row + column, columns, load_row(winner + column, columns, COLUMNS))
 
 
 def scatter_rows_(

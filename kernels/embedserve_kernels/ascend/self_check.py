@@ -5,12 +5,12 @@ import torch
 from .. import conformance
 from ..backend import Backend
 from ..reference import ReferenceBackend
-from .samples import sample_calls
+from .samples import LIBRARY_ONLY, server_calls
 
 
 def self_check(backend: Backend, device: torch.device) -> None:
-    """Raise `ConformanceError` unless every kernel agrees with the reference. This warms them."""
-    for call in sample_calls():
+    """Raise `ConformanceError` unless a server's kernels equal the reference. This warms them."""
+    for call in server_calls():
         expected = call.run(ReferenceBackend(), torch.device("cpu"))
         for got, wanted in zip(call.run(backend, device), expected, strict=True):
             if not torch.equal(got.cpu(), wanted):
@@ -18,4 +18,5 @@ def self_check(backend: Backend, device: torch.device) -> None:
     # These have inexact values, and they chain add and project with no wait in between: a kernel
     # on this chip is reported to be able to read stale bytes where the one before it wrote.
     for case in conformance.cases(quick=True):
-        case.run(backend, device)
+        if case.operator not in LIBRARY_ONLY:
+            case.run(backend, device)

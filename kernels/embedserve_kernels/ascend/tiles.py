@@ -17,18 +17,21 @@ COLUMN_BLOCK = 128
 LIVE_ROW_TILES = 6
 # One element for each of a vector core's SIMT threads.
 SIMT_THREADS = 1024
-# The compiler's prefix sum needs scratch of many times its input.
-MASK_TILE = 1024
+MASK_TILE = 4096
+# Indices in one transfer, for the kernels that take a row at a time.
+INDEX_BLOCK = 128
 # A tile is cleared for each bag, and most bags are short.
 BAG_ROWS = 8
 
 MATMUL_DEPTHS = (64, 256, 1024, 2048)
 # The cube unit multiplies blocks of 16 by 16.
 MATMUL_MIN_SIDE = 16
-MATMUL_MAX_ROWS = 64
+MATMUL_MAX_ROWS = 128
 MATMUL_MAX_COLUMNS = 128
-# Beyond the largest depth, rows of `a` do not fit on the chip and are streamed in pieces.
-STREAMED_DEPTH = 256
+# Longer rows of `a` are streamed in pieces. Few of them would fit on the chip whole, and reading
+# `b` again for every few rows moves more bytes than gathering them again for each column tile.
+LONGEST_RESIDENT_ROW = 256
+STREAMED_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,15 @@ class ElementPlan:
 
 
 @dataclass(frozen=True)
-class MatmulPlan(RowPlan):
+class MatmulPlan:
     """`rows` by `depth` of `a` meets `depth` by `columns` of `b`."""
 
-    depth: int = STREAMED_DEPTH
-    resident: bool = False  # one tile holds whole rows of `a`, and serves every column tile
+    rows: int
+    columns: int
+    depth: int
+    resident: bool  # one tile holds whole rows of `a`, and serves every column tile
+    cores: int
+    tiles_per_task: int = 1  # cores share out the product's tiles in runs of this many
 
 
 def is_narrow(width: int) -> bool:
@@ -113,24 +120,33 @@ def plan_matmul(chip: Chip, count: int, k: int, n: int, item_bytes: int) -> Matm
 
     The tile depends on `k` and the type alone, so that a row's sum has one order in every batch.
     """
+    resident = k <= LONGEST_RESIDENT_ROW
+    depth = min(d for d in MATMUL_DEPTHS if k <= d) if resident else STREAMED_BYTES // item_bytes
+    rows, columns = _matmul_tile(chip, depth, item_bytes)
+    tiles = _ceil_div(count, rows) * _ceil_div(n, columns)
+    return MatmulPlan(rows, columns, depth, resident, cores=min(tiles, chip.cube_cores))
+
+
+def plan_transform(chip: Chip, count: int, width: int, item_bytes: int) -> MatmulPlan | None:
+    """Plan a product that overwrites its rows, unless they are too long for the chip to hold.
+
+    One core reads all of a row before it writes any of it, and no other core touches that row.
+    """
+    depth = min((d for d in MATMUL_DEPTHS if width <= d), default=None)
+    if depth is None:
+        return None
+    rows, columns = _matmul_tile(chip, depth, item_bytes)
+    if rows < MATMUL_MIN_SIDE:
+        return None
+    cores = min(_ceil_div(count, rows), chip.cube_cores)
+    return MatmulPlan(rows, columns, depth, True, cores, tiles_per_task=_ceil_div(width, columns))
+
+
+def _matmul_tile(chip: Chip, depth: int, item_bytes: int) -> tuple[int, int]:
     # The gathered tile lies in the UB twice, as rows and in the cube's layout, beside the product.
-    a_elements = chip.ub_bytes // (3 * item_bytes)
-    b_elements = chip.l1_bytes // (4 * item_bytes)
-    fitting = (d for d in MATMUL_DEPTHS if k <= d <= a_elements // MATMUL_MIN_SIDE)
-    depth = next(fitting, STREAMED_DEPTH)
-    rows = min(_floor_power_of_two(a_elements // depth), MATMUL_MAX_ROWS)
-    columns = min(_floor_power_of_two(b_elements // depth), MATMUL_MAX_COLUMNS)
-    # Cores that a short batch leaves idle take a part of the columns.
-    row_parts = min(_ceil_div(count, rows), chip.cube_cores)
-    column_parts = min(_ceil_div(n, columns), chip.cube_cores // row_parts)
-    return MatmulPlan(
-        rows,
-        columns,
-        row_parts=row_parts,
-        column_parts=column_parts,
-        depth=depth,
-        resident=k <= depth,
-    )
+    rows = _floor_power_of_two(chip.ub_bytes // (3 * item_bytes * depth))
+    columns = _floor_power_of_two(chip.l1_bytes // (4 * item_bytes * depth))
+    return min(rows, MATMUL_MAX_ROWS), min(columns, MATMUL_MAX_COLUMNS)
 
 
 def _tile_columns(width: int) -> int:

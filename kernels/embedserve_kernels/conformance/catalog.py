@@ -62,9 +62,12 @@ class Case:
         self.check(Trial(self.name, backend, device, random), self.setting, **self.options)
 
 
-def cases(*, quick: bool = False) -> list[Case]:
-    """The whole suite, or the part for a start-up check: each operator once for each type."""
-    groups = (_additions, _reductions, _copies, _products, _training)
+def cases(*, quick: bool = False, extended: bool = False) -> list[Case]:
+    """The whole suite, or the part for a start-up check: each operator once for each type.
+
+    `extended` adds the cases of an `ExtendedBackend`.
+    """
+    groups = [_additions, _reductions, _copies, _products, _training] + [_extensions] * extended
     found = itertools.chain.from_iterable(group(dtype) for group in groups for dtype in DTYPES)
     return [case for case in found if case.quick or not quick]
 
@@ -146,7 +149,7 @@ def _copies(dtype: torch.dtype) -> Iterator[Case]:
     for base in (0, 1):
         elements = ("scatter_elements_", checks.scatter_elements, dtype, _ELEMENT_LAYOUTS)
         yield from _cases(*elements, quick=base == 0, index_base=base)
-    for length, share in ((203, 0.5), (2500, 0.9), (70, 0.0), (64, 1.0), (1, 1.0), (0, 0.5)):
+    for length, share in ((203, 0.5), (9000, 0.9), (70, 0.0), (64, 1.0), (1, 1.0), (0, 0.5)):
         masked = ("masked_scatter_", checks.masked_scatter, dtype)
         yield from _cases(
             *masked, [(length, _I64, "unique")], quick=length == 203, true_share=share
@@ -184,3 +187,14 @@ def _training(dtype: torch.dtype) -> Iterator[Case]:
             yield from _cases(*stepping, _ROW_LAYOUTS[2::2], kind=kind, pooled=True)
             for check in (training.a_step_ignores_its_company, training.a_step_reports_overflow):
                 yield from _cases(operator, check, dtype, _ROW_LAYOUTS[:1], kind=kind)
+
+
+def _extensions(dtype: torch.dtype) -> Iterator[Case]:
+    if not dtype.is_floating_point:
+        return
+    zeroing = ("gather_matmul_scatter", checks.other_rows_are_zeroed, dtype)
+    yield from _cases(*zeroing, [*_ROW_LAYOUTS[::2], _ROW_LAYOUTS[-1]], columns=133)
+    layouts: list[_Layout] = [(43, _I64, "unique"), (301, _I64, "unique"), _ROW_LAYOUTS[-1]]
+    yield from _cases("transform_rows_", checks.transform_rows, dtype, layouts)
+    if dtype == torch.float32:
+        yield from _cases("apply_gradients_", checks.sgd_in_any_order, dtype, _ROW_LAYOUTS)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embedserve_kernels.backend import Reduction
+from embedserve_kernels.backend import Reduction, Rule
 from embedserve_kernels.conformance.trial import FLOAT32_ROUNDOFF, Pattern, Trial, reference
 
 ROWS, UPDATES = 61, 43
@@ -165,6 +165,29 @@ def gather_matmul_scatter(trial: Trial, on: Setting, columns: int) -> None:
     few = indices[-5:].flip(0)
     alone, _ = trial.call("gather_matmul_scatter", a, b, few, out)
     trial.expect_bits(alone[few], got[few])
+
+
+def other_rows_are_zeroed(trial: Trial, on: Setting, columns: int) -> None:
+    a, b = trial.numbers(on.dtype, ROWS, on.width), trial.numbers(on.dtype, on.width, columns)
+    indices, out = on.indices(trial), trial.numbers(on.dtype, ROWS, columns)
+    got, _ = trial.call("gather_matmul_scatter", a, b, indices, out, unique=on.unique, zero=True)
+    _expect_product(trial, got, a, b, indices, torch.zeros_like(out))
+
+
+def transform_rows(trial: Trial, on: Setting) -> None:
+    rows, matrix = (trial.numbers(on.dtype, height, on.width) for height in (ROWS, on.width))
+    indices = on.indices(trial)
+    got, _ = trial.call("transform_rows_", rows, indices, matrix)
+    _expect_product(trial, got, rows, matrix, indices, rows)
+
+
+def sgd_in_any_order(trial: Trial, on: Setting) -> None:
+    rows, indices, gradients = on.operands(trial, float32_values=False)
+    step = (rows, None, indices, gradients, Rule("sgd", lr=0.3))
+    got, _ = trial.call("apply_gradients_", *step, unique=on.unique, deterministic=False)
+    exact = rows.double().index_add(0, indices, gradients.double(), alpha=-0.3)
+    size = rows.abs().index_add(0, indices, gradients.abs(), alpha=0.3)
+    trial.expect_near(got, exact, 2 * (UPDATES + 2) * FLOAT32_ROUNDOFF * size)
 
 
 def add_then_project(trial: Trial, on: Setting, columns: int) -> None:

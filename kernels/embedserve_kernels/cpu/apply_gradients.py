@@ -28,6 +28,7 @@ def apply_gradients_(
     sources: Tensor | None = None,
     scales: Tensor | None = None,
     unique: bool = False,
+    deterministic: bool = True,
 ) -> bool:
     count, width = indices.numel(), target.shape[1]
     if not count or not width:

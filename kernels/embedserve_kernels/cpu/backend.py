@@ -15,6 +15,7 @@ from embedserve_kernels.cpu.masked_scatter import masked_scatter_
 from embedserve_kernels.cpu.pool_rows import pool_rows
 from embedserve_kernels.cpu.scatter_elements import scatter_elements_
 from embedserve_kernels.cpu.scatter_rows import scatter_rows_
+from embedserve_kernels.transform import transform_in_blocks
 
 
 class CpuBackend:
@@ -31,6 +32,7 @@ class CpuBackend:
     count_nonfinite_rows = staticmethod(count_nonfinite_rows)
     pool_rows = staticmethod(pool_rows)
     apply_gradients_ = staticmethod(apply_gradients_)
+    transform_rows_ = transform_in_blocks
 
     def index_add_(
         self,

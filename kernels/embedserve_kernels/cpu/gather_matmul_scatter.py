@@ -56,8 +56,10 @@ class Scratch(NamedTuple):
 
 
 def gather_matmul_scatter(
-    a: Tensor, b: Tensor, indices: Tensor, out: Tensor, *, unique: bool = False
+    a: Tensor, b: Tensor, indices: Tensor, out: Tensor, *, unique: bool = False, zero: bool = False
 ) -> None:
+    if zero:
+        out.zero_()
     form, (depth, width), count = FORMATS[a.dtype], b.shape, indices.numel()
     if not count or not width:
         return

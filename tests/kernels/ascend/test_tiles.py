@@ -13,6 +13,7 @@ from embedserve_kernels.ascend.tiles import (
     plan_matmul,
     plan_rows,
     plan_steps,
+    plan_transform,
     plan_whole_rows,
 )
 
@@ -65,12 +66,27 @@ def test_other_plans_stay_on_the_physical_cores(chip, count, width):
 @given(chips, sizes, sizes, sizes, item_sizes)
 def test_matmul_tiles_fit_the_buffers(chip, count, k, n, item):
     plan = plan_matmul(chip, count, k, n, item)
+    assert plan.resident == (k <= 256)
+    assert plan.cores == min(-(-count // plan.rows) * -(-n // plan.columns), chip.cube_cores)
+    assert_fits(chip, plan, item)
+
+
+@given(chips, sizes, sizes, item_sizes)
+def test_a_transform_holds_whole_rows_and_gives_each_to_one_core(chip, count, width, item):
+    plan = plan_transform(chip, count, width, item)
+    assert (plan is not None) == (width * item <= 4096)
+    if plan:
+        assert plan.depth >= width
+        assert plan.tiles_per_task == -(-width // plan.columns)
+        assert_fits(chip, plan, item)
+
+
+def assert_fits(chip, plan, item):
     left, right = plan.rows * plan.depth * item, plan.depth * plan.columns * item
-    assert 2 * left + 2 * plan.rows * plan.columns * 4 <= chip.ub_bytes
+    assert 2 * left + plan.rows * plan.columns * 4 <= chip.ub_bytes
     assert 2 * (left + right) <= chip.l1_bytes
     assert plan.rows % 16 == plan.columns % 16 == plan.depth % 16 == 0
     assert 1 <= plan.cores <= chip.cube_cores
-    assert plan.resident == (k <= 4096 // item)
 
 
 @given(st.tuples(chips, sizes, sizes), st.tuples(chips, sizes, sizes), sizes, item_sizes)
@@ -81,7 +97,7 @@ def test_matmul_tiles_depend_on_k_and_type_alone(one, other, k, item):
 
 def test_a_short_batch_spreads_its_columns_over_the_idle_cores():
     plan = plan_matmul(ASCEND_950PR_9579, count=100, k=64, n=4096, item_bytes=2)
-    assert (plan.row_parts, plan.column_parts) == (2, 14)
+    assert plan.cores == 28
 
 
 @given(chips, sizes, sizes)

@@ -1,6 +1,7 @@
 """Take kernels through the vendor's compiler as far as it goes without CANN: to final HIVM IR."""
 
 import contextlib
+import functools
 import re
 import subprocess
 import tempfile
@@ -62,21 +63,24 @@ class Compiled:
         return max(int(size) // 8 for size in re.findall(r"UB size = (\d+) bits", self.log))
 
 
+def variant_of(function, arguments, keywords):
+    given = dict(zip(function.arg_names, arguments, strict=False)) | keywords
+    constants = {p.name: given.pop(p.name) for p in function.params if p.is_constexpr}
+    types = {}
+    for parameter in (p for p in function.params if not p.is_constexpr):
+        assert parameter.do_not_specialize, f"{parameter.name} could pick another variant"
+        value = given.pop(parameter.name)
+        types[parameter.name] = parameter.annotation_type or mangle_type(value)
+    return Variant(function, *(tuple(part.items()) for part in (types, constants, given)))
+
+
 @contextlib.contextmanager
 def recorded_launches():
     """Yield a list that gets each launch's Variant and grid; nothing runs."""
     launches = []
 
     def record(function, *arguments, grid, warmup, **keywords):
-        given = dict(zip(function.arg_names, arguments, strict=False)) | keywords
-        constants = {p.name: given.pop(p.name) for p in function.params if p.is_constexpr}
-        types = {}
-        for parameter in (p for p in function.params if not p.is_constexpr):
-            assert parameter.do_not_specialize, f"{parameter.name} could pick another variant"
-            value = given.pop(parameter.name)
-            types[parameter.name] = parameter.annotation_type or mangle_type(value)
-        parts = (tuple(part.items()) for part in (types, constants, given))
-        launches.append((Variant(function, *parts), grid))
+        launches.append((variant_of(function, arguments, keywords), grid))
 
     with mock.patch.object(triton.JITFunction, "run", record):
         yield launches
@@ -84,11 +88,12 @@ def recorded_launches():
 
 def compile_for(variant, chips):
     """A Compiled for each chip. Only the vendor's part depends on the chip."""
-    lowered = _lower(variant, chips[0])
+    lowered = lower(variant, chips[0])
     return [Compiled(*_run_bishengir(variant, lowered, c)) for c in chips]
 
 
-def _lower(variant, chip):
+@functools.cache
+def lower(variant, chip):
     target = GPUTarget("npu", chip.name, 0)
     backend = ascend.AscendBackend(target)
     options = ascend.NPUOptions(**ON_A_950, **dict(variant.options))
@@ -117,6 +122,7 @@ def _run_bishengir(variant, source, chip):
     else:
         flags = ["--enable-hfusion-compile", "--enable-triton-kernel-compile", "--disable-ffts"]
         flags += [f"--enable-auto-multi-buffer={options['multibuffer']}"]
+        flags += [f"--enable-auto-bind-sub-block={options['enable_auto_bind_sub_block']}"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.mlir").write_text(source)
         command = [BISHENGIR, "kernel.mlir", f"--target={chip.name}", *flags, "-o", "kernel"]

@@ -68,8 +68,9 @@ for name in ("cann", "cann.extension"):
     sys.modules[f"{extra.__name__}.{name}"] = types.ModuleType(f"{extra.__name__}.{name}")
 extra.cann = sys.modules[f"{extra.__name__}.cann"]
 extra.cann.extension = extension = sys.modules[f"{extra.__name__}.cann.extension"]
-extension.extract_slice, extension.insert_slice = tl.extract_slice, tl.insert_slice
-del tl.extract_slice, tl.insert_slice
+for name in ("extract_slice", "insert_slice", "get_element", "sync_block_all"):
+    setattr(extension, name, getattr(tl, name))
+    delattr(tl, name)
 
 from embedserve_kernels.ascend import AscendBackend
 from embedserve_kernels.ascend.chips import CHIPS
@@ -82,5 +83,5 @@ compile_for(launches[0][0], CHIPS[:1])
 """
 
 
-def test_a_kernel_compiles_with_the_slice_operations_where_3_2_1_keeps_them(pytestconfig):
+def test_a_kernel_compiles_with_the_extensions_where_3_2_1_keeps_them(pytestconfig):
     subprocess.run([sys.executable, "-c", MOVED_SLICES], cwd=pytestconfig.rootpath, check=True)

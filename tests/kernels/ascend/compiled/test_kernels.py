@@ -2,17 +2,20 @@
 
 import gc
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import make_dataclass
 from itertools import product
 
 import pytest
 import torch
+import triton.language as tl
 
 from embedserve_kernels import Rule
 from embedserve_kernels.arguments import DTYPES, FLOATS
 from embedserve_kernels.ascend import AscendBackend
 from embedserve_kernels.ascend.chips import CHIPS
-from embedserve_kernels.ascend.launch import Kernel
+from embedserve_kernels.ascend.launch import Kernel, tile_kernel
 from embedserve_kernels.ascend.samples import sample_calls
 
 from . import reading
@@ -69,7 +72,8 @@ def test_the_samples_launch_every_kernel():
 def test_warming_up_launches_every_variant_that_a_server_can():
     with recorded_launches() as launches:
         AscendBackend(CHIPS[0], device="cpu").warm_up()
-    assert {variant for variant, _ in launches} == set(variants_of(sample_calls(torch.int64)))
+    wanted = set(variants_of(sample_calls(torch.int64))) - set(named("fill_where_true"))
+    assert {variant for variant, _ in launches} == wanted
 
 
 @pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: chip.name)
@@ -104,6 +108,9 @@ def call_every_operator(backend, rows, index_type):
     if rows.dtype in FLOATS:
         backend.count_nonfinite_rows(rows, indices)
         backend.gather_matmul_scatter(rows, rows.T, indices, rows)
+        backend.gather_matmul_scatter(rows, rows.T, indices, rows, zero=True)
+        if rows.shape[1] <= 2049:
+            backend.transform_rows_(rows, indices, rows.new_empty(rows.shape[1], rows.shape[1]))
         wide = torch.empty_like(rows, dtype=torch.float32)
         backend.pool_rows(rows, indices, torch.arange(len(rows) + 1), wide)
         backend.apply_gradients_(rows, None, indices, rows, Rule("sgd", lr=1))
@@ -116,7 +123,8 @@ def test_tile_kernel_fits_the_ub_keeps_its_masks_and_needs_no_workspace(variant,
         assert f'"VECTOR_CORE_COUNT", {chip.vector_cores} ' in result.final
         assert f'"CUBE_CORE_COUNT", {chip.cube_cores} ' in result.final
         assert result.ub_bytes <= chip.ub_bytes
-        assert not reading.unmasked_transfers(result.final)
+        whole = ["4"] if variant.name == "fill_where_true" else []  # a core's own count
+        assert reading.unmasked_transfers(result.final) == whole
         assert not reading.uses_workspace(result.final)
 
 
@@ -149,8 +157,8 @@ def test_updates_arrive_in_double_buffered_2d_loads(variant, compiled):
     constants = dict(variant.constants)
     item_bytes = 2 if "16" in dict(variant.types)["values"] else 4
     for result in compiled:
-        assert result.final.count("call @load_gm_to_ubuf") == 1
-        assert "call @load_gm_to_ubuf_2d" in result.final
+        loads = re.findall(r"call @load_gm_to_ubuf_(\dd)", result.final)
+        assert sorted(loads) == ["1d", "2d"], "a block of indices, and a tile of updates"
         assert result.ub_bytes >= 2 * constants["ROWS"] * constants["COLUMNS"] * item_bytes
 
 
@@ -174,9 +182,23 @@ def test_the_fused_kernel_is_one_mixed_kernel_that_keeps_its_operands_on_the_chi
         assert "call @set_l1_2d" in cube, "the padding of b is no longer zeroed"
         assert "call @mma_tile" in cube
         assert "_to_2d_ubuf(" in cube
-        assert vector.count("call @store_ubuf_to_gm") == 1
+        assert vector.count("call @store_ubuf_to_gm") == 2, "the zeros and the product"
 
 
-def test_the_fused_operator_is_one_launch():
-    fused = [call for call in CALLS if call.operator == "gather_matmul_scatter"]
-    assert {len(launches_of(call)) for call in fused} == {1}
+@each(named("multiply_rows", "fill_where_true"))
+def test_the_barrier_waits_for_stores_and_has_a_flag_to_itself(compiled):
+    for result in compiled:
+        uses = [line for line in result.final.splitlines() if "flag = 15" in line]
+        assert [re.search(r"sync_block_(\w+)", line)[1] for line in uses] == ["set", "wait"]
+        assert all("<PIPE_MTE3>" in line and "INTER_BLOCK" in line for line in uses)
+
+
+def test_options_are_passed_where_the_release_has_them(monkeypatch):
+    def copy(source):
+        tl.store(source, tl.load(source))
+
+    always = {"compile_mode": "simd", "multibuffer": True, "num_stages": 2}
+    assert tile_kernel(copy).options == always | {"enable_auto_bind_sub_block": False}
+    later = make_dataclass("NPUOptions", [*always, "enable_dynamic_cv_pipeline"])
+    monkeypatch.setattr("embedserve_kernels.ascend.launch.NPUOptions", later)
+    assert tile_kernel(copy).options == always | {"enable_dynamic_cv_pipeline": False}

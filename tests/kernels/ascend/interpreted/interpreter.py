@@ -7,13 +7,13 @@ and has every access checked by `memory.Traffic`.
 
 import functools
 import os
-import random
 import threading
 from collections import deque
 
 import ml_dtypes
 import numpy as np
 
+from ..cores import Cores
 from .memory import Traffic
 
 os.environ["TRITON_INTERPRET"] = "1"
@@ -22,16 +22,15 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-COMPILER_OPTIONS = {"multibuffer", "compile_mode", "num_warps"}
 _OPERATORS = "add radd sub mul rmul floordiv mod lshift and or lt le gt ge eq ne"
 
 recent_launches = deque(maxlen=8)
-_core_order = random.Random(0)
 _one_stream = threading.Lock()
 
 
 class StrictBuilder(InterpreterBuilder):
     traffic: Traffic
+    cores: Cores
 
     def __init__(self):
         super().__init__()
@@ -88,22 +87,33 @@ def install():
     interpreter.GridExecutor.__call__ = _launch
     tl.tensor.__index__ = lambda self: self.handle.data.item()
     tl.extract_slice, tl.insert_slice, tl.gather = _extract_slice, _insert_slice, _gather
+    tl.get_element, tl.sync_block_all = _get_element, _barrier
 
 
 def _launch(executor, *arguments, **keywords):
-    constants = {name: value for name, value in keywords.items() if name not in COMPILER_OPTIONS}
+    constants = {name: value for name, value in keywords.items() if name in executor.arg_names}
     given = dict(zip(executor.arg_names, arguments, strict=False))
     declared = executor.fn.__annotations__
     converted = {name: _argument(value, declared.get(name)) for name, value in given.items()}
     (cores,) = executor.grid
+
+    def run_core(core):
+        builder.set_grid_idx(core, 0, 0)
+        executor.fn(**converted, **constants)
+
     with _one_stream, np.errstate(all="ignore"):
         builder.traffic = Traffic(executor.fn.__name__, given)
         builder.set_grid_dim(cores, 1, 1)
-        for core in _core_order.sample(range(cores), cores):
-            builder.set_grid_idx(core, 0, 0)
-            executor.fn(**converted, **constants)
+        builder.cores = Cores(cores, run_core, builder.traffic.pass_barrier)
+        builder.cores.run()
         builder.traffic.check_for_races()
         recent_launches.append(builder.traffic)
+
+
+def _barrier(mode, flag):
+    core = builder.grid_idx
+    builder.cores.barrier()
+    builder.set_grid_idx(*core)
 
 
 def _argument(value, declared):
@@ -178,6 +188,11 @@ def _window(tile, offsets, sizes, strides):
 
 def _extract_slice(tile, *where):
     return _tensor(tile.handle.data[_window(tile, *where)], tile.dtype)
+
+
+def _get_element(block, position):
+    data = block.handle.data[_window(block, position, (1,), (1,))]
+    return tl.tensor(TensorHandle(data, block.dtype), block.dtype)
 
 
 def _insert_slice(tile, part, *where):

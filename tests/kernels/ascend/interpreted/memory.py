@@ -1,6 +1,6 @@
 """The global-memory accesses of one launch, and what they are not allowed to do."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 import torch
@@ -23,7 +23,9 @@ class Traffic:
             for name, value in arguments.items()
             if torch.is_tensor(value)
         }
-        self._accesses = defaultdict(list)
+        self._accesses = defaultdict(list)  # since the last barrier
+        self._elements, self._transfers = Counter(), Counter()
+        self._item_bytes = {name: arguments[name].element_size() for name in self._spans}
 
     def note(self, kind, core, addresses):
         """Record a "read", "write" or "atomic". It must lie within a single argument."""
@@ -35,12 +37,28 @@ class Traffic:
         for name, (start, end) in self._spans.items():
             if start <= first and last < end:
                 self._accesses[name, kind].append((core, addresses))
+                self._elements[name, kind] += addresses.size
+                self._transfers[name, kind] += 1
                 return
         raise OutOfBounds(f"{self.kernel}: core {core} made a {kind} outside its arguments")
 
     def count(self, argument, kind):
         """How many elements of `argument` were accessed that way."""
-        return sum(addresses.size for _, addresses in self._accesses[argument, kind])
+        return self._elements[argument, kind]
+
+    def transfers(self, argument, kind):
+        return self._transfers[argument, kind]
+
+    def bytes_moved(self):
+        return sum(n * self._item_bytes[name] for (name, _), n in self._elements.items())
+
+    def bytes_loaded_from(self, tensor):
+        names = [name for name, (start, _) in self._spans.items() if start == tensor.data_ptr()]
+        return sum(self.count(name, "read") * self._item_bytes[name] for name in names)
+
+    def pass_barrier(self):
+        self.check_for_races()
+        self._accesses.clear()
 
     def check_for_races(self):
         """A plainly written address has no other writer, and no reader on another core.

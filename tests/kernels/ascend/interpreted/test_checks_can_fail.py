@@ -4,9 +4,10 @@ import pytest
 import torch
 import triton.language as tl
 
-from embedserve_kernels.ascend.language import row_of
+from embedserve_kernels.ascend.language import barrier, row_of
 from embedserve_kernels.ascend.launch import tile_kernel
 
+from ..cores import Deadlock
 from .memory import Race
 
 
@@ -44,6 +45,23 @@ def test_reading_what_another_core_writes_is_a_race():
 
     with pytest.raises(Race, match="another writes"):
         shift.launch(2, torch.zeros(3))
+
+
+def test_a_barrier_orders_two_writes_unless_a_core_misses_it():
+    @tile_kernel
+    def overwrite(cells, waiting: tl.int32):
+        tl.store(cells + tl.program_id(0), 1.0)
+        if tl.program_id(0) < waiting:
+            barrier()
+        tl.store(cells + 2 - tl.program_id(0), 2.0)
+
+    cells = torch.zeros(3)
+    overwrite.launch(3, cells, 3)
+    assert cells.tolist() == [2, 2, 2]
+    with pytest.raises(Deadlock):
+        overwrite.launch(3, cells, 2)
+    with pytest.raises(Race):
+        overwrite.launch(3, cells, 0)
 
 
 def test_a_kernel_that_relies_on_the_order_of_cores_goes_wrong():

@@ -5,6 +5,6 @@ import pytest
 from embedserve_kernels import conformance
 
 
-@pytest.mark.parametrize("case", conformance.cases(), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", conformance.cases(extended=True), ids=lambda case: case.name)
 def test_conformance(backend, case):
     case.run(backend, backend.device)

@@ -16,13 +16,14 @@ from .test_against_cpu import SMALL
 INDICES = torch.arange(120) % 7
 
 
-def test_fast_add_never_reads_the_table_and_reads_each_index_once(backend):
+def test_fast_add_never_reads_the_table_and_reads_indices_in_blocks(backend):
     backend.index_add_(torch.zeros(7, 16), INDICES, torch.ones(120, 16))
     launch = recent_launches[-1]
     assert sorted(launch.cores) == list(range(56))
     assert launch.count("target", "read") == launch.count("target", "write") == 0
     assert launch.count("target", "atomic") == launch.count("values", "read") == 120 * 16
     assert launch.count("indices", "read") == 120
+    assert launch.transfers("indices", "read") == 56
 
 
 def test_a_grouped_add_reads_and_writes_each_row_once(backend):
@@ -108,7 +109,7 @@ def test_the_self_check_notices_a_projection_of_stale_rows(backend, monkeypatch)
         project(before.get(a, a), *arguments, **options)
 
     backend.chip = SMALL
-    monkeypatch.setattr("embedserve_kernels.ascend.self_check.sample_calls", list)
+    monkeypatch.setattr("embedserve_kernels.ascend.self_check.server_calls", list)
     monkeypatch.setattr(backend, "index_add_", add_and_remember)
     monkeypatch.setattr(backend, "gather_matmul_scatter", project_stale_rows)
     with pytest.raises(ConformanceError, match="add_then_project"):
