@@ -5,21 +5,23 @@ FROM python:3.11-slim-bookworm AS cpu
 # PyTorch's index of CPU builds. Without it, x86-64 gets gigabytes of CUDA libraries.
 ARG TORCH_INDEX
 RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch==2.13.0
+RUN --mount=target=/source pip install --no-cache-dir ray==2.61.0 /source
 
 # Its entry point, which stays, loads CANN's environment and then runs the command.
-FROM ascendai/cann:9.0.0-950-ubuntu22.04-py3.11 AS npu
+# The development image has the compilers that Triton-Ascend calls at run time.
+FROM ascendai/cann:9.1.0-950-ubuntu22.04-py3.11-devel AS npu
 ARG TORCH_INDEX
 ARG TRITON_ASCEND_INDEX
 RUN pip install --no-cache-dir --index-url "${TORCH_INDEX:?torch_npu needs a CPU build of torch}" \
-        torch==2.7.1 \
-    && pip install --no-cache-dir --extra-index-url "${TRITON_ASCEND_INDEX:?}" \
-        torch-npu==2.7.1.post4 triton-ascend==3.2.1
+        torch==2.7.1
+# In one command, or pip would break the pins of whichever came first.
+RUN --mount=target=/source pip install --no-cache-dir --extra-index-url "${TRITON_ASCEND_INDEX:?}" \
+        triton-ascend==3.2.2 ray==2.61.0 '/source[npu]'
 # Ray's home is a throwaway, and compiled kernels should outlast it.
 ENV TRITON_HOME=/var/lib/embedserve
 
 FROM ${DEVICE}
 ARG DEVICE
-RUN --mount=target=/source pip install --no-cache-dir ray==2.61.0 /source
 # The Ascend driver's devices belong to HwHiAiUser, which is usually 1000.
 RUN groupadd --gid 1000 embedserve \
     && useradd --uid 1000 --gid 1000 --create-home --home-dir /var/lib/embedserve embedserve

@@ -58,7 +58,7 @@ def _open_npu() -> "Runtime":
 def _conformance(npu: "Runtime") -> Finding:
     from embedserve_kernels.conformance import ConformanceError, cases
 
-    suite, failures, console = cases(), [], Console(stderr=True)
+    suite, failures, console = cases(extended=True), [], Console(stderr=True)
     hidden = not console.is_terminal
     for case in track(suite, "Checking kernels", console=console, transient=True, disable=hidden):
         try:

@@ -28,8 +28,9 @@ def choose_here(wanted: str, machine: Machine | None = None) -> DeviceChoice:
         return _cpu(wanted, "this machine has no NPU")
     if missing := machine.missing():
         raise FailedPrecondition(f"the NPU cannot be used: {missing}; or pass --device cpu")
-    # A private Ray's home is thrown away, and Triton would compile every kernel at every start.
+    # A private Ray's home is thrown away, and with it would go Triton's kernels and CANN's logs.
     os.environ.setdefault("TRITON_HOME", str(Path.home()))
+    os.environ.setdefault("ASCEND_PROCESS_LOG_PATH", str(Path.home() / "ascend/log"))
     count = machine.npu_count()
     return DeviceChoice("npu", f"this machine has {count} NPU(s)", count, open_npu)
 

@@ -1,4 +1,5 @@
 # Ascend Device Plugin offers a 950 as huawei.com/npu. A growing table may pass through host memory.
+# Run the plugin's build without Volcano, device-plugin-npu-v*.yaml: the other refuses these pods.
 - op: replace
   path: /spec/workerGroupSpecs/0/template/spec/containers/0/resources
   value:

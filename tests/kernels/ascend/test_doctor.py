@@ -58,7 +58,8 @@ def test_a_working_npu_gets_the_whole_suite(run_doctor, tmp_path):
     result = run_doctor(machine(tmp_path), lambda: SimulatedNpu(ReferenceBackend()), "--json")
     report = json.loads(result.stdout)
     assert (result.exit_code, report["npus"], report["npu_usable"]) == (0, 2, True)
-    passed = f"{len(cases())} of {len(cases())} conformance cases pass"
+    count = len(cases(extended=True))
+    passed = f"{count} of {count} conformance cases pass"
     assert report["findings"][-1] == {"part": "kernels", "found": passed, "fix": None}
 
 

@@ -11,7 +11,7 @@ from embedserve.cluster.devices import choose_here, choose_in_cluster
 from embedserve.engine.device.npu_stack import Machine
 from embedserve_kernels.ascend.chips import Chip, detect_chip
 
-from .machines import CANN_RECORD, machine
+from .machines import CANN, CANN_RECORD, OPS_RECORD, TRITON_CORE, machine
 
 
 def test_a_complete_stack_is_reported_with_its_versions(tmp_path):
@@ -19,11 +19,35 @@ def test_a_complete_stack_is_reported_with_its_versions(tmp_path):
     assert not complete.missing()
     assert [str(finding) for finding in complete.findings()] == [
         "driver: 25.7.rc1, 2 NPU(s)",
-        "CANN: 9.0.0",
-        "torch: 2.9.0+cpu",
-        "torch_npu: 2.9.0.post2",
-        "triton-ascend: 3.2.1",
+        "CANN: 9.1.0",
+        "torch: 2.7.1+cpu",
+        "torch_npu: 2.7.1.post8",
+        "triton-ascend: 3.2.2",
+        "CANN ops: 9.1.0",
+        f"NPU compiler: {tmp_path}/bin/bisheng",
+        f"C++ compiler: {tmp_path}/bin/g++",
     ]
+
+
+def test_the_all_in_one_package_is_a_complete_cann(tmp_path):
+    record = {f"{CANN}/x86_64-linux/ascend_all_cann_install.info": "version=9.1.0\n"}
+    assert not machine(tmp_path, {CANN_RECORD: None, OPS_RECORD: None} | record).missing()
+
+
+@pytest.mark.parametrize(
+    ("cann", "torch_npu"),
+    [("9.1.0", "2.10.0.post4"), ("9.1.1", "2.7.1.post10"), ("9.2.0", "2.13.0"), ("10.0", "2.20.0")],
+)
+def test_other_versions_that_go_together_are_accepted(tmp_path, cann, torch_npu):
+    packages = {"torch": torch_npu.partition(".post")[0], "torch-npu": torch_npu}
+    assert not machine(tmp_path, {CANN_RECORD: f"version={cann}"}, packages).missing()
+
+
+@pytest.mark.parametrize(("visible", "count"), [("1", 1), ("1,0", 2), ("0,1,2", 2), ("", 0)])
+def test_only_visible_npus_are_counted(tmp_path, visible, count):
+    limited = machine(tmp_path, variables={"ASCEND_RT_VISIBLE_DEVICES": visible})
+    with mock.patch.dict(os.environ):
+        assert choose_here("auto", limited).npu_count == count
 
 
 @pytest.mark.parametrize(
@@ -31,13 +55,26 @@ def test_a_complete_stack_is_reported_with_its_versions(tmp_path):
     [
         ({"files": {"dev/davinci0": None, "dev/davinci1": None}}, "driver", "container"),
         ({"sourced": False}, "CANN", "cann/set_env.sh`"),
-        ({"files": {CANN_RECORD: None}}, "CANN", "install CANN 9.0.0"),
-        ({"files": {CANN_RECORD: "version=8.3.RC1\n"}}, "CANN", "install CANN 9.0.0"),
-        ({"packages": {"torch": "2.9.0+cu128"}}, "torch", "CPU build"),
+        ({"files": {CANN_RECORD: None}}, "CANN", "install CANN 9.1.0"),
+        ({"files": {CANN_RECORD: "version=8.3.RC1\n"}}, "CANN", "install CANN 9.1.0"),
+        ({"files": {CANN_RECORD: "version=9.0.0\n"}}, "CANN", "install CANN 9.1.0"),
+        ({"variables": {"ASCEND_RT_VISIBLE_DEVICES": ""}}, "driver", "unset ASCEND_RT"),
+        ({"files": {OPS_RECORD: None}}, "CANN ops", "for the 950"),
+        ({"files": {OPS_RECORD: "package_name=Ascend-cann-910b-ops"}}, "CANN ops", "for the 950"),
+        ({"files": {"bin/bisheng": None}}, "NPU compiler", "set_env.sh"),
+        ({"files": {"bin/bishengir-compile": None}}, "NPU compiler", "ascendnpu-ir/bin/set_env.sh"),
+        ({"files": {"bin/g++": None}}, "C++ compiler", "install g++"),
+        ({"files": {"include/Python.h": None}}, "C++ compiler", "development package"),
+        ({"files": {TRITON_CORE: "community"}}, "triton-ascend", "--force-reinstall"),
+        ({"packages": {"torch-npu": "2.7.1"}}, "torch_npu", "torch-npu==2.7.1.post8"),
+        ({"packages": {"torch-npu": "2.7.1.post4"}}, "torch_npu", "torch-npu==2.7.1.post8"),
+        ({"packages": {"torch-npu": "2.7.1.post11"}}, "torch_npu", "post8, for CANN 9.1"),
+        ({"files": {CANN_RECORD: "version=9.2.0\n"}}, "torch_npu", "post11, for CANN 9.2"),
+        ({"packages": {"torch": "2.7.1+cu128"}}, "torch", "CPU build"),
         ({"packages": {"torch-npu": None}}, "torch_npu", "embedserve[npu]"),
-        ({"packages": {"torch": "2.10.0"}}, "torch_npu", "torch-npu==2.10.0.*"),
-        ({"packages": {"triton-ascend": None}}, "triton-ascend", "3.2.1"),
-        ({"packages": {"triton-ascend": "3.2.0"}}, "triton-ascend", "3.2.1"),
+        ({"packages": {"torch": "2.10.0"}}, "torch_npu", "torch-npu==2.10.0.post4"),
+        ({"packages": {"triton-ascend": None}}, "triton-ascend", "3.2.2"),
+        ({"packages": {"triton-ascend": "3.2.1"}}, "triton-ascend", "3.2.2"),
     ],
 )
 def test_each_fault_is_named_with_its_fix(tmp_path, fault, part, advice):
@@ -53,11 +90,13 @@ def test_an_ordinary_machine_lacks_everything_but_torch(tmp_path):
     assert ordinary.missing().startswith("driver: not installed (install the Ascend driver")
 
 
-def test_auto_takes_a_working_npu_and_keeps_tritons_cache(tmp_path):
+def test_auto_takes_a_working_npu_and_keeps_tritons_cache_and_canns_logs(tmp_path):
     with mock.patch.dict(os.environ):
         os.environ.pop("TRITON_HOME", None)
+        os.environ.pop("ASCEND_PROCESS_LOG_PATH", None)
         assert choose_here("auto", machine(tmp_path))[:3] == ("npu", "this machine has 2 NPU(s)", 2)
         assert os.environ["TRITON_HOME"] == str(Path.home())
+        assert os.environ["ASCEND_PROCESS_LOG_PATH"] == str(Path.home() / "ascend/log")
     assert choose_here("cpu", machine(tmp_path)).name == "cpu"
 
 
