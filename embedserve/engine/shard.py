@@ -89,7 +89,10 @@ class ShardEngine:
         """A result for each read, in arrays of the caller's own."""
         if self.settings.shard_count > 1:
             self._check_owned(reads)
-        table = self.store.table
+        table, device = self.store.table, self.store.device
+        if device.is_remote:
+            with device.batch():
+                return [table(read.table).read(read) for read in reads]
         return [table(read.table).read(read) for read in reads]
 
     def push(self, push: Push) -> "Future[None] | None":

@@ -74,8 +74,11 @@ class Store:
         """Make the change. It needs no clock, network or file, so replay gives the same store."""
         match change:
             case Commit():
-                for update in change.updates:
-                    self.tables[update.table.id].apply(update, change.time_ms)
+                if self.device.is_remote:
+                    self._apply_in_one_batch(change)
+                else:
+                    for update in change.updates:
+                        self.tables[update.table.id].apply(update, change.time_ms)
                 for ticket in change.tickets:
                     self.dedup.record(ticket)
                 for member in change.members:
@@ -107,6 +110,11 @@ class Store:
                     matrix = install.matrices[definition.id, projection.name]
                     tables[definition.id].prepare(projection, matrix)
         return {id_: tables[id_] for id_ in install.catalog.by_id}
+
+    def _apply_in_one_batch(self, commit: Commit) -> None:
+        with self.device.batch():
+            for update in commit.updates:
+                self.tables[update.table.id].apply(update, commit.time_ms)
 
     def _replaced(self, catalog: Catalog) -> list[TableDefinition]:
         return [t for t in catalog.tables if t.restored_version > self.catalog.version]

@@ -1,13 +1,18 @@
 """Rows in the host's memory."""
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from time import perf_counter
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from embedserve.core.bags import Bags
 from embedserve.core.dtypes import FLOAT32, Array, DType, Positions
+from embedserve.core.histogram import Histogram
 from embedserve.engine.device.host import HostArray, as_array, as_tensor
-from embedserve.engine.device.interface import Column, RowType
+from embedserve.engine.device.interface import Column, RowType, Step
 from embedserve_kernels.cpu.arrays import add_float32, gather_bytes, pool_float32
 from embedserve_kernels.dispatch import backend_for
 
@@ -17,12 +22,36 @@ _UNWEIGHTED = np.empty(0, FLOAT32)
 
 class CpuDevice:
     name = "cpu"
+    is_remote = False
 
     def __init__(self) -> None:
         self.kernels = backend_for(torch.device("cpu"))
 
     def column(self, width: int, dtype: DType) -> Column:
         return CpuColumn(self, RowType(width, dtype))
+
+    def run(self, steps: Sequence[Step]) -> bool:
+        may_overflow = False
+        for arrays, launch, seconds in steps:
+            began_s = perf_counter()
+            if launch(*map(as_tensor, arrays)):
+                may_overflow = True
+            if seconds:
+                seconds.observe(perf_counter() - began_s)
+        return may_overflow
+
+    def collect(self, step: Step, count: int, row: RowType) -> Array:
+        began_s, out = perf_counter(), np.empty((count, row.width), row.dtype)
+        step.launch(*map(as_tensor, (*step.arrays, out)))
+        if step.seconds:
+            step.seconds.observe(perf_counter() - began_s)
+        return out
+
+    def then(self, function: Callable[[Array], None], collected: Array) -> None:
+        function(collected)
+
+    def batch(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def stage(self, *arrays: Array) -> list[Tensor]:
         return list(map(as_tensor, arrays))
@@ -32,6 +61,9 @@ class CpuDevice:
 
     def wait(self) -> None:
         """CPU kernels have finished when they return."""
+
+    def memory(self) -> None:
+        return None
 
 
 class CpuColumn(Column):
@@ -56,25 +88,39 @@ class CpuColumn(Column):
             finally:
                 self._make_views()
 
-    def gather(self, slots: Positions) -> Array:
-        out = np.empty((len(slots), self._row_bytes), _BYTE)
+    def lookup(self, slots: Positions, seconds: Histogram | None = None) -> Array:
+        began_s, out = perf_counter(), np.empty((len(slots), self._row_bytes), _BYTE)
         gather_bytes(self._bytes, slots, out)
+        if seconds:
+            seconds.observe(perf_counter() - began_s)
         return out.view(self.row.dtype)
 
-    def pool(self, slots: Positions, bags: Bags) -> Array:
+    gather = lookup
+
+    def pool(self, slots: Positions, bags: Bags, seconds: Histogram) -> Array:
         if not self._is_float32:
-            return super().pool(slots, bags)
-        out = np.empty((len(bags.offsets) - 1, self.row.width), FLOAT32)
+            return super().pool(slots, bags, seconds)
+        began_s, out = perf_counter(), np.empty((len(bags.offsets) - 1, self.row.width), FLOAT32)
         weights = _UNWEIGHTED if bags.weights is None else bags.weights
         pool_float32(self._rows.array, slots, bags.offsets, weights, out)
+        seconds.observe(perf_counter() - began_s)
         return out
 
     def add(
-        self, slots: Positions, values: Array, alpha: float, deterministic: bool, unique: bool
+        self,
+        slots: Positions,
+        values: Array,
+        alpha: float,
+        deterministic: bool,
+        unique: bool,
+        seconds: Histogram,
     ) -> bool:
-        if self._is_float32 and values.dtype == FLOAT32:
-            return add_float32(self._rows.array, slots, values, float(alpha))
-        return super().add(slots, values, alpha, deterministic, unique)
+        if not (self._is_float32 and values.dtype == FLOAT32):
+            return super().add(slots, values, alpha, deterministic, unique, seconds)
+        began_s = perf_counter()
+        overflowed = add_float32(self._rows.array, slots, values, float(alpha))
+        seconds.observe(perf_counter() - began_s)
+        return overflowed
 
     def _make_views(self) -> None:
         self._tensor, self._bytes = as_tensor(self._rows.array), self._rows.array.view(_BYTE)

@@ -1,6 +1,9 @@
 """Rows on an Ascend NPU. A shard sees one NPU, and queues all its work on that NPU's one stream."""
 
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Protocol
 
 import numpy as np
@@ -10,9 +13,9 @@ from torch import Tensor
 from embedserve.core.dtypes import Array, DType
 from embedserve.core.limits import MIB
 from embedserve.engine.device.host import as_array, as_tensor
-from embedserve.engine.device.interface import TORCH_DTYPES, Column, RowType
+from embedserve.engine.device.interface import TORCH_DTYPES, Column, DeviceMemory, RowType, Step
 from embedserve_kernels.ascend.self_check import self_check
-from embedserve_kernels.backend import Backend
+from embedserve_kernels.backend import ExtendedBackend
 from embedserve_kernels.dispatch import backend_for
 
 # A push is logged before it is staged, widened and sorted, so that must not run out of memory.
@@ -23,11 +26,16 @@ _FIRST_COLUMN_BYTES = MIB
 _ALIGNMENT_BYTES = 512
 
 
+class Event(Protocol):
+    def elapsed_time(self, later: "Event", /) -> float:
+        """In milliseconds. The stream must have passed both."""
+
+
 class Runtime(Protocol):
     """All that is asked of the hardware besides running kernels."""
 
     device: torch.device
-    kernels: Backend
+    kernels: ExtendedBackend
 
     def allocate(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """An unfilled array on the device, or `torch.OutOfMemoryError`."""
@@ -38,7 +46,17 @@ class Runtime(Protocol):
     def upload(self, pinned: Tensor) -> Tensor:
         """Queue a copy to the device."""
 
-    def free_bytes(self) -> int: ...
+    def download(self, tensor: Tensor) -> Tensor:
+        """Queue a copy to pinned memory on the host."""
+
+    def record(self) -> Event:
+        """Queue a timestamp."""
+
+    def free_bytes(self) -> int:
+        """What could be allocated. This may wait for the device."""
+
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        """As the driver counts them, without a wait."""
 
     def synchronize(self) -> None: ...
 
@@ -64,20 +82,42 @@ class TorchNpu:
     def upload(self, pinned: Tensor) -> Tensor:
         return pinned.to(self.device, non_blocking=True)
 
+    def download(self, tensor: Tensor) -> Tensor:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        return pinned.copy_(tensor, non_blocking=True)
+
+    def record(self) -> Event:
+        event: Event = self._npu.current_stream().record_event(self._npu.Event(enable_timing=True))
+        return event
+
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        free_bytes, total_bytes = self._npu.mem_get_info(self.device)
+        return free_bytes, total_bytes
+
     def free_bytes(self) -> int:
         self._npu.empty_cache()  # or the driver would count outgrown columns as in use
-        return int(self._npu.mem_get_info(self.device)[0])
+        return self.free_and_total_bytes()[0]
 
     def synchronize(self) -> None:
         self._npu.current_stream(self.device).synchronize()
 
 
 class NpuDevice:
+    """Steps are held until `wait`, so that however many there are, they share one copy in, one copy
+    out and one wait. Events on the stream time them.
+    """
+
     name = "npu"
+    is_remote = True
 
     def __init__(self, runtime: Runtime) -> None:
         self.kernels = runtime.kernels
         self._runtime = runtime
+        self._table_limit_bytes = max(0, runtime.free_bytes() - WORKING_BYTES)
+        self._batching = False
+        self._staged = False  # something was uploaded, and its kernels have not been waited for
+        self._held: list[tuple[Step, Array | None]] = []  # with the array that each is to fill
+        self._afterwards: list[Callable[[], None]] = []
 
     def check(self) -> None:
         """Compile every kernel, and raise unless each agrees with the reference on this device."""
@@ -86,24 +126,91 @@ class NpuDevice:
     def column(self, width: int, dtype: DType) -> Column:
         return _NpuColumn(self, self._runtime, width, dtype)
 
+    def run(self, steps: Sequence[Step]) -> bool:
+        self._held += [(step, None) for step in steps]
+        self._wait_unless_batching()
+        return True
+
+    def collect(self, step: Step, count: int, row: RowType) -> Array:
+        out = np.empty((count, row.width), row.dtype)
+        self._held.append((step, out))
+        self._wait_unless_batching()
+        return out
+
+    def then(self, function: Callable[[Array], None], collected: Array) -> None:
+        if self._held:
+            self._afterwards.append(partial(function, collected))
+        else:
+            function(collected)
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        self._batching = True
+        try:
+            yield
+        finally:  # after an error too, since the index already has the held steps' rows
+            self._batching = False
+            self._finish_held()
+
     def stage(self, *arrays: Array) -> list[Tensor]:
-        padded = (array.nbytes + -array.nbytes % _ALIGNMENT_BYTES for array in arrays)
-        *starts, total = accumulate(padded, initial=0)
-        pinned = self._runtime.pinned(total)
-        for array, start in zip(arrays, starts, strict=True):
-            pinned.numpy()[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
-        staged = self._runtime.upload(pinned)
-        return [
-            staged[start : start + array.nbytes].view(_torch_type(array.dtype)).view(array.shape)
-            for array, start in zip(arrays, starts, strict=True)
-        ]
+        self._finish_held()
+        return self._upload(arrays)
 
     def fetch(self, tensor: Tensor) -> Array:
-        self.wait()
-        return as_array(tensor.cpu())
+        pinned = self._runtime.download(tensor)
+        self._synchronize()
+        return as_array(pinned).copy()  # pinned memory is scarce, and a caller may keep this
 
     def wait(self) -> None:
+        self._finish_held()
+        if self._staged:
+            self._synchronize()
+
+    def memory(self) -> DeviceMemory:
+        free_bytes, total_bytes = self._runtime.free_and_total_bytes()
+        return DeviceMemory(total_bytes - free_bytes, total_bytes, self._table_limit_bytes)
+
+    def _wait_unless_batching(self) -> None:
+        if not self._batching:
+            self._finish_held()
+
+    def _finish_held(self) -> None:
+        held, afterwards, runtime = self._held, self._afterwards, self._runtime
+        if not held:
+            return
+        self._held, self._afterwards = [], []
+        inputs = {id(array): array for step, _ in held for array in step.arrays}
+        staged = dict(zip(inputs, self._upload(list(inputs.values())), strict=True))
+        outputs = [out for _, out in held if out is not None]
+        starts, size_bytes = _layout(outputs)
+        results = torch.empty(size_bytes, dtype=torch.uint8, device=runtime.device)
+        unfilled = iter(_views(results, outputs, starts))
+        events = [runtime.record()]
+        for step, out in held:
+            arguments = [staged[id(array)] for array in step.arrays]
+            step.launch(*arguments, *([] if out is None else [next(unfilled)]))
+            events.append(runtime.record())
+        fetched = runtime.download(results) if size_bytes else torch.empty(0, dtype=torch.uint8)
+        self._synchronize()
+        for out, start in zip(outputs, starts, strict=True):
+            _bytes_of(out)[:] = fetched.numpy()[start : start + out.nbytes]
+        for (step, _), (began, ended) in zip(held, pairwise(events), strict=True):
+            if step.seconds:
+                step.seconds.observe(began.elapsed_time(ended) / 1000)
+        for function in afterwards:
+            function()
+
+    def _upload(self, arrays: Sequence[Array]) -> list[Tensor]:
+        starts, size_bytes = _layout(arrays)
+        pinned = self._runtime.pinned(size_bytes)
+        for array, start in zip(arrays, starts, strict=True):
+            pinned.numpy()[start : start + array.nbytes] = _bytes_of(array)
+        self._staged = True
+        return _views(self._runtime.upload(pinned), arrays, starts)
+
+    def _synchronize(self) -> None:
         self._runtime.synchronize()
+        self._staged = False
 
 
 class _NpuColumn(Column):
@@ -127,6 +234,7 @@ class _NpuColumn(Column):
         held = len(self.tensor)
         if slots <= held:
             return
+        self.device.wait()  # held steps point into the array that is about to move
         spare = max(0, self._runtime.free_bytes() - WORKING_BYTES) // self._row_bytes
         if slots - held > spare:
             raise MemoryError(f"{slots - held} more rows are needed and there is room for {spare}")
@@ -153,6 +261,24 @@ class _NpuColumn(Column):
         new[len(old) :].zero_()
         self._rows = new
         return new
+
+
+def _layout(arrays: Sequence[Array]) -> tuple[list[int], int]:
+    """Where each array starts when they are packed into one buffer, and that buffer's size."""
+    padded = (array.nbytes + -array.nbytes % _ALIGNMENT_BYTES for array in arrays)
+    *starts, size_bytes = accumulate(padded, initial=0)
+    return starts, size_bytes
+
+
+def _views(buffer: Tensor, arrays: Sequence[Array], starts: Sequence[int]) -> list[Tensor]:
+    return [
+        buffer[start : start + array.nbytes].view(_torch_type(array.dtype)).view(array.shape)
+        for array, start in zip(arrays, starts, strict=True)
+    ]
+
+
+def _bytes_of(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
 
 
 def _torch_type(dtype: DType) -> torch.dtype:

@@ -4,20 +4,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import Array
-from embedserve.core.limits import MIB
 from embedserve.core.optimizers import Optimizer
 from embedserve.core.updates import REDUCTIONS, Operation, Update
 from embedserve.engine.device.interface import Device, as_operand
 from embedserve.engine.index.key_index import Placement
-from embedserve.engine.table.projection import multiplied
 from embedserve_kernels.backend import Reduction, Rule
-
-_TRANSFORMED_BYTES = 8 * MIB
 
 
 class Plan(NamedTuple):
@@ -128,18 +123,13 @@ def _set_elements(batch: _Batch) -> Plan:
 
 
 def _transform(batch: _Batch) -> Plan:
-    # The fused kernel may not write over its input, so the old rows are set aside first.
-    def launch(rows: Tensor, slots: Tensor, positions: Tensor, matrix: Tensor) -> bool:
-        for block in torch.split(slots, len(positions)):
-            old = rows.new_empty((len(block), rows.shape[1]))
-            batch.device.kernels.gather_rows(rows, block, old)
-            new = multiplied(batch.device, old, matrix, positions[: len(block)])
-            batch.device.kernels.scatter_rows_(rows, block, new, unique=True)
+    arrays = (batch.placement.distinct, cast(Array, batch.update.matrix))
+
+    def launch(rows: Tensor, slots: Tensor, matrix: Tensor) -> bool:
+        batch.device.kernels.transform_rows_(rows, slots, matrix)
         return True
 
-    distinct, matrix = batch.placement.distinct, cast(Array, batch.update.matrix)
-    block_rows = min(len(distinct), _TRANSFORMED_BYTES // matrix[0].nbytes)
-    return Plan("transform", (distinct, np.arange(block_rows), matrix), launch)
+    return Plan("transform", arrays, launch)
 
 
 def _gradients(batch: _Batch) -> Plan:
@@ -159,6 +149,7 @@ def _gradients(batch: _Batch) -> Plan:
             sources=sources,
             scales=scales,
             unique=batch.unique,
+            deterministic=batch.table.deterministic,
         )
 
     arrays, bags = [batch.placement.slots, batch.values], batch.update.bags

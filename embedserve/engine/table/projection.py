@@ -43,11 +43,8 @@ class ProjectedRows:
     def of(self, rows: Tensor) -> Tensor:
         """The projection of rows that are not in the table."""
         (positions,) = self._device.stage(np.arange(len(rows)))
-        return multiplied(self._device, rows, self._staged, positions)
-
-
-def multiplied(device: Device, rows: Tensor, matrix: Tensor, positions: Tensor) -> Tensor:
-    """`rows @ matrix` with the bits that a projection has. `positions` counts the rows."""
-    product = rows.new_empty((len(rows), matrix.shape[1]))
-    device.kernels.gather_matmul_scatter(rows, matrix, positions, product, unique=True)
-    return product
+        product = rows.new_empty((len(rows), self.matrix.shape[1]))
+        self._device.kernels.gather_matmul_scatter(
+            rows, self._staged, positions, product, unique=True
+        )
+        return product

@@ -1,10 +1,12 @@
 """One shard's rows of one table."""
 
 from contextlib import suppress
+from functools import partial
 from time import perf_counter
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from embedserve.core.definition import Projection, TableDefinition
 from embedserve.core.dtypes import FLOAT32, Array, Keys, Mask
@@ -12,7 +14,7 @@ from embedserve.core.errors import ResourceExhausted
 from embedserve.core.limits import MIB
 from embedserve.core.reads import Read, Result
 from embedserve.core.updates import REDUCTIONS, REMOVALS, Operation, Update
-from embedserve.engine.device.interface import Device, pool
+from embedserve.engine.device.interface import Device, Step, pool
 from embedserve.engine.index.key_index import ABSENT, Placement
 from embedserve.engine.index.slots import CHUNK_BYTES, Slots
 from embedserve.engine.index.snapshot_cursor import Chunk, SnapshotCursor
@@ -20,6 +22,7 @@ from embedserve.engine.meter import Meter
 from embedserve.engine.table import operations
 from embedserve.engine.table.admission import AdmissionCounter
 from embedserve.engine.table.initial import initial_rows
+from embedserve.engine.table.overflow import OverflowCounter
 from embedserve.engine.table.projection import ProjectedRows
 from embedserve.engine.table.repeats import without_repeats
 from embedserve.engine.table.validation import check_array, check_chunk
@@ -51,6 +54,8 @@ class Table:
         self._rows = device.column(definition.dim, definition.numpy_dtype)
         self._state = device.column(definition.state_dim, FLOAT32) if definition.state_dim else None
         self._columns = {"rows": self._rows} | ({"state": self._state} if self._state else {})
+        needs_bound = device.is_remote and definition.dtype != "int32"
+        self._overflows = OverflowCounter(self._rows) if needs_bound else None
         self._projections: dict[Projection, ProjectedRows] = {}
         self._note_columns()
         self.reserve(0)
@@ -134,7 +139,8 @@ class Table:
         """
         began_s = perf_counter()
         slots = self._index.find(read.keys)
-        began_s = self._note_time("key_index", began_s)
+        seconds = self.meter.kernel_seconds[self.definition.mode]
+        seconds["key_index"].observe(perf_counter() - began_s)
         found = places = None
         if read.needs_found:
             found = slots != ABSENT
@@ -146,16 +152,17 @@ class Table:
         column = projected.column if projected else self._rows
         has_initial_rows = self.definition.initializer and read.missing == "initial"
         if has_initial_rows and np.count_nonzero(slots) < len(slots):
+            began_s = perf_counter()
             rows = self._with_initial_rows(read, column.gather(slots), slots == ABSENT, projected)
+            self._note_time("gather_rows" if read.bags is None else "pool_rows", began_s)
         elif read.bags is not None:
-            rows = column.pool(slots, read.bags)
+            rows = column.pool(slots, read.bags, seconds["pool_rows"])
         else:
             if read.allows_places:
                 slots, places = without_repeats(slots, read.bytes_per_row)
-            rows = column.gather(slots)
-        self._note_time("gather_rows" if read.bags is None else "pool_rows", began_s)
+            rows = column.lookup(slots, seconds["gather_rows"])
         if read.mean:
-            read.divide_sums(rows)
+            self._device.then(read.divide_sums, rows)
         return Result(rows, found, read.projection_version, places)
 
     def cursor(self, projection: str = "", *, with_state: bool = True) -> SnapshotCursor:
@@ -244,38 +251,40 @@ class Table:
 
     def _write(self, update: Update, placement: Placement) -> int:
         """Run the update's kernels. Returns how many of its rows are then not finite."""
-        began_s, seeds = perf_counter(), self._seeds(update, placement)
+        table, seeds = self.definition, self._seeds(update, placement)
         if update.operation is Operation.ADD and not (seeds or self._projections):
             assert update.values is not None
-            mode = self.definition.deterministic, len(placement.distinct) == len(update.keys)
-            may_overflow = self._rows.add(placement.slots, update.values, update.alpha, *mode)
-            self._note_time("index_add", began_s)
+            mode = table.deterministic, len(placement.distinct) == len(update.keys)
+            seconds = self.meter.kernel_seconds[table.mode]["index_add"]
+            may_overflow = self._rows.add(
+                placement.slots, update.values, update.alpha, *mode, seconds
+            )
         else:
-            may_overflow = self._run_plan(update, placement, seeds)
-        if may_overflow and self.definition.dtype != "int32":
+            may_overflow = self._device.run(self._steps(update, placement, seeds))
+        if self._overflows:
+            if seeds:
+                self._overflows.seeded(seeds[1])
+            return self._overflows.count(table, update, placement.distinct)
+        if may_overflow and table.dtype != "int32":
             (distinct,) = self._device.stage(placement.distinct)
             return self._device.kernels.count_nonfinite_rows(self._rows.tensor, distinct)
         return 0
 
-    def _run_plan(self, update: Update, placement: Placement, seeds: tuple[Array, ...]) -> bool:
-        """Seed new rows, apply the update and refresh projections, from one copy to the device."""
-        device, rows = self._device, self._rows.tensor
-        state = self._state.tensor if self._state else None
-        plan = operations.plan(device, self.definition, update, placement, state)
-        distinct, *staged = device.stage(placement.distinct, *seeds, *plan.arrays)
-        if seeds:
-            created, initial, *staged = staged
-            device.kernels.scatter_rows_(rows, created, initial.to(rows.dtype), unique=True)
-            device.wait()
-        began_s = perf_counter()
-        may_overflow = plan.launch(rows, *staged)
-        device.wait()
-        began_s = self._note_time(plan.operator, began_s)
+    def _steps(self, update: Update, placement: Placement, seeds: tuple[Array, ...]) -> list[Step]:
+        """Seed new rows, apply the update, and refresh projections."""
+        rows, state = self._rows.tensor, self._state.tensor if self._state else None
+        seconds = self.meter.kernel_seconds[self.definition.mode]
+        plan = operations.plan(self._device, self.definition, update, placement, state)
+        steps = [Step(seeds, self._write_seeds)] if seeds else []
+        steps.append(Step(plan.arrays, partial(plan.launch, rows), seconds[plan.operator]))
         for projected in self._projections.values():
-            projected.refresh(rows, distinct)
-            device.wait()
-            began_s = self._note_time("gather_matmul_scatter", began_s)
-        return bool(may_overflow)
+            refresh = partial(projected.refresh, rows)
+            steps.append(Step((placement.distinct,), refresh, seconds["gather_matmul_scatter"]))
+        return steps
+
+    def _write_seeds(self, created: Tensor, initial: Tensor) -> None:
+        rows = self._rows.tensor
+        self._device.kernels.scatter_rows_(rows, created, initial.to(rows.dtype), unique=True)
 
     def _seeds(self, update: Update, placement: Placement) -> tuple[Array, ...]:
         """The slots and initial values of the new rows, where zeros will not do."""
@@ -316,11 +325,9 @@ class Table:
     def _projected(self, name: str) -> ProjectedRows | None:
         return self._projections[self.definition.projection(name)] if name else None
 
-    def _note_time(self, operator: str, began_s: float) -> float:
-        """Count the time since `began_s` as that of one kernel call, and return the time now."""
-        now_s = perf_counter()
-        self.meter.kernel_seconds[self.definition.mode][operator].observe(now_s - began_s)
-        return now_s
+    def _note_time(self, operator: str, began_s: float) -> None:
+        """Count the time since `began_s` as that of one kernel call."""
+        self.meter.kernel_seconds[self.definition.mode][operator].observe(perf_counter() - began_s)
 
     def _full(self, error: MemoryError) -> ResourceExhausted:
         return ResourceExhausted(f"{self.definition}: {self._device.name} memory is full: {error}")

@@ -27,7 +27,7 @@ def engine_metrics(engine: "ShardEngine") -> list[Metric]:
     with engine.lock:
         _add_tables(families, engine.store)
         _add_histograms(families, engine.store)
-        families.gauge("memory_limit_bytes", "What the tables may take.", engine.memory.limit_bytes)
+        _add_memory(families, engine)
         text = "Batches that wait for their group's step."
         families.gauge("waiting_bytes", text, engine.sequencer.waiting.size_bytes)
         if storage := engine.storage:
@@ -38,6 +38,15 @@ def engine_metrics(engine: "ShardEngine") -> list[Metric]:
             text = "1 while the log or a checkpoint fails."
             families.gauge("storage_failed", text, bool(storage.failure))
     return list(families)
+
+
+def _add_memory(families: Families, engine: "ShardEngine") -> None:
+    limit_bytes = engine.memory.limit_bytes
+    if memory := engine.store.device.memory():
+        limit_bytes = min(limit_bytes, memory.table_limit_bytes)
+        families.gauge("device_memory_used_bytes", "The NPU's memory in use.", memory.used_bytes)
+        families.gauge("device_memory_total_bytes", "All of the NPU's memory.", memory.total_bytes)
+    families.gauge("memory_limit_bytes", "What the tables may take.", limit_bytes)
 
 
 def _add_tables(families: Families, store: "Store") -> None:

@@ -76,7 +76,8 @@ def multiply_rows(
 def gather_matmul_scatter(
     chip: Chip, a: Tensor, b: Tensor, indices: Tensor, out: Tensor, *, unique: bool, zero: bool
 ) -> None:
-    plan = plan_matmul(chip, len(indices), *b.shape, a.element_size())
+    k, n = b.shape
+    plan = plan_matmul(chip, len(indices), k, n, a.element_size())
     keys = indices if unique else indices.sort().values
     cores = chip.cube_cores if zero else plan.cores
     launch_product(plan, cores, a, b, keys, out, zeroed=out.numel() if zero else 0)

@@ -59,9 +59,10 @@ def test_each_push_is_one_copy_is_waited_for_and_gives_the_cpus_bytes(npu, dtype
     table, on_cpu = (projected_table(device, dtype) for device in (NpuDevice(npu), CpuDevice()))
     stepped = False
     for update in updates_of_every_kind(table.definition):
-        uploads, stepped = npu.uploads, stepped or update.operation is Operation.GRADIENTS
+        npu.uploads = npu.rereads = 0
+        stepped = stepped or update.operation is Operation.GRADIENTS
         table.apply(update)
-        assert (npu.uploads - uploads, npu.busy) == (1, False), update.operation
+        assert (npu.uploads, npu.busy) == (1 + npu.rereads, False), update.operation
         on_cpu.apply(update)
         for projection in ("", "p"):
             read = Read(table.definition, np.arange(-3, 12), projection=projection)
