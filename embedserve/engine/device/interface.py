@@ -148,7 +148,7 @@ def pool(
         device.kernels.pool_rows(source, staged, offsets, rest[-1], weights=weights)
 
     step = Step((indices, *bags.arrays), launch, seconds)
-    return device.collect(step, len(bags), RowType(source.shape[1], FLOAT32))
+    return device.collect(step, len(bags.offsets) - 1, RowType(source.shape[1], FLOAT32))
 
 
 def as_operand(values: Tensor, rows: Tensor) -> Tensor:
