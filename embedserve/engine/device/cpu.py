@@ -12,7 +12,7 @@ from embedserve.core.bags import Bags
 from embedserve.core.dtypes import FLOAT32, Array, DType, Positions
 from embedserve.core.histogram import Histogram
 from embedserve.engine.device.host import HostArray, as_array, as_tensor
-from embedserve.engine.device.interface import Column, RowType, Step
+from embedserve.engine.device.interface import Column, RowType, Step, as_operand
 from embedserve_kernels.cpu.arrays import add_float32, gather_bytes, pool_float32
 from embedserve_kernels.dispatch import backend_for
 
@@ -115,10 +115,15 @@ class CpuColumn(Column):
         unique: bool,
         seconds: Histogram,
     ) -> bool:
-        if not (self._is_float32 and values.dtype == FLOAT32):
-            return super().add(slots, values, alpha, deterministic, unique, seconds)
         began_s = perf_counter()
-        overflowed = add_float32(self._rows.array, slots, values, float(alpha))
+        if self._is_float32 and values.dtype == FLOAT32:
+            overflowed = add_float32(self._rows.array, slots, values, float(alpha))
+        else:  # a CPU adds in batch order in either mode
+            rows, indices = self._tensor, torch.from_numpy(slots)
+            operand = as_operand(as_tensor(values), rows)
+            overflowed = self.device.kernels.index_add_(
+                rows, indices, operand, alpha=alpha, unique=unique
+            )
         seconds.observe(perf_counter() - began_s)
         return overflowed
 

@@ -252,7 +252,7 @@ class Table:
     def _write(self, update: Update, placement: Placement) -> int:
         """Run the update's kernels. Returns how many of its rows are then not finite."""
         table, seeds = self.definition, self._seeds(update, placement)
-        if update.operation is Operation.ADD and not (seeds or self._projections):
+        if update.operation is Operation.ADD and not seeds:
             assert update.values is not None
             mode = table.deterministic, len(placement.distinct) == len(update.keys)
             seconds = self.meter.kernel_seconds[table.mode]["index_add"]
@@ -261,6 +261,10 @@ class Table:
             )
         else:
             may_overflow = self._device.run(self._steps(update, placement, seeds))
+        for projected in self._projections.values():
+            refresh = partial(projected.refresh, self._rows.tensor)
+            seconds = self.meter.kernel_seconds[table.mode]["gather_matmul_scatter"]
+            self._device.run([Step((placement.distinct,), refresh, seconds)])
         if self._overflows:
             if seeds:
                 self._overflows.seeded(seeds[1])
@@ -271,15 +275,12 @@ class Table:
         return 0
 
     def _steps(self, update: Update, placement: Placement, seeds: tuple[Array, ...]) -> list[Step]:
-        """Seed new rows, apply the update, and refresh projections."""
+        """Seed new rows, then apply the update."""
         rows, state = self._rows.tensor, self._state.tensor if self._state else None
         seconds = self.meter.kernel_seconds[self.definition.mode]
         plan = operations.plan(self._device, self.definition, update, placement, state)
         steps = [Step(seeds, self._write_seeds)] if seeds else []
         steps.append(Step(plan.arrays, partial(plan.launch, rows), seconds[plan.operator]))
-        for projected in self._projections.values():
-            refresh = partial(projected.refresh, rows)
-            steps.append(Step((placement.distinct,), refresh, seconds["gather_matmul_scatter"]))
         return steps
 
     def _write_seeds(self, created: Tensor, initial: Tensor) -> None:

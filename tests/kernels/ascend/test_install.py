@@ -62,9 +62,7 @@ def test_the_install_resolves_and_its_compiled_packages_load(tmp_path):
     # pyarrow does not declare which NumPy it needs, so only an import can tell.
     pins = [f"{name}=={chosen[name]['version']}" for name in chosen.keys() & COMPILED]
     pip("--no-deps", "--no-compile", "--target", tmp_path, *pins)
-    code = (
-        "import ml_dtypes, numba, numpy, pyarrow; print(numpy.__version__)"
-    )
+    code = "import ml_dtypes, numba, numpy, pyarrow; print(numpy.__version__)"
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     loaded = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     assert loaded.strip() == "1.26.4"

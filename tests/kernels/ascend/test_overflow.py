@@ -42,6 +42,30 @@ def on_npu(definition):
 @given(st.lists(pushes, min_size=1, max_size=6), st.sampled_from([None, Normal(std=2e4, seed=1)]))
 def test_every_row_that_is_not_finite_is_counted(dtype, optimizer, steps, initializer):
     definition = TableDefinition("t", DIM, dtype, optimizer=optimizer, initializer=initializer)
+    check_counts(definition, steps)
+
+
+@pytest.mark.parametrize(
+    ("operation", "size", "optimizer"),
+    [
+        (Operation.ADD, 100, None),
+        (Operation.MUL, 1.01, None),
+        (Operation.TRANSFORM, 0.5, None),
+        (Operation.GRADIENTS, 50, SGD(2)),
+        (Operation.GRADIENTS, 0, SGD(1, weight_decay=3)),
+        (Operation.GRADIENTS, 1e-3, Adagrad(9000)),
+        (Operation.GRADIENTS, 1e-3, RowwiseAdagrad(9000)),
+        (Operation.GRADIENTS, 1e-3, Adam(9000)),
+    ],
+    ids=str,
+)
+def test_small_steps_that_add_up_to_an_overflow_are_counted(operation, size, optimizer):
+    steps = [(Operation.SET, [0], 1)] + [(operation, [0] * 40, size)] * 40
+    assert check_counts(TableDefinition("t", DIM, "float16", optimizer=optimizer), steps) > 0
+
+
+def check_counts(definition, steps):
+    """After each push, the metric equals a count of the rows read back. Gives the last count."""
     (_, table), expected = on_npu(definition), 0
     for operation, keys, size in steps:
         width = definition.state_dim if operation is Operation.SET_STATE else DIM
@@ -57,6 +81,7 @@ def test_every_row_that_is_not_finite_is_counted(dtype, optimizer, steps, initia
             rows = table.read(Read(definition, np.unique(keys))).rows
             expected += np.count_nonzero(~np.isfinite(rows).all(axis=1))
         assert table.meter.rows[definition.id].overflowed == expected
+    return expected
 
 
 def test_a_bound_that_has_drifted_is_measured_anew():

@@ -56,12 +56,14 @@ def updates_of_every_kind(definition):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_each_push_is_one_copy_is_waited_for_and_gives_the_cpus_bytes(npu, dtype):
-    table, on_cpu = (projected_table(device, dtype) for device in (NpuDevice(npu), CpuDevice()))
+    device = NpuDevice(npu)
+    table, on_cpu = (projected_table(each, dtype) for each in (device, CpuDevice()))
     stepped = False
     for update in updates_of_every_kind(table.definition):
         npu.uploads = npu.rereads = 0
         stepped = stepped or update.operation is Operation.GRADIENTS
-        table.apply(update)
+        with device.batch():
+            table.apply(update)
         assert (npu.uploads, npu.busy) == (1 + npu.rereads, False), update.operation
         on_cpu.apply(update)
         for projection in ("", "p"):
