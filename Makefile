@@ -15,7 +15,7 @@ demo: $(VENV)/.ready
 test: $(VENV)/.ready
 	@$(MAKE) --no-print-directory -k -O -j3 test-faults test-served test-ascend test-local
 
-FAULTS := tests/cluster tests/faults
+FAULTS := tests/cluster tests/faults tests/compatibility
 LOCAL := tests/core tests/kernels tests/storage tests/engine tests/wire tests/test_bench.py tests/test_fuzz.py
 
 test-faults: $(VENV)/.ready
@@ -49,6 +49,7 @@ check-stubs: $(TOOLS)/protoc/.ready
 $(VENV)/.ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	$(BIN)/pip install --quiet --no-deps torchrec==1.9.2
 	touch $@
 
 # Stubs refuse a protobuf or grpcio older than their generator, so the generator is an old one.
