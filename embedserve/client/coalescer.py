@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
@@ -65,16 +65,16 @@ class Coalescer:
         self._gathering: deque[_Batch] = deque()
         self._unshared_until = 0.0
 
-    async def read(self, reads: Sequence[Read], deadline: float) -> list[Result]:
+    def read(self, reads: Sequence[Read], deadline: float) -> Awaitable[list[Result]]:
         size_bytes = 0
         for read in reads:
             size_bytes += read.touched_bytes
             if read.bags is not None or size_bytes > _SMALL_BYTES:
-                return await read_rows(self._runtime, self._session.shard_map, reads, deadline)
+                return read_rows(self._runtime, self._session.shard_map, reads, deadline)
         is_busy = self._gathering or (self._underway and self._callers_underway >= _BUSY_AT)
-        if is_busy and reads and (results := await self._share(reads, size_bytes, deadline)):
-            return results
-        return await self._send(reads, deadline, 1)
+        if is_busy and reads and time.monotonic() >= self._unshared_until:
+            return self._share(reads, size_bytes, deadline)
+        return self._send(reads, deadline, 1)
 
     @property
     def _callers_underway(self) -> int:
@@ -95,13 +95,8 @@ class Coalescer:
             if self._gathering and len(self._gathering[0].callers) > 2 * self._callers_underway:
                 self._gathering.popleft().may_go.set(True)
 
-    async def _share(
-        self, reads: Sequence[Read], size_bytes: int, deadline: float
-    ) -> list[Result] | None:
-        """The results, or None if this caller is to read alone."""
+    async def _share(self, reads: Sequence[Read], size_bytes: int, deadline: float) -> list[Result]:
         now = time.monotonic()
-        if now < self._unshared_until:
-            return None
         pending = _PendingRead(reads, deadline, self._runtime.promise())
         with self._runtime.lock:
             if not self._gathering or self._gathering[-1].size_bytes > _BATCH_BYTES:
@@ -115,7 +110,7 @@ class Coalescer:
         outcome = await pending.outcome.wait(now + min(slow_s, (deadline - now) / 2))
         if isinstance(outcome, Error):
             raise outcome
-        return outcome if isinstance(outcome, list) else None
+        return outcome if isinstance(outcome, list) else await self._send(reads, deadline, 1)
 
     async def _send_batch(self, batch: _Batch) -> None:
         await batch.may_go.wait(time.monotonic() + _LONGEST_GATHERING_S)

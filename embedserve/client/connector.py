@@ -93,6 +93,8 @@ class NetworkConnector:
         with self.runtime.lock:
             self._is_closed = True
             self.runtime.close()
+            for endpoint in self._endpoints:
+                endpoint.close("the client was closed")
         if self._channel:
             await self._channel.close()
 

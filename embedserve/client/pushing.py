@@ -1,7 +1,7 @@
 """The ways to change rows, which a table and its writers have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
@@ -101,7 +101,7 @@ class AsyncPushing(ABC):
         await self._push(_builder(Operation.SET_STATE, keys, state), timeout_s)
 
     @abstractmethod
-    async def _push(self, build: Build, timeout_s: float | None) -> None: ...
+    def _push(self, build: Build, timeout_s: float | None) -> Awaitable[None]: ...
 
 
 def operation_named(name: str, choices: tuple[Operation, ...], what: str) -> Operation:

@@ -1,9 +1,11 @@
 """Single calls that push and read rows, for any number of tables."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 
 from embedserve.client.coalescer import Coalescer
+from embedserve.client.delivery import SENDING
 from embedserve.client.lookup import Lookup
+from embedserve.client.retries import Retries
 from embedserve.client.sender import Sender, unsettled_of
 from embedserve.client.session import Session
 from embedserve.core.definition import TableRef
@@ -22,36 +24,44 @@ class Rows:
         self._idle: list[Sender] = []
 
     async def push(self, build: Callable[[], list[Update]], timeout_s: float | None) -> None:
-        deadline = self.session.deadline(timeout_s)
-
-        async def attempt() -> None:
-            updates = build()
-            if not any([len(update.keys) for update in updates]):  # noqa: C419
-                return
+        session, deadline, retries = self.session, self.session.deadline(timeout_s), None
+        if not session.is_ready:
+            await session.get_ready(deadline)
+        catalog = session.catalog
+        while True:
             sender = self._take_idle()
             try:
-                sender.send(updates, None, deadline.at)
-                await sender.wait(deadline)
-            except BaseException as fault:
-                if not isinstance(fault, Error):  # the caller has been cancelled or interrupted
-                    sender.abandon()
+                if sender.send(build(), None, deadline.at):
+                    await sender.wait(deadline)
+            except Error as error:
+                if not sender.delivery.window and sender.delivery.state is SENDING:
+                    self._idle.append(sender)  # the call was wrong before anything was sent
+                retries = retries or Retries(session, deadline, catalog)
+                await retries.after(error)
+            except BaseException:  # the caller has been cancelled or interrupted
+                sender.abandon()
                 raise
-            self._idle.append(sender)
-
-        await self.session.with_tables(attempt, deadline)
+            else:
+                self._idle.append(sender)
+                return
 
     async def read(
         self, lookups: Mapping[TableRef, Lookup], timeout_s: float | None
     ) -> list[Result]:
-        session, deadline = self.session, self.session.deadline(timeout_s)
-
-        def attempt() -> Awaitable[list[Result]]:
-            resolve = session.catalog.resolve
-            reads = [lookup.read(resolve(ref)) for ref, lookup in lookups.items()]
-            return self._coalescer.read(reads, deadline.at)
-
-        results = await session.with_tables(attempt, deadline)
-        return list(map(Lookup.finish, lookups.values(), results))
+        session, deadline, retries = self.session, self.session.deadline(timeout_s), None
+        if not session.is_ready:
+            await session.get_ready(deadline)
+        catalog = session.catalog
+        while True:
+            try:
+                reads, resolve = [], session.catalog.resolve
+                for ref, lookup in lookups.items():
+                    reads.append(lookup.read(resolve(ref)))
+                results = await self._coalescer.read(reads, deadline.at)
+                return list(map(Lookup.finish, lookups.values(), results))
+            except Error as error:
+                retries = retries or Retries(session, deadline, catalog)
+                await retries.after(error)
 
     async def settle(self, table_id: int) -> None:
         """Wait for what this client's writers have on its way to one table."""

@@ -18,6 +18,7 @@ from embedserve.core.errors import (
     DeadlineExceeded,
     Error,
     Incomplete,
+    Internal,
     Overloaded,
     ResourceExhausted,
 )
@@ -58,13 +59,16 @@ class Sender:
         updates: Sequence[Update],
         member: Membership | None = None,
         deadline: float | None = None,
-    ) -> None:
-        """Put one batch on its way, without waiting. After an `Error`, it was not taken.
+    ) -> bool:
+        """Put one batch on its way, without waiting. False if it is no step and has no keys.
 
-        After any other exception it was taken whole, and will be sent, or was not taken at all.
+        After an `Error` it was not taken. After any other exception it was taken whole, and will be
+        sent, or was not taken at all.
         """
         delivery = self.delivery
         batch = split_into_parts(updates, len(self.session.shard_map.endpoints))
+        if not (batch[0] or member):
+            return False
         with self._runtime.lock:
             if delivery.state is ENDED:
                 raise self._report()
@@ -77,6 +81,7 @@ class Sender:
                 delivery.interrupted()
                 self._act()
                 raise
+        return True
 
     async def wait(self, deadline: Deadline, until: Callable[[], bool] | None = None) -> None:
         """Wait `until`, by default until all that has been sent so far is acknowledged."""
@@ -155,6 +160,8 @@ class Sender:
             pass  # the shards may still answer
         except Error as error:
             failure = error
+        except Exception as fault:
+            failure = Internal(f"a push could not be sent again: {fault!r}")
         with self._runtime.lock:
             self._is_resending = False
             try:

@@ -5,25 +5,20 @@ import secrets
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import TypeVar
 
 from google.protobuf.message import Message
 
 from embedserve.client.connector import Connector
 from embedserve.client.forks import check_not_forked, forked_after_connecting
+from embedserve.client.retries import Retries
 from embedserve.core.catalog import Catalog
-from embedserve.core.deadline import Backoff, Deadline
+from embedserve.core.deadline import Deadline
 from embedserve.core.definition import TableDefinition, TableRef
 from embedserve.core.errors import (
-    RETRYABLE,
-    DeadlineExceeded,
     Error,
     FailedPrecondition,
     InvalidArgument,
-    NotFound,
-    Overloaded,
-    Unavailable,
 )
 from embedserve.core.scalars import as_number
 from embedserve.routing.shard_map import ShardMap
@@ -34,7 +29,6 @@ from embedserve.wire.messages.payload import parse
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
-_RECHECK_TIMEOUT_S = 2.0
 _LONGEST_TIMEOUT_S = 365 * 86_400
 
 
@@ -45,19 +39,19 @@ class Session:
         self.connector, self.runtime = connector, connector.runtime
         self.timeout_s = as_timeout(timeout_s)
         self.catalog = Catalog()
-        self.closed = False
+        self.is_ready = self.closed = False  # it is ready once it knows tables and a route
         # The fence of its pushes: see `Ticket` in rows.proto.
         self.client_id = self.epoch = 0
         # Orders news of the catalog by when it was asked for, so that none replaces later news.
         self._clock = itertools.count(1).__next__
         self._catalog_as_of = self._listed_as_of = 0
-        self._waits_for_server = wait_for_server
+        self.waits_for_server = wait_for_server
         self._lock = threading.Lock()
         weakref.finalize(self, _let_go, connector).atexit = False
 
     @property
     def shard_map(self) -> ShardMap:
-        """There is one once `refresh` has returned."""
+        """There is one once it `is_ready`."""
         assert self.connector.shard_map
         return self.connector.shard_map
 
@@ -93,52 +87,21 @@ class Session:
         self, method: str, request: Message | bytes, response: type[M], deadline: Deadline
     ) -> tuple[M, memoryview]:
         """A repeatable call, whose response has a payload."""
-        data = await self.retry(
-            lambda: self._send(method, request, deadline), deadline, refresh=False
-        )
+        data = await self.retry(lambda: self._send(method, request, deadline), deadline)
         return parse(response, data)
 
-    async def retry(
-        self, attempt: Callable[[], Awaitable[T]], deadline: Deadline, *, refresh: bool
-    ) -> T:
-        """Repeat `attempt` for as long as its failures may pass, and there is time.
-
-        With `refresh`, the tables and the route are fetched first, if they may be out of date.
-        """
-        failure: Error | None = None
-        backoff: Backoff | None = None
-        is_stale = not self.connector.shard_map
+    async def retry(self, attempt: Callable[[], Awaitable[T]], deadline: Deadline) -> T:
+        """Repeat `attempt` for as long as its failures may pass, and there is time."""
+        retries = Retries(self, deadline)
         while True:
             try:
-                if refresh and is_stale:
-                    await self.refresh(deadline)
-                    is_stale = False
                 return await attempt()
-            except DeadlineExceeded:
-                if isinstance(failure, Unavailable | Overloaded):
-                    raise failure from None  # it says more
-                raise
-            except RETRYABLE as error:
-                failure, backoff = error, backoff or Backoff()
-                is_stale = is_stale or not isinstance(error, Overloaded)
-                pause_s = backoff.next_pause_s(deadline.left_s, error.retry_after_s)
-                if pause_s is None or not self._waits_for_server:
-                    raise
-            await self.runtime.sleep(pause_s)
+            except Error as error:
+                await retries.after(error)
 
-    async def with_tables(self, work: Callable[[], Awaitable[T]], deadline: Deadline) -> T:
-        """Run `work`, and once more on a fresh catalog if the cached one may be why it failed."""
-        if not self.connector.shard_map:
-            return await self.retry(work, deadline, refresh=True)
-        known = self.catalog
-        try:
-            return await self.retry(work, deadline, refresh=True)
-        except (NotFound, InvalidArgument) as error:
-            with suppress(Unavailable, DeadlineExceeded):
-                await self._fetch_catalog(Deadline(min(deadline.left_s, _RECHECK_TIMEOUT_S)))
-            if error.maybe_applied or self.catalog.by_id == known.by_id:
-                raise
-        return await self.retry(work, deadline, refresh=True)
+    async def get_ready(self, deadline: Deadline) -> None:
+        """`refresh`, with retries."""
+        await self.retry(lambda: self.refresh(deadline), deadline)
 
     def current(self, ref: TableRef) -> TableDefinition:
         return self.catalog.resolve(ref)
@@ -159,10 +122,11 @@ class Session:
 
     async def refresh(self, deadline: Deadline) -> None:
         """Fetch the tables and choose the route again, in one attempt."""
-        await self._fetch_catalog(deadline)
+        await self.fetch_catalog(deadline)
         # Not sooner, since a client that has made no call may yet be copied by a fork.
         self.client_id = self.client_id or secrets.randbits(64)
         await self.connector.refresh(deadline)
+        self.is_ready = True
 
     async def close(self) -> None:
         if not forked_after_connecting():  # the connections are then the parent's
@@ -173,10 +137,10 @@ class Session:
         self.check_usable()
         data = request if isinstance(request, bytes) else request.SerializeToString()
         reply = await self.connector.call(method, data, deadline.left_s)
-        self._waits_for_server = True
+        self.waits_for_server = True
         return reply
 
-    async def _fetch_catalog(self, deadline: Deadline) -> None:
+    async def fetch_catalog(self, deadline: Deadline) -> None:
         """Afterwards the catalog is no older than this call."""
         begun = self._clock()
         while self._listed_as_of < begun:

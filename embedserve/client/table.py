@@ -1,6 +1,6 @@
 """A handle on one table."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from typing import Any, Literal, TypeVar
 
 from google.protobuf.message import Message
@@ -238,8 +238,8 @@ class AsyncTable(AsyncPushing):
         await self._call("DropTable", tables_pb2.DropTableResponse, timeout_s, repeatable=False)
         self._session.forget(self.name)
 
-    async def _push(self, build: Build, timeout_s: float | None) -> None:
-        await self._rows.push(lambda: [build(self._session.current(self._ref))], timeout_s)
+    def _push(self, build: Build, timeout_s: float | None) -> Awaitable[None]:
+        return self._rows.push(lambda: [build(self._session.catalog.resolve(self._ref))], timeout_s)
 
     async def _call(
         self,

@@ -98,7 +98,7 @@ class AsyncWriter(AsyncPushing):
         if self._restored_version is not None:
             return
         session = self._session
-        await session.retry(lambda: session.refresh(deadline), deadline, refresh=False)
+        await session.get_ready(deadline)
         with session.runtime.lock:
             is_first = self._restored_version is None
             self._restored_version = session.current(self._ref).restored_version
@@ -115,7 +115,7 @@ class AsyncWriter(AsyncPushing):
     def _send(self, action: Action, updates: Sequence[Update]) -> None:
         if self._member:
             self._sender.send(updates, replace(self._member, table=self._table(), action=action))
-        elif any(len(update.keys) for update in updates):
+        else:
             self._sender.send(updates)
 
     def _has_room(self) -> bool:

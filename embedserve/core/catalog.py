@@ -39,6 +39,10 @@ class Catalog:
     def by_name(self) -> dict[str, TableDefinition]:
         return {table.name: table for table in self.tables}
 
+    @cached_property
+    def has_evicting_tables(self) -> bool:
+        return any(table.evicts for table in self.tables)
+
     def resolve(self, ref: TableRef) -> TableDefinition:
         table = self.by_id.get(ref.id) if ref.id else self.by_name.get(ref.name)
         if table is None:

@@ -58,6 +58,11 @@ class Meter:
         self.rows[read.table.id].read += rows
         self.batch_rows["lookup" if read.bags is None else "pool"].observe(rows)
 
+    def count_histograms(self) -> None:
+        by_operator = (each for mode in self.kernel_seconds.values() for each in mode.values())
+        for histogram in (self.duplicate_ratio, *self.batch_rows.values(), *by_operator):
+            histogram.count()
+
     def keep_only(self, table_ids: Container[int]) -> None:
         for table_id in [each for each in self.rows if each not in table_ids]:
             del self.rows[table_id]

@@ -221,6 +221,7 @@ class ShardEngine:
         with self.lock:
             self._scans.end_idle()
             self.sequencer.waiting.expire()
+            self.store.meter.count_histograms()
 
     def checkpoint_if_due(self) -> None:
         if self.storage and self.storage.checkpoint_due:
@@ -229,11 +230,9 @@ class ShardEngine:
     def _commit_and_evict(self, change: Change) -> None:
         """Makes room at once, so that no reader counts more than `max_rows`."""
         self.commit(change)
-        if isinstance(change, Commit):
-            evicting = {update.table.id for update in change.updates if update.table.evicts}
-            if evicting:
-                key_count = sum(len(update.keys) for update in change.updates)
-                self._evict(map(self.store.tables.__getitem__, evicting), key_count)
+        if isinstance(change, Commit) and self.store.catalog.has_evicting_tables:
+            tables = {self.store.tables[update.table.id] for update in change.updates}
+            self._evict(tables, sum(len(update.keys) for update in change.updates))
 
     def _evict_some(self, table_id: int) -> bool:
         table = self.store.tables.get(table_id)

@@ -154,7 +154,7 @@ class Link:
     async def _connect(self) -> None:
         try:
             connection = await self._runtime.connect(self._address)
-        except (OSError, UnicodeError) as error:
+        except Exception as error:
             with self._runtime.lock:
                 self._is_connecting = False
                 self.on_reset(getattr(error, "strerror", None) or str(error))

@@ -32,8 +32,8 @@ def split_into_parts(updates: Sequence[Update], shard_count: int) -> list[list[U
     All updates of a key in a batch stay together, so no rounding changes. A part's size counts for
     the shard that gets most of it, since each pays for each message.
     """
-    if len(updates) == 1 and updates[0].matrix is None and 0 < updates[0].size_bytes <= PART_BYTES:
-        return [[updates[0].copy()]]
+    if len(updates) == 1 and updates[0].matrix is None and updates[0].size_bytes <= PART_BYTES:
+        return [[updates[0].copy()] if len(updates[0].keys) else []]
     parts: list[list[Update]] = [[]]
     room = PART_BYTES
     is_shared = shard_count > 1 and sum(update.size_bytes for update in updates) > PART_BYTES

@@ -44,9 +44,10 @@ class RemoteEndpoint:
     ) -> None:
         self._pushes.send(Request(encode_push(push, as_timeout_ms(deadline)), deadline, done, None))
 
-    def close(self) -> None:
-        self._pushes.on_reset("the shard was replaced")
-        self._lookups.on_reset("the shard was replaced")
+    def close(self, reason: str) -> None:
+        """Disconnect, and fail every request."""
+        self._pushes.on_reset(reason)
+        self._lookups.on_reset(reason)
 
     def retire(self) -> None:
         """Disconnect once every request is answered."""

@@ -84,6 +84,9 @@ class Credentials:
             context.load_verify_locations(roots)
         else:
             context.load_default_certs()
+            # grpcio trusts the authorities that it ships, also on a system that has none.
+            for bundle in Path(grpc.__file__).parent.glob("_cython/_credentials/*.pem"):
+                context.load_verify_locations(bundle)
         return context
 
 

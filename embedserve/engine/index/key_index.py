@@ -1,7 +1,7 @@
 """The map from 64-bit keys to slots in dense arrays. It lives on the host, whatever the device."""
 
 import secrets
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -25,7 +25,8 @@ _MOVED_PER_KEY = 8
 _MOVED_AT_LEAST = 16_384
 
 
-class Placement(NamedTuple):
+@dataclass(slots=True)
+class Placement:
     slots: Positions  # of each key
     distinct: Positions  # those slots, once each
     created: Positions  # in the batch, of each new key's first appearance
@@ -52,12 +53,12 @@ class KeyIndex:
         self._keys = HostArray(_INT64)
         self._live = HostArray(np.dtype(np.bool_))
         self._free = HostArray(_INT64)
-        self.free_count = 0
+        self.key_count = self.free_count = 0
         self.slot_count = 1
         self._note_halves()
 
     def __len__(self) -> int:
-        return self.slot_count - 1 - self.free_count
+        return self.key_count
 
     @property
     def size_bytes(self) -> int:
@@ -96,7 +97,10 @@ class KeyIndex:
         """Find each key, giving a slot to those without one. `reserve` comes first."""
         if self._grown:
             self._move(max(_MOVED_AT_LEAST, _MOVED_PER_KEY * len(keys)))
-        stamp, spare = self._next_stamp(), (self._free.array, self.free_count, self.slot_count)
+        if self._stamp == _LAST_STAMP:
+            self._clear_stamps()
+        stamp = self._stamp = self._stamp + 1
+        spare = self._free.array, self.free_count, self.slot_count
         out, counts = np.empty((3, len(keys)), _INT64), (0, 0)
         for half in self._halves:
             counts = probing.place(*half, keys, self._salt, stamp, *spare, out, *counts)
@@ -115,6 +119,7 @@ class KeyIndex:
         self._live.array[freed] = False
         self._free.array[self.free_count : self.free_count + len(freed)] = freed
         self.free_count += len(freed)
+        self.key_count -= len(freed)
         return freed
 
     def check_integrity(self) -> None:
@@ -144,16 +149,14 @@ class KeyIndex:
             self._entries, self._grown, self._moved = new, None, 0
         self._note_halves()
 
-    def _next_stamp(self) -> int:
-        if self._stamp == _LAST_STAMP:
-            for array, *_ in self._halves:
-                array[:, probing.WORD] &= probing.SLOT_BITS
-            self._stamp = 0
-        self._stamp += 1
-        return self._stamp
+    def _clear_stamps(self) -> None:
+        for array, *_ in self._halves:
+            array[:, probing.WORD] &= probing.SLOT_BITS
+        self._stamp = 0
 
     def _occupy(self, slots: Positions, keys: Keys) -> None:
         reused = min(len(slots), self.free_count)
+        self.key_count += len(slots)
         self.free_count -= reused
         self.slot_count += len(slots) - reused
         self._keys.array[slots] = keys

@@ -64,8 +64,9 @@ class DedupTable:
                 )
 
     def record(self, ticket: Ticket) -> None:
-        last = self.positions.pop(ticket.writer, None)
-        sent_ms = max(ticket.first_sent_ms, last.sent_ms if last else 0)
+        last, sent_ms = self.positions.pop(ticket.writer, None), ticket.first_sent_ms
+        if last and last.sent_ms > sent_ms:
+            sent_ms = last.sent_ms
         self.positions[ticket.writer] = Position(
             ticket.sequence, ticket.part, ticket.last_part, sent_ms
         )

@@ -7,14 +7,14 @@ from embedserve.core.hashing import GAMMA
 from embedserve_kernels.cpu.jit import kernel
 
 # With fewer keys, or narrower rows, the search and the places cost more than they save.
-_FEWEST_SLOTS, _NARROWEST_ROW_BYTES = 512, 32
+FEWEST_SLOTS, _NARROWEST_ROW_BYTES = 512, 32
 # If fewer than a tenth of the first so many are repeats, the search ends.
 _TRIAL = 1_024
 
 
 def without_repeats(slots: Positions, row_bytes: int) -> tuple[Positions, Array | None]:
     """The distinct slots, and each given one's place among them; or `slots` and None."""
-    if len(slots) < _FEWEST_SLOTS or row_bytes < _NARROWEST_ROW_BYTES:
+    if len(slots) < FEWEST_SLOTS or row_bytes < _NARROWEST_ROW_BYTES:
         return slots, None
     distinct, places = np.empty_like(slots), np.empty(len(slots), np.int32)
     count = _number(slots, (2 * len(slots)).bit_length(), distinct, places)

@@ -24,11 +24,12 @@ from embedserve.engine.table.admission import AdmissionCounter
 from embedserve.engine.table.initial import initial_rows
 from embedserve.engine.table.overflow import OverflowCounter
 from embedserve.engine.table.projection import ProjectedRows
-from embedserve.engine.table.repeats import without_repeats
+from embedserve.engine.table.repeats import FEWEST_SLOTS, without_repeats
 from embedserve.engine.table.validation import check_array, check_chunk
 
 # A batch up to this size is given room as if all its keys were new.
 _PRESUMED_BYTES = 32 * MIB
+_ADD = Operation.ADD  # an enum's members are slow to look up
 _IGNORING_INITIAL = (Operation.SET, *REDUCTIONS)
 _ADMITTED_AT_ONCE = (Operation.SET, Operation.SET_STATE)
 _WRITTEN_BY = {"rows": Operation.SET, "state": Operation.SET_STATE}
@@ -99,7 +100,7 @@ class Table:
 
         Taking every key for new is quick, and will do unless that is costly, or too much.
         """
-        if len(self._index) + pending + len(keys) <= self._reserved_rows:
+        if self._index.key_count + pending + len(keys) <= self._reserved_rows:
             return pending + len(keys)
         if len(keys) * self.slot_bytes <= _PRESUMED_BYTES:
             with suppress(ResourceExhausted):
@@ -122,14 +123,17 @@ class Table:
         if update.operation in REMOVALS:
             self.meter.removed(update, self._remove(update.keys))
             return
-        self.reserve_for(update.keys)
+        if self._index.key_count + len(update.keys) > self._reserved_rows:
+            self.reserve_for(update.keys)
         if self.admission:
             update = self._admitted(update, self.admission, time_ms)
             if not len(update.keys):
                 return
         began_s = perf_counter()
         placement = self.slots.place(update.keys, time_ms)
-        self._note_time("key_index", began_s)
+        self.meter.kernel_seconds[self.definition.mode]["key_index"].observe(
+            perf_counter() - began_s
+        )
         self.meter.pushed(update, len(placement.distinct), self._write(update, placement))
 
     def read(self, read: Read) -> Result:
@@ -158,7 +162,7 @@ class Table:
         elif read.bags is not None:
             rows = column.pool(slots, read.bags, seconds["pool_rows"])
         else:
-            if read.allows_places:
+            if read.allows_places and len(slots) >= FEWEST_SLOTS:
                 slots, places = without_repeats(slots, read.bytes_per_row)
             rows = column.lookup(slots, seconds["gather_rows"])
         if read.mean:
@@ -189,7 +193,7 @@ class Table:
         for name in self._columns:
             saved = Update(self.definition, _WRITTEN_BY[name], chunk.keys, chunk.arrays[name])
             self._write(saved, placement)
-            placement = placement._replace(created=placement.created[:0])
+            placement.created = placement.created[:0]
 
     def matrix(self, projection: Projection) -> Array:
         return self._projections[projection].matrix
@@ -251,8 +255,11 @@ class Table:
 
     def _write(self, update: Update, placement: Placement) -> int:
         """Run the update's kernels. Returns how many of its rows are then not finite."""
-        table, seeds = self.definition, self._seeds(update, placement)
-        if update.operation is Operation.ADD and not seeds:
+        table, seeds = (
+            self.definition,
+            self._seeds(update, placement) if len(placement.created) else (),
+        )
+        if update.operation is _ADD and not seeds:
             assert update.values is not None
             mode = table.deterministic, len(placement.distinct) == len(update.keys)
             seconds = self.meter.kernel_seconds[table.mode]["index_add"]
@@ -290,7 +297,7 @@ class Table:
     def _seeds(self, update: Update, placement: Placement) -> tuple[Array, ...]:
         """The slots and initial values of the new rows, where zeros will not do."""
         initializer, created = self.definition.initializer, placement.created
-        if initializer is None or not len(created) or update.operation in _IGNORING_INITIAL:
+        if initializer is None or update.operation in _IGNORING_INITIAL:
             return ()
         initial = initial_rows(initializer, update.keys[created], self.definition.dim)
         return placement.slots[created], initial

@@ -47,7 +47,7 @@ class Routes:
         if len(self._endpoints) == self._shard_count:
             self._shard_map = ShardMap([self._endpoints[i] for i in range(self._shard_count)])
         if endpoint and channel:
-            endpoint.close()
+            endpoint.close("the shard was replaced")
             await channel.close()
 
     async def close(self) -> None:

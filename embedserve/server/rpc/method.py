@@ -19,6 +19,7 @@ from embedserve.wire.messages.payload import Encoded, parse
 
 # Counted for every request that waits, so that tiny ones are bounded too.
 OVERHEAD_BYTES = 4 * KIB
+_COUNTED_AT_ONCE = 512
 _log = logging.getLogger(__name__)
 
 
@@ -104,7 +105,10 @@ class RequestScope:
             self._charge(0)
         metrics = self._context.metrics
         metrics.unanswered -= 1
-        metrics.seconds[self._method.name].observe(time.monotonic() - self._arrival)
+        seconds = metrics.seconds[self._method.name]
+        seconds.observe(time.monotonic() - self._arrival)
+        if len(seconds.uncounted) >= _COUNTED_AT_ONCE:
+            seconds.count()
 
     def fail(self, fault: BaseException) -> Error:
         """End it, and give the error to answer with."""

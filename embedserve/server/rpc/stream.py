@@ -22,7 +22,9 @@ from embedserve.wire.messages.replies import encode_refusal
 DRAIN_S = 10.0
 # A deadline counts from when its request is read, so reading goes on while one waits its turn.
 _READ_AHEAD_BYTES = 2 * MIB
-_QUEUED_REQUEST_BYTES = 256  # what Python spends on each
+_QUEUED_REQUEST_BYTES = 512  # what Python spends on each
+# A window holds far more requests than this only if they are too small to ask for anything.
+_MAX_QUEUED, _MAX_QUEUED_WHEN_FULL = 2**18, 2**15
 # A stream begins requests for this long, and then lets the other streams have their turn.
 _TURN_S = 0.000_5
 # A client that moves less than this is not making progress.
@@ -211,14 +213,19 @@ class RowStream:
             self._is_paused = not self._is_paused
             transport.set_paused(self._is_paused)
             transport.flush()
-        memory = self._context.memory
-        is_full = memory.used - self._charged_bytes >= memory.capacity
-        if is_full and transport.partial_bytes > STREAM_BACKLOG_BYTES:
-            # A request's id comes last, so one that is not read whole cannot be refused alone.
+        if self._holds_too_much():  # a request's id comes last, so these cannot be refused singly
             scope = RequestScope(self._method, self._context, time.monotonic())
             refusal = scope.fail(self._context.short_of_memory())
             refusal.maybe_applied = True
             self.cut_off(refusal)
+
+    def _holds_too_much(self) -> bool:
+        """Of input that pushing back does not bound: one huge request, or countless tiny ones."""
+        memory = self._context.memory
+        if self._transport.partial_bytes > STREAM_BACKLOG_BYTES:
+            return memory.used - self._charged_bytes >= memory.capacity
+        is_full = memory.used >= memory.capacity
+        return len(self.inbox) > (_MAX_QUEUED_WHEN_FULL if is_full else _MAX_QUEUED)
 
     def _charge(self, size_bytes: int) -> None:
         self._context.memory.used += size_bytes - self._charged_bytes

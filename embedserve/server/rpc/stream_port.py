@@ -176,5 +176,3 @@ class _StreamCall:
     def abort(self, error: Error) -> None:
         self._stream.abort(as_status(error).trailers())
         self.flush()
-        if self._stream.connection.output.buffers:  # they would hold the memory until it reads
-            self._stream.connection.close()

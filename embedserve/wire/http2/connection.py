@@ -66,11 +66,11 @@ class Connection:
         self._peer, self._poller, self._accept = peer, poller, accept
         self._reader = FrameReader(self, expects_preface=accept is not None)
         self._encoder, self._decoder = hpack.Encoder(), hpack.Decoder(MAX_CONTROL_BYTES)
-        self._last_stream_id = 0
+        self._last_stream_id = self._last_accepted_id = 0
         self._receiving: Stream | None = None  # that of the present DATA frame, if it is open
         self._uncredited_bytes = 0
         self._allowance, self._unread_answers = _ALLOWANCE, 0
-        self._ticks = self._silent_ticks = 0
+        self._ticks = self._silent_ticks = self._unread_ticks = 0
         self.is_blocked = self._is_going_away = self._has_greeted = False
         self._ends_at_tick: int | None = None
         poller.watch(self, writable=False)
@@ -92,6 +92,8 @@ class Connection:
             return
         try:
             self.output.write()
+            while not self.output.buffers and self._release_streams():
+                self.output.write()
         except OSError as error:
             self.close(error.strerror or str(error))
             return
@@ -108,8 +110,9 @@ class Connection:
         if self._ends_at_tick is not None or self.is_closed:
             return
         self._greet()
-        last_id = self._last_stream_id if self._accept else 0
-        payload = frames.WORD.pack(last_id) + frames.WORD.pack(code) + reason.encode()
+        payload = (
+            frames.WORD.pack(self._last_accepted_id) + frames.WORD.pack(code) + reason.encode()
+        )
         self.send_frame(frames.GOAWAY, 0, 0, payload)
         self._is_going_away = True
         if code:
@@ -167,12 +170,15 @@ class Connection:
         """Ticks are counted, not timed, so that a pause of this process ends no connection."""
         self._ticks += 1
         self._silent_ticks += 1
+        self._unread_ticks = self._unread_ticks + 1 if self.is_blocked and not self.streams else 0
         self._allowance = min(_ALLOWANCE, self._allowance + _ALLOWANCE_PER_TICK)
         if self._ends_at_tick is not None:
             if self._ticks >= self._ends_at_tick:
                 self.close()
         elif self._silent_ticks >= _DEAD_AFTER:
             self.close(f"the peer has been silent for {_DEAD_AFTER} s")
+        elif self._unread_ticks >= _DEAD_AFTER:
+            self.close("the peer has left the end of its last stream unread")
         elif not self._reader.has_settings:
             if self._ticks >= (_OPENING_TICKS if self._accept else _DEAD_AFTER):
                 self.close("the peer did not begin HTTP/2")
@@ -350,6 +356,9 @@ class Connection:
         if self._accept and stream_id > self._last_stream_id and stream_id % 2:
             stream = self._begin_stream(self._accept, stream_id, fields, is_last)
         elif self._accept and stream_id not in self.streams:
+            self._closed_stream(stream_id)
+            if is_last:  # trailers, which were on their way when their stream was reset
+                return
             raise ProtocolError(Code.PROTOCOL_ERROR, f"stream {stream_id} cannot be opened")
         elif not (stream := self.streams.get(stream_id) or self._closed_stream(stream_id)):
             return
@@ -370,10 +379,10 @@ class Connection:
         if not headers.is_well_formed_request(fields):
             self.reset_stream(stream_id, Code.PROTOCOL_ERROR)
             return None
-        if self._is_going_away or len(self.streams) >= MAX_STREAMS:
+        if self._is_going_away or self.is_closed or len(self.streams) >= MAX_STREAMS:
             self.reset_stream(stream_id, Code.REFUSED_STREAM)
             return None
-        stream, request = Stream(self, stream_id), dict(fields)
+        stream, request, self._last_accepted_id = Stream(self, stream_id), dict(fields), stream_id
         accepted = headers.refusal_of(request) or accept(stream, request)
         if isinstance(accepted, list):
             stream.peer_has_ended = is_last
@@ -404,9 +413,12 @@ class Connection:
         self._unread_answers += 1
         self.send_frame(kind, flags, stream_id, payload)
 
-    def _release_streams(self) -> None:
+    def _release_streams(self) -> bool:
+        """Returns whether there is now something to write."""
         for stream in list(self.streams.values()):
-            stream.release()
+            if stream.queued_bytes:
+                stream.release()
+        return bool(self.output.buffers)
 
     def _drop_stream(self, stream_id: int, reason: str) -> None:
         if stream := self.streams.get(stream_id):

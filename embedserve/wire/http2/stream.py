@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 _PREFIX = struct.Struct(">BI")  # of a message: whether it is compressed, and its size
 FRAMED_PREFIX = struct.Struct(">IBIBI")  # a DATA frame's header, then that
+# What is framed stays until it is written, even if its stream ends. So little is framed at a time.
+_FRAMED_BYTES = 2 * 2**20
 _BYTES_PER_BUFFER = 64  # what Python spends on each, so that tiny messages are bounded too
 
 
@@ -55,7 +57,7 @@ class Stream:
         self._credit_at = connection.window * 3 // 4
         self.peer_has_ended = False
         self._is_paused = self._is_discarding = False
-        self._queue: deque[Buffer] = deque()  # what the peer's windows have no room for yet
+        self._queue: deque[Buffer] = deque()  # what is not yet framed
         self.queued_bytes = 0
         self._trailers: Fields | None = None
         self._prefix = b""
@@ -81,8 +83,12 @@ class Stream:
         """`send` and flush, in few steps if it fits one frame. True only if all is written."""
         connection, size = self.connection, sum(map(len, message))
         framed = size + 5  # with its prefix
-        fits = framed <= self.send_window and framed <= connection.send_window
-        if fits and framed <= connection.peer_frame_bytes and not self._queue:
+        room = min(self.send_window, connection.send_window, connection.peer_frame_bytes)
+        if (
+            framed <= room
+            and framed <= _FRAMED_BYTES
+            and not (self._queue or connection.is_blocked)
+        ):
             self.send_window -= framed
             connection.send_window -= framed
             connection.data_frames += 1
@@ -119,8 +125,11 @@ class Stream:
     def release(self) -> None:
         """Frame as much of the queue as the windows allow, and then end if it is time to."""
         connection, queue = self.connection, self._queue
-        while queue and (room := min(self.send_window, connection.send_window)) > 0:
-            size = left = min(room, connection.peer_frame_bytes, self.queued_bytes)
+        while queue and connection.output.size_bytes < _FRAMED_BYTES:
+            room = min(self.send_window, connection.send_window, connection.peer_frame_bytes)
+            if room <= 0:
+                break
+            size = left = min(room, _FRAMED_BYTES, self.queued_bytes)
             pieces = []
             while queue and len(queue[0]) <= left:
                 pieces.append(queue.popleft())

@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+import socket
+import threading
 import time
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar
 
@@ -73,6 +76,7 @@ class LoopRuntime:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._poller: LoopPoller | None = None
         self._tasks: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
+        self._is_closed = False
 
     def check_caller(self) -> None:
         loop = asyncio.get_running_loop()
@@ -84,7 +88,14 @@ class LoopRuntime:
         return _Channel(self.credentials, str(address), metadata)
 
     async def connect(self, address: Address) -> Connection:
-        peer = await asyncio.to_thread(self.credentials.open_socket, address)
+        # On a thread of its own, since a few that hang would use up the loop's own executor.
+        opened: Future[socket.socket] = Future()
+        opened.set_running_or_notify_cancel()
+        threading.Thread(target=self._open_socket, args=(address, opened), daemon=True).start()
+        peer = await asyncio.wrap_future(opened)
+        if self._is_closed:
+            peer.close()
+            raise OSError("the client is closed")
         self._poller = self._poller or LoopPoller()
         return Connection(peer, self._poller)
 
@@ -106,15 +117,20 @@ class LoopRuntime:
         await asyncio.sleep(seconds)
 
     def close(self) -> None:
+        self._is_closed = True
         if self._poller:
             self._poller.close()
-        for task in self._tasks:
-            task.cancel()
 
     def close_soon(self) -> None:
         """`close`, from any thread."""
         if self._loop and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self.close)
+
+    def _open_socket(self, address: Address, opened: "Future[socket.socket]") -> None:
+        try:
+            opened.set_result(self.credentials.open_socket(address))
+        except Exception as error:
+            opened.set_exception(error)
 
 
 class _Promise(Generic[T]):

@@ -106,11 +106,10 @@ class ThreadRuntime:
                 self._close_waker()
 
     def close_soon(self) -> None:
-        """`close`, from wherever the garbage collector happens to run."""
-        self._is_closed = True
+        """It takes no lock, since the garbage collector may call it anywhere."""
+        self._is_closed = True  # which the background thread sees within a tick
         if self._background is None:
             self._close_waker()
-        self._has_unattended.set()
 
     # As the connections' poller.
 

@@ -1,0 +1,68 @@
+"""Decides whether a call that has failed is made again, and prepares for that."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from embedserve.core.catalog import Catalog
+from embedserve.core.deadline import Backoff, Deadline
+from embedserve.core.errors import (
+    RETRYABLE,
+    DeadlineExceeded,
+    Error,
+    InvalidArgument,
+    NotFound,
+    Overloaded,
+    Unavailable,
+)
+
+if TYPE_CHECKING:
+    from embedserve.client.session import Session
+
+_RECHECK_TIMEOUT_S = 2.0
+
+
+class Retries:
+    """For one call, from its first failure on.
+
+    A call that goes by the client's cached tables gives the `catalog` that it began with.
+    """
+
+    def __init__(
+        self, session: "Session", deadline: Deadline, catalog: Catalog | None = None
+    ) -> None:
+        self._session, self._deadline, self._catalog = session, deadline, catalog
+        self._uses_cache = catalog is not None
+        self._backoff = Backoff()
+        self._last: Error | None = None
+
+    async def after(self, error: Error) -> None:
+        """Return when it is time for another attempt, or raise the error that the call ends with."""
+        if isinstance(error, NotFound | InvalidArgument) and await self._tables_have_changed(error):
+            return None
+        while True:
+            await self._pause(error)
+            if not self._uses_cache or isinstance(error, Overloaded):
+                return None
+            try:
+                return await self._session.refresh(self._deadline)
+            except Error as again:
+                error = again
+
+    async def _pause(self, error: Error) -> None:
+        if isinstance(error, DeadlineExceeded) and isinstance(self._last, Unavailable | Overloaded):
+            raise self._last from None  # it says more
+        pause_s = self._backoff.next_pause_s(self._deadline.left_s, error.retry_after_s)
+        if pause_s is None or not (isinstance(error, RETRYABLE) and self._session.waits_for_server):
+            raise error
+        self._last = error
+        await self._session.runtime.sleep(pause_s)
+
+    async def _tables_have_changed(self, error: Error) -> bool:
+        """An old catalog may be why the call looked wrong. That is asked once."""
+        known, self._catalog = self._catalog, None
+        if known is None:
+            return False
+        with suppress(Unavailable, DeadlineExceeded):
+            timeout_s = min(self._deadline.left_s, _RECHECK_TIMEOUT_S)
+            await self._session.fetch_catalog(Deadline(timeout_s))
+        return not error.maybe_applied and self._session.catalog.by_id != known.by_id
