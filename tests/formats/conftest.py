@@ -4,16 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from embedserve import Client
 from embedserve.core.definition import define_table
 from embedserve.formats import Reading
 from embedserve.formats.batches import Inputs
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.address, timeout_s=60) as client:
-        yield client
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import shlex
 import sys
 import types
 from argparse import Namespace
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,7 @@ OTHERS = [4, 5, 6]
 
 
 class Importer:
-    """The command, against the shared server."""
+    """The command, on the client in this process."""
 
     def __init__(self, words, client, name, capsys):
         self.words, self.client, self.name, self.capsys = words, client, name, capsys
@@ -52,9 +53,10 @@ class Importer:
 
 
 @pytest.fixture
-def importer(server, client, name, capsys, tmp_path, monkeypatch):
+def importer(client, name, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return Importer(["import", "--address", server.address, name], client, name, capsys)
+    monkeypatch.setattr("embedserve.cli.options.Client", lambda *_, **__: nullcontext(client))
+    return Importer(["import", name], client, name, capsys)
 
 
 def csv(frame, **options):
