@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +18,7 @@ from embedserve.formats.files import Chunk, File, KeyFile, keep_rows
 from embedserve.formats.non_finite import finite_stand_ins
 from embedserve.formats.parts import find_parts, natural_order
 from embedserve.formats.source import Reading, listed, naming
-from embedserve.formats.summary import FileSummary, summarize
+from embedserve.formats.summary import FileSummary, including, summarize
 
 
 class Batch(NamedTuple):
@@ -58,24 +60,21 @@ class Inputs:
         """Read everything once, and say what an import would take from each file."""
         for file in self.files:
             file.check_fits(table)
-        firsts: dict[File, Chunk] = {}
-        counts = {file: [0, 0] for file in self.files}
+        key_path = self._key_file.path if self._key_file else None
+        summaries = {file: summarize(file, table, key_path) for file in self.files}
         with ExitStack() as stack:
             finder = stack.enter_context(CollisionFinder()) if self._reading.hash_keys else None
             for file, chunk, batch in self._read(table, advance):
-                if len(batch.keys) and file not in firsts:
-                    ids = chunk.ids and chunk.ids[:1]
-                    keys, rows = batch.keys[:1].copy(), batch.rows[:1].copy()
-                    firsts[file] = Chunk(keys, ids, rows, None, keys, 0, 0)
-                counts[file][0] += len(batch.keys)
-                counts[file][1] += chunk.skipped
+                summaries[file] = including(
+                    summaries[file], file, table, chunk._replace(keys=batch.keys)
+                )
                 if finder and chunk.ids:
                     finder.add(batch.keys, chunk.ids)
             if finder and (key := finder.shared_key()) is not None:
                 raise self._collision(table, key)
-        key_path = self._key_file.path if self._key_file else None
         return [
-            *(summarize(f, table, key_path, firsts.get(f), *counts[f]) for f in self.files),
+            # A reader may add to its notes as it reads.
+            *(replace(s, notes=(*file.source.notes, *s.notes)) for file, s in summaries.items()),
             *(FileSummary(str(path), 0) for path in self._empty),
         ]
 
@@ -142,7 +141,7 @@ class _GivenKeys:
         self._entries = self._each_id()
 
     def attach(self, chunk: Chunk) -> Chunk:
-        entries = [entry for _, entry in zip(chunk.places, self._entries, strict=False)]
+        entries = list(islice(self._entries, len(chunk.places)))
         self._used += len(entries)
         if len(entries) < len(chunk.places):
             raise InvalidArgument(

@@ -130,7 +130,8 @@ class File(OpenedFile):
         """Quantized rows are bytes that mean nothing without their scales."""
         rows = self.row_fields[0]
         has_scales = any("scale" in field.name.lower() for field in self.source.fields)
-        if rows.element in ("int8", "uint8") and (has_scales or self.format == "torch"):
+        may_be_packed = self.format == "torch" and rows.element == "uint8"  # as TorchRec's are
+        if may_be_packed or (has_scales and rows.element in ("int8", "uint8")):
             raise InvalidArgument(
                 f"{self.path}: {rows.name!r} holds {rows.element}, as quantized rows do, and their "
                 "bytes are not their values; save the rows from before quantization, or give "

@@ -36,6 +36,7 @@ _BYTES = (pa.binary(), pa.large_binary())
 _PRINTABLE = re.compile(rb"[ -~]*")
 _SPARK_VECTOR = ["type", "size", "indices", "values"]
 _UNNAMED_INDEX = "__index_level_0__"
+_STORE_INDEX = "save the frame with index=True, which stores them as a column"
 _SAMPLE_ROWS = 32
 
 
@@ -54,9 +55,12 @@ def read(path: Path, reading: Reading) -> Source:
 
     # Columns that the file does not store: a run of ids, and the folder's own value.
     implied: dict[int, range | str] = {}
-    for name, ids in _index_ranges(indexes, schema.names, count):
+    for name, ids in _index_ranges(indexes, schema.names):
         implied[len(fields)] = ids
-        fields.append(Field(name, "integer", "int64", role=_index_role(name)))
+        element = "int64"
+        if len(ids) != count:  # filtered or split after pandas: refused, if it is chosen
+            element = f"pandas' index of {len(ids):,} ids for {count:,} rows; {_STORE_INDEX}"
+        fields.append(Field(name, kind_of(element), element, role=_index_role(name)))
     for folder in takewhile(lambda each: "=" in each.name, path.absolute().parents):
         name, _, value = map(unquote, folder.name.partition("="))
         if name not in schema.names:
@@ -112,20 +116,13 @@ def _batches(file: pq.ParquetFile, step: int, names: list[str] | None) -> Iterat
         yield from file.iter_batches(step, [group], names, use_threads=False)
 
 
-def _index_ranges(indexes: list[Any], stored: list[str], count: int) -> Iterator[tuple[str, range]]:
+def _index_ranges(indexes: list[Any], stored: list[str]) -> Iterator[tuple[str, range]]:
     """pandas keeps evenly spaced ids only in its metadata. Unnamed from 0, they are no ids."""
     for index in (each for each in indexes if isinstance(each, dict)):
         ids = range(index["start"], index["stop"], index["step"])
         if index["name"] in stored or (index["name"] is None and ids == range(len(ids))):
             continue
-        name = _UNNAMED_INDEX if index["name"] is None else str(index["name"])
-        if len(ids) == count:
-            yield name, ids
-        elif index["name"] is not None:  # the rows were filtered or split after pandas
-            raise InvalidArgument(
-                f"pandas' index {name!r} has {len(ids):,} ids for {count:,} rows; "
-                "save the frame with index=True, which stores them as a column"
-            )
+        yield _UNNAMED_INDEX if index["name"] is None else str(index["name"]), ids
 
 
 def _index_role(name: str) -> Role:
@@ -154,7 +151,9 @@ def _field(name: str, sample: pa.Array) -> Field:
         element = "bytes of an unknown type; save them as lists of numbers, or ids as text"
     else:
         element = "text" if kind in _TEXTS else str(kind)
-    return Field(name, kind_of(element), element, shape)
+    is_float = not shape and kind_of(element) == "float" and len(column) > 1
+    is_whole = is_float and all(each.is_integer() for each in np.asarray(column, float).tolist())
+    return Field(name, kind_of(element), element, shape, is_whole=is_whole)
 
 
 def _plain(column: pa.Array) -> pa.Array:

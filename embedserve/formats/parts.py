@@ -39,7 +39,10 @@ def _refuse_unreadable(path: Path) -> None:
             "and import model.pt"
         )
     if path.name == "_temporary" or (path / "_temporary").is_dir():
-        raise InvalidArgument(f"{path}: '_temporary' shows that the job has not written all parts")
+        raise InvalidArgument(
+            f"{path}: '_temporary' shows that the job has not written all parts; "
+            "import it once the job has succeeded"
+        )
     for log in _TABLE_LOGS:
         if path.name == log or (path / log).is_dir():
             raise InvalidArgument(

@@ -8,14 +8,15 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import NamedTuple
 
 from embedserve import InvalidArgument
-from embedserve.formats.source import Field, Reading, Source, listed
+from embedserve.formats.source import FIRST_COLUMN, Field, Reading, Source, listed
 
 _ID_WORDS = {"id", "key"}
 # What embeddings are kept for. A column of such a name holds ids.
-_USERS = {"user", "uid"}
+_USERS = {"user", "uid", "customer"}
 _ITEMS = {"item", "iid", "sku", "asin", "product", "movie", "word", "token"}
 _ENTITIES = _USERS | _ITEMS
 # What describes a row. Such a column is no rival to one that is named as an id.
@@ -57,12 +58,11 @@ def select(source: Source, reading: Reading) -> Selection:
         key, rows = _key_and_elements(source, reading, key, rows, free)
     selection = Selection(key, rows, [] if reading.no_state else _in_order(state, fields))
     _check(fields, selection)
-    is_hashing_unasked = reading.hash_keys and reading.keys is None
-    if is_hashing_unasked and key is not None and fields[key].kind == "float":
-        name = fields[key].name
-        raise InvalidArgument(
-            f"{name!r} holds decimals; if those are the ids, give --keys {shlex.quote(name)}"
-        )
+    if key is not None and reading.keys is None:
+        others = [i for i in free if i not in (key, *rows) and _fits(fields[i], fields[rows[0]])]
+        if reading.hash_keys:
+            _check_hashed_key(fields, key, others)
+        _check_repeats(source, key, others)
     return selection
 
 
@@ -161,8 +161,10 @@ def _key_and_elements(
     strays = {i for i in rows if is_id_name(fields[i].name) or (family and i not in family)}
     if any(fields[i].kind == "float" for i in rows):
         integers = [i for i in rows if fields[i].kind == "integer"]
+        strays |= {i for i in integers if _is_attribute(fields[i])}
+        # Integers before the keys may be pandas' index, unless their name makes them elements.
         strays |= {
-            i for i in integers if _is_attribute(fields[i]) or (i < (key or 0) and not family)
+            i for i in integers if i < (key or 0) and (not family or fields[i].name == FIRST_COLUMN)
         }
     # Text under a name that sets it apart cannot be an element. Other text may be damaged numbers.
     apart = {i for i in rows if i in strays or _is_attribute(fields[i])}
@@ -254,6 +256,11 @@ def _key_among_elements(
     if first in family and not is_positional and candidates[1:]:
         candidates = [i for i in candidates if i != first or stands_apart(i)]
     if not candidates:
+        whole = [i for i in scalars if fields[i].kind == "integer" or fields[i].is_whole]
+        is_unnumbered = len(whole) == 1 and not _NUMBERED.fullmatch(fields[whole[0]].name)
+        is_last = is_positional and whole == scalars[-1:]
+        if (is_unnumbered or is_last) and whole != scalars and not is_asked:
+            raise _several_keys(fields, whole)
         # In text, a first column of decimals may be damaged keys, unless it is named as an element.
         is_element = first in family and (is_asked or not is_positional)
         return first if fields[first].element == "text" and not is_element else None
@@ -373,6 +380,40 @@ def _check(fields: Sequence[Field], selection: Selection) -> None:
             f"the keys, {key.name!r}, have shape {_shape(key)}, and {rows.name!r} has "
             f"{_shape(rows)}; save one id a row, or give --no-keys to number the rows from 0"
         )
+
+
+def _check_hashed_key(fields: Sequence[Field], key: int, others: list[int]) -> None:
+    """Who asks for hashing has text ids, so a column of numbers is a doubtful choice."""
+    name = fields[key].name
+    if fields[key].kind == "float":
+        raise InvalidArgument(
+            f"{name!r} holds decimals; if those are the ids, give --keys {shlex.quote(name)}"
+        )
+    texts = [i for i in others if fields[i].kind == "text"]
+    rivals = [i for i in texts if not (is_id_name(name) and _is_attribute(fields[i]))]
+    if fields[key].kind == "integer" and rivals:
+        raise _several_keys(fields, sorted([key, *rivals]))
+
+
+def _check_repeats(source: Source, key: int, others: list[int]) -> None:
+    """A name such as `shop_id` may only group the rows, which shows in values that repeat."""
+    fields = source.fields
+    if not _stem(fields[key].name) or not is_id_name(fields[key].name):
+        return
+    rivals = [
+        i
+        for i in others
+        if fields[i].role != "row numbers"
+        and (fields[i].kind in ("integer", "text") or fields[i].is_whole)
+        and (fields[i].kind == "text" or not _is_attribute(fields[i]))
+    ]
+    is_attribute = _is_attribute(fields[key])
+    for block in islice(source.blocks([key, *rivals]), 1) if rivals or is_attribute else ():
+        key_repeats, *repeats = (len(set(map(str, each))) < len(each) for each in block.columns)
+        distinct = [i for i, does in zip(rivals, repeats, strict=True) if not does]
+        if key_repeats and (distinct or is_attribute):
+            choice = _several_keys(fields, sorted([key, *distinct]))
+            raise InvalidArgument(f"{fields[key].name!r} repeats, as a group's id does; {choice}")
 
 
 def _shape(field: Field) -> tuple[int, ...]:

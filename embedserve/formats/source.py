@@ -24,6 +24,7 @@ Pages: TypeAlias = Iterable[tuple[Array, ...]]  # as a scan gives them
 Kind: TypeAlias = Literal["integer", "float", "text", "other"]
 Role: TypeAlias = Literal["", "index", "unnamed index", "row numbers", "partition"]
 
+FIRST_COLUMN = "column 1"  # as `--keys`, it parts a lone matrix into its ids and its rows
 # What pandas calls an index that has no name, once it is a column.
 PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|index|level_0|__index_level_\d+__")
 
@@ -71,6 +72,7 @@ class Field(NamedTuple):
     shape: tuple[int, ...] = ()  # of one row's share: () for a scalar, (dim,) for a vector
     length: int | None = None  # of an array; a table's columns are all equally long
     role: Role = ""
+    is_whole: bool = False  # its first values are whole, though they are stored as floats
     keys: str | None = None  # the field that the file itself pairs with these rows
 
     @property

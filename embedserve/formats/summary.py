@@ -1,8 +1,9 @@
 """What an import took from a file, for the user to check."""
 
 import math
+import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,8 @@ import numpy as np
 
 from embedserve import TableDefinition
 from embedserve.core.dtypes import Array
-from embedserve.formats.source import Field, listed
+from embedserve.formats.selection import is_id_name
+from embedserve.formats.source import FIRST_COLUMN, Field, listed
 
 if TYPE_CHECKING:  # it loads Arrow
     from embedserve.formats.files import Chunk, File
@@ -35,14 +37,8 @@ class FileSummary:
     notes: tuple[str, ...] = ()
 
 
-def summarize(
-    file: "File",
-    table: TableDefinition,
-    key_path: Path | None,
-    first: "Chunk | None",
-    rows: int,
-    skipped_rows: int,
-) -> FileSummary:
+def summarize(file: "File", table: TableDefinition, key_path: Path | None) -> FileSummary:
+    """What is known before any row is read."""
     fields, (key, chosen, state) = file.source.fields, file.selection
     if key is not None:
         keys_from = repr(fields[key].name) + _ROLES.get(fields[key].role, " (the frame's index)")
@@ -52,20 +48,32 @@ def summarize(
     rows_from = f"{_span(file.row_fields)}, {file.dim} x {elements}"
     rows_from += f" stored as {table.dtype}" if elements != table.dtype else ""
     taken = {key, *chosen, *state}
-    notes = [*file.source.notes, *_doubts(file, table)]
+    notes = _doubts(file, table)
     notes += [f"optimizer state from {_span([fields[i] for i in state])}"] if state else []
     return FileSummary(
         str(file.path),
-        rows,
-        skipped_rows,
-        keys_from + (", hashed" if file.reading.hash_keys else ""),
-        rows_from,
-        str(first.keys[0]) if first and first.keys is not None else None,
-        first.ids[0] if first and first.ids else None,
-        tuple(printable(first.rows[0].astype(table.numpy_dtype))) if first else (),
-        tuple(field.name for i, field in enumerate(fields) if i not in taken),
-        tuple(notes),
+        rows=0,
+        keys_from=keys_from + (", hashed" if file.reading.hash_keys else ""),
+        rows_from=rows_from,
+        left_out=tuple(field.name for i, field in enumerate(fields) if i not in taken),
+        notes=tuple(notes),
     )
+
+
+def including(
+    summary: FileSummary, file: "File", table: TableDefinition, chunk: "Chunk"
+) -> FileSummary:
+    """The summary once a checked chunk has been added."""
+    if not summary.rows and chunk.keys is not None and len(chunk.keys):
+        summary = replace(
+            summary,
+            first_key=str(chunk.keys[0]),
+            first_id=chunk.ids[0] if chunk.ids else None,
+            first_row=tuple(printable(chunk.rows[0].astype(table.numpy_dtype))),
+            notes=(*summary.notes, *_ids_among_elements(file, chunk.rows)),
+        )
+    rows, skipped = summary.rows + len(chunk.rows), summary.skipped_rows + chunk.skipped
+    return replace(summary, rows=rows, skipped_rows=skipped)
 
 
 def printable(row: Array) -> list[int | float | str]:
@@ -86,6 +94,25 @@ def _doubts(file: "File", table: TableDefinition) -> list[str]:
     if all(field.kind == "integer" for field in file.row_fields) and table.dtype != "int32":
         return [f"{table.dtype} rounds large integers; a table of --dtype int32 keeps them"]
     return []
+
+
+def _ids_among_elements(file: "File", rows: Array) -> list[str]:
+    """`numpy.column_stack([ids, vectors])` leaves no trace but the values."""
+    is_whole = (np.trunc(rows) == rows).all(axis=0)
+    key = file.selection.key
+    is_named = key is not None and is_id_name(file.source.fields[key].name)
+    if len(rows) < 2 or is_whole.all() or is_named or file.reading.keys is not None:
+        return []
+    names = [field.name for field in file.row_fields]
+    if len(names) > 1:
+        ends = [names[end] for end in (0, -1) if is_whole[end]]
+    else:
+        is_lone_matrix = len(file.source.fields) == 1 and not file.source.is_table
+        ends = [FIRST_COLUMN] if is_lone_matrix and is_whole[0] else []
+    return [
+        f"{name!r} holds whole numbers; if those are the ids, give --keys {shlex.quote(name)}"
+        for name in ends
+    ]
 
 
 def _span(fields: Sequence[Field]) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from embedserve import InvalidArgument, TableDefinition
 from embedserve.core.dtypes import Array, DType
 from embedserve.formats.source import (
+    FIRST_COLUMN,
     Block,
     Field,
     Pages,
@@ -21,8 +22,6 @@ from embedserve.formats.source import (
     kind_of,
     rows_per_block,
 )
-
-FIRST_COLUMN = "column 1"  # as `--keys`, it parts a lone matrix into its ids and its rows
 
 _RAW_IDS, _SLOTS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping"
 _FREE_SLOT = 2**63 - 1
@@ -59,7 +58,8 @@ def tensor_source(
     notes: list[str] = []
     if not reading.no_keys:
         tensors = _with_managed_collisions(tensors, reading, notes)
-        tensors = _with_first_column(tensors, reading, notes)
+    if reading.keys == FIRST_COLUMN:
+        tensors = _with_first_column(tensors)
     fields = [
         Field(
             name,
@@ -75,9 +75,10 @@ def tensor_source(
     def blocks(wanted: list[int]) -> Iterator[Block]:
         step = rows_per_block(fields[i] for i in wanted)
         chosen = [tensors[fields[i].name] for i in wanted]
-        readers, count = [tensor.blocks(step) for tensor in chosen], chosen[0].shape[0]
-        for start in range(0, count, step):
-            yield Block([next(reader) for reader in readers], min(1, (start + step) / count))
+        read = 0
+        for columns in zip(*(tensor.blocks(step) for tensor in chosen), strict=True):
+            read += len(columns[0])
+            yield Block(list(columns), read / chosen[0].shape[0])
 
     return Source(fields, blocks, is_table, definition=definition, notes=notes)
 
@@ -123,34 +124,20 @@ def spooled(target: Target, pages: Pages) -> Iterator[dict[str, Spooled]]:
         }
 
 
-def _with_first_column(
-    tensors: dict[str, Tensor], reading: Reading, notes: list[str]
-) -> dict[str, Tensor]:
-    """`numpy.column_stack([ids, vectors])` leaves no trace but the values."""
-    if len(tensors) != 1:
+def _with_first_column(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undoes `numpy.column_stack([ids, vectors])`."""
+    if [len(tensor.shape) for tensor in tensors.values()] != [2]:
         return tensors
     ((name, matrix),) = tensors.items()
-    if len(matrix.shape) != 2 or min(matrix.shape) < 2 or kind_of(matrix.element) == "other":
-        return tensors
-
-    def part(columns: slice, shape: tuple[int, ...]) -> Tensor:
-        return Tensor(
-            shape, matrix.element, lambda step: (b[:, columns] for b in matrix.blocks(step))
-        )
-
     count, dim = matrix.shape
-    if reading.keys == FIRST_COLUMN:
-        return {
-            FIRST_COLUMN: part(slice(1), (count,)),
-            name: part(slice(1, None), (count, dim - 1)),
-        }
-    if matrix.element in ("float32", "float64"):
-        start = next(matrix.blocks(2))
-        if not (start[:, 0] % 1).any() and (start[:, 1:] % 1).any():
-            notes.append(
-                f"rows start with whole numbers; if those are ids, give --keys {FIRST_COLUMN!r}"
-            )
-    return tensors
+    return {
+        FIRST_COLUMN: Tensor(
+            (count,), matrix.element, lambda n: (b[:, 0] for b in matrix.blocks(n))
+        ),
+        name: Tensor(
+            (count, dim - 1), matrix.element, lambda n: (b[:, 1:] for b in matrix.blocks(n))
+        ),
+    }
 
 
 def _with_managed_collisions(
@@ -162,7 +149,7 @@ def _with_managed_collisions(
         if reading.rows is None or reading.rows in _weights_of(name, tensors):
             raise InvalidArgument(
                 f"TorchRec maps ids to rows through {name!r}, which import cannot follow; "
-                "save each id beside its row, or give --no-keys to key the rows by slot"
+                "save each id beside its row, or give --rows and --no-keys to key the rows by slot"
             )
     for name in [name for name in tensors if name.endswith(_RAW_IDS)]:
         slots_name = name.removesuffix(_RAW_IDS) + _SLOTS
@@ -185,7 +172,7 @@ def _with_managed_collisions(
         is_used = by_slot != _FREE_SLOT
         for weight in weights:
             tensors[weight] = _rows_where(tensors[weight], is_used)._replace(keys=name)
-        tensors[name] = in_memory(by_slot[is_used])
+        tensors[name] = _rows_where(in_memory(by_slot), is_used)
         del tensors[slots_name]
         notes.append(
             f"ids find their rows through {slots_name!r}; free slots left out: {(~is_used).sum():,}"
@@ -204,15 +191,10 @@ def _weights_of(buffer: str, tensors: dict[str, Tensor]) -> list[str]:
     return [n for n in fitting if n.startswith(module) and n.endswith(f".{table}.weight")]
 
 
-def _rows_where(matrix: Tensor, mask: Array) -> Tensor:
+def _rows_where(tensor: Tensor, mask: Array) -> Tensor:
     def blocks(step: int) -> Iterator[Any]:
-        held: list[Any] = []
-        for number, block in enumerate(matrix.blocks(step)):
-            held.append(block[mask[number * step : (number + 1) * step]])
-            if sum(map(len, held)) >= step:
-                joined = np.concatenate(held)
-                yield joined[:step]
-                held = [joined[step:]]
-        yield np.concatenate(held)
+        for start, block in zip(range(0, len(mask), step), tensor.blocks(step), strict=True):
+            if (kept := mask[start : start + step]).any():
+                yield block[kept]
 
-    return Tensor((int(mask.sum()), *matrix.shape[1:]), matrix.element, blocks)
+    return Tensor((int(mask.sum()), *tensor.shape[1:]), tensor.element, blocks)

@@ -1,9 +1,9 @@
 """A text file as records of cells. The `csv` module splits them, also where one spans lines."""
 
-import codecs
 import csv
 import gzip
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,10 +18,6 @@ LONGEST_RECORD = 4 * MIB  # characters: 85 a cell at the widest, with Adam's sta
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _BINARY_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x93NUMPY", b"ARROW1", b"\x80")
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),  # before UTF-16's, which one starts with
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 # A spreadsheet saves an empty row as its separators. Ctrl-Z ended files in DOS.
 _BLANK = re.compile('[ \t,;|"\x1a\n\N{NO-BREAK SPACE}]*')
 
@@ -48,8 +44,11 @@ def open_bytes(path: Path) -> Iterator[tuple[io.BufferedReader | gzip.GzipFile, 
 
 
 def read_lines(file: io.BufferedReader | gzip.GzipFile) -> Iterator[str]:
+    start = file.peek(8)
+    if start.startswith(_BINARY_MAGIC):
+        raise InvalidArgument("this is not text; save a spreadsheet as CSV, or give --format")
     # A byte that is not UTF-8 does no harm in a title, and is refused in a number or an id.
-    with io.TextIOWrapper(file, _encoding(file.peek(8)[:8]), errors="replace") as stream:
+    with io.TextIOWrapper(file, json.detect_encoding(start), errors="replace") as stream:
         while line := stream.readline(LONGEST_RECORD):
             if len(line) == LONGEST_RECORD:
                 raise InvalidArgument(f"a line is too long to be a row: {line!r:.60}")
@@ -134,14 +133,3 @@ def _joined_lists(cells: list[str], separator: str) -> list[str]:
             groups.append([cell])
         is_open = (is_open or cell.lstrip().startswith("[")) and "]" not in cell
     return [separator.join(group) for group in groups]
-
-
-def _encoding(start: bytes) -> str:
-    if start.startswith(_BINARY_MAGIC):
-        raise InvalidArgument("this is not text; save a spreadsheet as CSV, or give --format")
-    for encoding, marks in _MARKS.items():
-        if start.startswith(marks):
-            return encoding
-    if 0 in start[:2]:
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "utf-8-sig"

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -44,7 +45,7 @@ def read(path: Path) -> Source:
     def blocks(wanted: list[int]) -> Iterator[Block]:
         step, start = rows_per_block(fields), 0
         entries = _entries(path, count, 4 * dim)
-        while some := [entry for _, entry in zip(range(step), entries, strict=False)]:
+        while some := list(islice(entries, step)):
             words = pa.array([word.decode(errors="replace") for word, _ in some], pa.string())
             rows = np.frombuffer(b"".join(row for _, row in some), "<f4").reshape(-1, dim)
             start += len(some)

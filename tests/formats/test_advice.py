@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import struct
 import sys
 import types
 from argparse import Namespace
@@ -137,6 +138,66 @@ FLAGS = {
         parquet(lambda: listed().set_axis(IDS).drop(columns="movie_id").assign(genre_id=OTHERS)),
         "the keys could be 'genre_id', '__index_level_0__'",
         "--keys __index_level_0__",
+        KEYED,
+    ),
+    "an index beside ids that repeat": (
+        csv(lambda: listed().set_axis(IDS).drop(columns="movie_id").assign(shop_id=[4, 4, 6])),
+        "'shop_id' repeats",
+        "--keys 'Unnamed: 0'",
+        KEYED,
+    ),
+    "ids as floats beside ids that repeat": (
+        parquet(
+            lambda: pd.DataFrame({"isbn": np.array(IDS, float), "author_id": 4, "v": list(ROWS)})
+        ),
+        "'author_id' repeats",
+        "--keys isbn",
+        KEYED,
+    ),
+    "only a category": (
+        npz(category_ids=[4, 4, 6], vectors=ROWS),
+        "'category_ids' repeats",
+        "--no-keys",
+        NUMBERED,
+    ),
+    "names to hash beside an index": (
+        with_flags(
+            parquet(lambda: pd.DataFrame({"name": WORDS, "v": list(ROWS)}, [0, 2, 5])),
+            "--hash-keys",
+        ),
+        "the keys could be 'name', '__index_level_0__'",
+        "--keys name",
+        hashed(WORDS),
+    ),
+    **{
+        f"ids of {kind.__name__} after the elements, as {save.__name__}": (
+            save(
+                lambda kind=kind: pd.DataFrame(ROWS + 0.125, columns=list("xyz")).assign(
+                    node=np.array(IDS, kind)
+                ),
+                **options,
+            ),
+            "the keys could be 'node'",
+            "--keys node",
+            (IDS, (ROWS + 0.125).tolist()),
+        )
+        for kind in (int, float)
+        for save, options in ((parquet, {}), (csv, {"index": False}))
+    },
+    "TorchRec's hashed slots": (
+        with_flags(
+            saved({"_hash_zch_identities": torch.tensor(IDS)[:, None], "weight": TENSOR}),
+            "--rows",
+            "weight",
+        ),
+        "which import cannot follow",
+        "--no-keys",
+        NUMBERED,
+    ),
+    "a shuffled index and ids without a header": (
+        with_flags(csv(lambda: wide().set_axis([5, 2, 8]), header=False), "--keys", "column 2"),
+        "the column 'column 1' is not named like the others",
+        "--rows 'column 3..column 5'",
         KEYED,
     ),
     "ids stacked beside the elements": (
@@ -287,8 +348,8 @@ def printed(vectors):
     return csv(lambda: listed().assign(embedding=list(vectors)))
 
 
-def filtered_by_arrow():
-    listed().assign(movie_id=[1, 2, 3]).set_index("movie_id").to_parquet("t.parquet")
+def filtered_by_arrow(name="movie_id"):
+    listed()[["embedding"]].set_axis(pd.RangeIndex(1, 4, name=name)).to_parquet("t.parquet")
     pq.write_table(pq.read_table("t.parquet")[1:], "t.parquet")
     return ["t.parquet"]
 
@@ -327,6 +388,27 @@ SAVING_AGAIN = {
         filtered_by_arrow,
         "3 ids for 2 rows; save the frame with index=True",
         lambda: listed().set_index("movie_id").to_parquet("t.parquet", index=True) or ["t.parquet"],
+        KEYED,
+    ),
+    "a stale index without a name": (
+        lambda: filtered_by_arrow(None),
+        "3 ids for 2 rows; save the frame with index=True",
+        lambda: (
+            listed()[["embedding"]].set_axis(IDS).to_parquet("t.parquet", index=True)
+            or ["t.parquet"]
+        ),
+        KEYED,
+    ),
+    "a fastText model": (
+        lambda: Path("t.bin").write_bytes(struct.pack("<ii", 793712314, 12)) and ["t.bin"],
+        "fastText model; import the .vec file",
+        lambda: word_vectors(IDS).save_word2vec_format("t.vec") or ["t.vec"],
+        KEYED,
+    ),
+    "a job that has not ended": (
+        lambda: spark_folder("t") or Path("t/_temporary").mkdir() or ["t"],
+        "has not written all parts; import it once the job has succeeded",
+        lambda: Path("t/_temporary").rmdir() or ["t"],
         KEYED,
     ),
     "objects": (
@@ -459,3 +541,14 @@ def test_a_matrix_whose_first_column_is_its_ids(importer, capsys):
     assert run([*importer.words, "t.npy", "--dry-run"]) == 0
     assert "give --keys 'column 1'" in capsys.readouterr().out
     importer.gives(KEYED, "t.npy", "--keys", "column 1")
+
+
+def test_ids_that_were_stacked_into_a_frame(importer, capsys):
+    pd.DataFrame(np.column_stack([ROWS, IDS])).to_parquet("t.parquet")
+    assert run([*importer.words, "t.parquet", "--dry-run"]) == 0
+    assert "give --keys 3" in capsys.readouterr().out
+    importer.gives(KEYED, "t.parquet", "--keys", "3")
+
+
+def test_signed_bytes_without_scales_are_numbers(importer):
+    importer.gives(([0], [[1, -2]]), *saved(torch.tensor([[1, -2]], dtype=torch.int8))())
