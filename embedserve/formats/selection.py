@@ -24,7 +24,10 @@ _ATTRIBUTES = {
     *("title", "name", "description", "text", "note", "comment", "url", "label", "tag", "class"),
     *("category", "genre", "brand", "cluster", "group", "type", "shard", "version", "count"),
     *("year", "date", "time", "timestamp", "price", "rating", "score", "popularity", "frequency"),
+    "at",  # as in `updated_at`
 }
+# A checkpoint's ids of something other than rows.
+_UNRELATED = {"device", "gpu", "position"}
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+s?(?![a-z])|\d+")
 _VOCABULARY = re.compile(r"(2|_to_)(id|idx|index)$|(vocab|vocabulary|mapping)$")
 _STATE = re.compile(r"state_\d+", re.IGNORECASE)
@@ -208,6 +211,8 @@ def _key_of_vector(source: Source, rows: int, others: list[int]) -> int | None:
     vector = fields[rows]
     if vector.keys is not None:
         return _named(vector.keys, fields)
+    if not source.is_table:
+        others = [i for i in others if not _stem(fields[i].name.split(".")[-1]) & _UNRELATED]
     fitting = [i for i in others if _fits(fields[i], vector)]
     candidates = [i for i in fitting if _may_be_ids(fields[i])]
     if source.is_table and not candidates:
@@ -295,8 +300,9 @@ def _clear_key(fields: Sequence[Field], candidates: list[int], rows_name: str) -
         return None
     if ids:  # pandas saves its index whether it means anything or not
         candidates = [i for i in candidates if i in ids or not fields[i].role]
-    if ids and _stem(fields[ids[0]].name) & _ENTITIES:  # text after `item_id` describes the item
-        candidates = [i for i in candidates if i in ids or i < ids[0] or fields[i].kind != "text"]
+    if leading := [i for i in ids if not _is_attribute(fields[i])]:
+        # What follows `track_id` describes the track. `_check_repeats` catches a group's id.
+        candidates = [i for i in candidates if i in ids or i < leading[0]]
     serious = [i for i in candidates if not _is_attribute(fields[i])] or candidates
     if len(serious) != 1:
         return None

@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
+import torch
 
 from embedserve import InvalidArgument, hash_keys
-from tests.formats.samples import IDS, KEYED, ROWS, WORDS, hashed, listed
+from tests.formats.samples import IDS, KEYED, NUMBERED, ROWS, WORDS, hashed, listed
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
@@ -102,3 +103,22 @@ def test_managed_collisions_without_the_modules_path(read):
     safetensors.numpy.save_file(arrays, "t.safetensors")
     with pytest.raises(InvalidArgument, match="need '_mch_remapped_ids_mapping'"):
         read("t.safetensors")
+
+
+@pytest.mark.parametrize("path", ["t.parquet", "t.csv"])
+def test_columns_after_a_named_id_describe_it(read, path):
+    frame = listed().rename(columns={"movie_id": "track_id"}).assign(artist=WORDS, plays=[4, 5, 6])
+    frame.to_parquet("t.parquet")
+    frame.to_csv("t.csv")
+    assert read(path) == KEYED
+
+
+def test_an_id_may_repeat_in_a_log_of_updates(read):
+    listed().assign(movie_id=[7, 9, 7], updated_at=[1, 2, 3]).to_parquet("t.parquet")
+    assert read("t.parquet") == ([7, 9, 7], ROWS.tolist())
+
+
+@pytest.mark.parametrize("devices", [[0, 1], [2, 1, 0]])
+def test_a_checkpoints_devices_are_not_its_keys(read, devices):
+    torch.save({"weight": torch.tensor(ROWS), "args": {"gpu_ids": devices}}, "t.pt")
+    assert read("t.pt") == NUMBERED
