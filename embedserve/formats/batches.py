@@ -1,7 +1,7 @@
 """The files of one import, read as one stream of checked batches."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
@@ -138,7 +138,7 @@ class _GivenKeys:
 
     def __init__(self, file: KeyFile) -> None:
         self._file, self._used = file, 0
-        self._entries = self._each_id()
+        self._entries = file.ids()
 
     def attach(self, chunk: Chunk) -> Chunk:
         entries = list(islice(self._entries, len(chunk.places)))
@@ -160,14 +160,6 @@ class _GivenKeys:
                 f"{file.path}: it has {self._used + extra:,} ids for {self._used:,} rows"
                 + ("; if its first line is a header, give --header" if may_be_headed else "")
             )
-
-    def _each_id(self) -> Iterator[tuple[int | None, str]]:
-        """A key, or None if its row is skipped, and the text that it was hashed from."""
-        for keys, texts, kept in self._file.ids():
-            numbers = iter(keys.astype(np.int64).tolist())
-            flags: Iterable[bool] = [True] * len(keys) if kept is None else kept
-            for row, is_kept in enumerate(flags):
-                yield next(numbers) if is_kept else None, texts[row] if texts else ""
 
 
 def _refuse_lone_ids(file: File, file_count: int) -> None:

@@ -100,10 +100,17 @@ class KeyFile(OpenedFile):
             names = listed(field.name for field in fields)
             raise InvalidArgument(f"{path}: expected one column or array of ids; there are {names}")
 
-    def ids(self) -> Iterator[Ids]:
+    def ids(self) -> Iterator[tuple[int | None, str]]:
+        """Each row's key, or None if the row is skipped, and the text that it was hashed from."""
         with naming(self.path):
             for block, places in self._blocks([0]):
-                yield self._ids(block, places, 0)
+                keys, texts, kept = self._ids(block, places, 0)
+                numbers = iter(keys.astype(np.int64).tolist())
+                for row in range(len(places)):
+                    yield (
+                        next(numbers) if kept is None or kept[row] else None,
+                        texts[row] if texts else "",
+                    )
 
 
 class File(OpenedFile):

@@ -28,6 +28,7 @@ _ATTRIBUTES = {
 }
 # A checkpoint's ids of something other than rows.
 _UNRELATED = {"device", "gpu", "position"}
+_SAMPLE_ROWS = 4096  # in which repeats are looked for
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+s?(?![a-z])|\d+")
 _VOCABULARY = re.compile(r"(2|_to_)(id|idx|index)$|(vocab|vocabulary|mapping)$")
 _STATE = re.compile(r"state_\d+", re.IGNORECASE)
@@ -415,7 +416,8 @@ def _check_repeats(source: Source, key: int, others: list[int]) -> None:
     ]
     is_attribute = _is_attribute(fields[key])
     for block in islice(source.blocks([key, *rivals]), 1) if rivals or is_attribute else ():
-        key_repeats, *repeats = (len(set(map(str, each))) < len(each) for each in block.columns)
+        samples = [column[:_SAMPLE_ROWS] for column in block.columns]
+        key_repeats, *repeats = (len(set(map(str, each))) < len(each) for each in samples)
         distinct = [i for i, does in zip(rivals, repeats, strict=True) if not does]
         if key_repeats and (distinct or is_attribute):
             choice = _several_keys(fields, sorted([key, *distinct]))

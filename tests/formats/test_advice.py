@@ -324,6 +324,22 @@ FLAGS = {
         "--header",
         hashed(WORDS),
     ),
+    "files of two types": (
+        lambda: (
+            np.save("a.npy", ROWS[:1].astype("f2"))
+            or np.save("b.npy", ROWS[1:])
+            or ["a.npy", "b.npy"]
+        ),
+        "the files hold float16 and float32",
+        "--dtype float32",
+        NUMBERED,
+    ),
+    "a name without a format": (
+        lambda: listed().to_parquet("t.data") or ["t.data"],
+        "the name shows no format",
+        "--format parquet",
+        KEYED,
+    ),
     "parts without keys": (numbered_parts, "'part-2.npy', 'part-10.npy'", "--no-keys", NUMBERED),
     "bytes": (
         saved(torch.tensor([[1, 255]], dtype=torch.uint8)),
@@ -410,6 +426,18 @@ SAVING_AGAIN = {
         "has not written all parts; import it once the job has succeeded",
         lambda: Path("t/_temporary").rmdir() or ["t"],
         KEYED,
+    ),
+    "nothing to hash": (
+        hashing(lambda: ids_beside("ids.npy", lambda path: np.save(path, WORDS))[:1]),
+        "no ids to hash; name their file with --keys",
+        hashing(lambda: ["vectors.npy", "--keys", "ids.npy"]),
+        hashed(WORDS),
+    ),
+    "nothing but words to skip": (
+        with_flags(gensim(WORDS), "--skip-text-keys"),
+        "every id is text; give --hash-keys instead",
+        hashing(gensim(WORDS)),
+        hashed(WORDS),
     ),
     "objects": (
         with_flags(npz(vocab=np.array(WORDS, object), rows=ROWS), "--keys", "vocab"),
