@@ -100,10 +100,17 @@ class KeyFile(OpenedFile):
             names = listed(field.name for field in fields)
             raise InvalidArgument(f"{path}: expected one column or array of ids; there are {names}")
 
-    def ids(self) -> Iterator[Ids]:
+    def ids(self) -> Iterator[tuple[int | None, str]]:
+        """Each row's key, or None if the row is skipped, and the text that it was hashed from."""
         with naming(self.path):
             for block, places in self._blocks([0]):
-                yield self._ids(block, places, 0)
+                keys, texts, kept = self._ids(block, places, 0)
+                numbers = iter(keys.astype(np.int64).tolist())
+                for row in range(len(places)):
+                    yield (
+                        next(numbers) if kept is None or kept[row] else None,
+                        texts[row] if texts else "",
+                    )
 
 
 class File(OpenedFile):
@@ -130,7 +137,8 @@ class File(OpenedFile):
         """Quantized rows are bytes that mean nothing without their scales."""
         rows = self.row_fields[0]
         has_scales = any("scale" in field.name.lower() for field in self.source.fields)
-        if rows.element in ("int8", "uint8") and (has_scales or self.format == "torch"):
+        may_be_packed = self.format == "torch" and rows.element == "uint8"  # as TorchRec's are
+        if may_be_packed or (has_scales and rows.element in ("int8", "uint8")):
             raise InvalidArgument(
                 f"{self.path}: {rows.name!r} holds {rows.element}, as quantized rows do, and their "
                 "bytes are not their values; save the rows from before quantization, or give "

@@ -8,14 +8,15 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import NamedTuple
 
 from embedserve import InvalidArgument
-from embedserve.formats.source import Field, Reading, Source, listed
+from embedserve.formats.source import FIRST_COLUMN, Field, Reading, Source, listed
 
 _ID_WORDS = {"id", "key"}
 # What embeddings are kept for. A column of such a name holds ids.
-_USERS = {"user", "uid"}
+_USERS = {"user", "uid", "customer"}
 _ITEMS = {"item", "iid", "sku", "asin", "product", "movie", "word", "token"}
 _ENTITIES = _USERS | _ITEMS
 # What describes a row. Such a column is no rival to one that is named as an id.
@@ -23,7 +24,11 @@ _ATTRIBUTES = {
     *("title", "name", "description", "text", "note", "comment", "url", "label", "tag", "class"),
     *("category", "genre", "brand", "cluster", "group", "type", "shard", "version", "count"),
     *("year", "date", "time", "timestamp", "price", "rating", "score", "popularity", "frequency"),
+    "at",  # as in `updated_at`
 }
+# A checkpoint's ids of something other than rows.
+_UNRELATED = {"device", "gpu", "position"}
+_SAMPLE_ROWS = 4096  # in which repeats are looked for
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+s?(?![a-z])|\d+")
 _VOCABULARY = re.compile(r"(2|_to_)(id|idx|index)$|(vocab|vocabulary|mapping)$")
 _STATE = re.compile(r"state_\d+", re.IGNORECASE)
@@ -57,12 +62,11 @@ def select(source: Source, reading: Reading) -> Selection:
         key, rows = _key_and_elements(source, reading, key, rows, free)
     selection = Selection(key, rows, [] if reading.no_state else _in_order(state, fields))
     _check(fields, selection)
-    is_hashing_unasked = reading.hash_keys and reading.keys is None
-    if is_hashing_unasked and key is not None and fields[key].kind == "float":
-        name = fields[key].name
-        raise InvalidArgument(
-            f"{name!r} holds decimals; if those are the ids, give --keys {shlex.quote(name)}"
-        )
+    if key is not None and reading.keys is None:
+        others = [i for i in free if i not in (key, *rows) and _fits(fields[i], fields[rows[0]])]
+        if reading.hash_keys:
+            _check_hashed_key(fields, key, others)
+        _check_repeats(source, key, others)
     return selection
 
 
@@ -161,8 +165,10 @@ def _key_and_elements(
     strays = {i for i in rows if is_id_name(fields[i].name) or (family and i not in family)}
     if any(fields[i].kind == "float" for i in rows):
         integers = [i for i in rows if fields[i].kind == "integer"]
+        strays |= {i for i in integers if _is_attribute(fields[i])}
+        # Integers before the keys may be pandas' index, unless their name makes them elements.
         strays |= {
-            i for i in integers if _is_attribute(fields[i]) or (i < (key or 0) and not family)
+            i for i in integers if i < (key or 0) and (not family or fields[i].name == FIRST_COLUMN)
         }
     # Text under a name that sets it apart cannot be an element. Other text may be damaged numbers.
     apart = {i for i in rows if i in strays or _is_attribute(fields[i])}
@@ -206,6 +212,8 @@ def _key_of_vector(source: Source, rows: int, others: list[int]) -> int | None:
     vector = fields[rows]
     if vector.keys is not None:
         return _named(vector.keys, fields)
+    if not source.is_table:
+        others = [i for i in others if not _stem(fields[i].name.split(".")[-1]) & _UNRELATED]
     fitting = [i for i in others if _fits(fields[i], vector)]
     candidates = [i for i in fitting if _may_be_ids(fields[i])]
     if source.is_table and not candidates:
@@ -254,6 +262,11 @@ def _key_among_elements(
     if first in family and not is_positional and candidates[1:]:
         candidates = [i for i in candidates if i != first or stands_apart(i)]
     if not candidates:
+        whole = [i for i in scalars if fields[i].kind == "integer" or fields[i].is_whole]
+        is_unnumbered = len(whole) == 1 and not _NUMBERED.fullmatch(fields[whole[0]].name)
+        is_last = is_positional and whole == scalars[-1:]
+        if (is_unnumbered or is_last) and whole != scalars and not is_asked:
+            raise _several_keys(fields, whole)
         # In text, a first column of decimals may be damaged keys, unless it is named as an element.
         is_element = first in family and (is_asked or not is_positional)
         return first if fields[first].element == "text" and not is_element else None
@@ -288,8 +301,9 @@ def _clear_key(fields: Sequence[Field], candidates: list[int], rows_name: str) -
         return None
     if ids:  # pandas saves its index whether it means anything or not
         candidates = [i for i in candidates if i in ids or not fields[i].role]
-    if ids and _stem(fields[ids[0]].name) & _ENTITIES:  # text after `item_id` describes the item
-        candidates = [i for i in candidates if i in ids or i < ids[0] or fields[i].kind != "text"]
+    if leading := [i for i in ids if not _is_attribute(fields[i])]:
+        # What follows `track_id` describes the track. `_check_repeats` catches a group's id.
+        candidates = [i for i in candidates if i in ids or i < leading[0]]
     serious = [i for i in candidates if not _is_attribute(fields[i])] or candidates
     if len(serious) != 1:
         return None
@@ -373,6 +387,41 @@ def _check(fields: Sequence[Field], selection: Selection) -> None:
             f"the keys, {key.name!r}, have shape {_shape(key)}, and {rows.name!r} has "
             f"{_shape(rows)}; save one id a row, or give --no-keys to number the rows from 0"
         )
+
+
+def _check_hashed_key(fields: Sequence[Field], key: int, others: list[int]) -> None:
+    """Who asks for hashing has text ids, so a column of numbers is a doubtful choice."""
+    name = fields[key].name
+    if fields[key].kind == "float":
+        raise InvalidArgument(
+            f"{name!r} holds decimals; if those are the ids, give --keys {shlex.quote(name)}"
+        )
+    texts = [i for i in others if fields[i].kind == "text"]
+    rivals = [i for i in texts if not (is_id_name(name) and _is_attribute(fields[i]))]
+    if fields[key].kind == "integer" and rivals:
+        raise _several_keys(fields, sorted([key, *rivals]))
+
+
+def _check_repeats(source: Source, key: int, others: list[int]) -> None:
+    """A name such as `shop_id` may only group the rows, which shows in values that repeat."""
+    fields = source.fields
+    if not _stem(fields[key].name) or not is_id_name(fields[key].name):
+        return
+    rivals = [
+        i
+        for i in others
+        if fields[i].role != "row numbers"
+        and (fields[i].kind in ("integer", "text") or fields[i].is_whole)
+        and (fields[i].kind == "text" or not _is_attribute(fields[i]))
+    ]
+    is_attribute = _is_attribute(fields[key])
+    for block in islice(source.blocks([key, *rivals]), 1) if rivals or is_attribute else ():
+        samples = [column[:_SAMPLE_ROWS] for column in block.columns]
+        key_repeats, *repeats = (len(set(map(str, each))) < len(each) for each in samples)
+        distinct = [i for i, does in zip(rivals, repeats, strict=True) if not does]
+        if key_repeats and (distinct or is_attribute):
+            choice = _several_keys(fields, sorted([key, *distinct]))
+            raise InvalidArgument(f"{fields[key].name!r} repeats, as a group's id does; {choice}")
 
 
 def _shape(field: Field) -> tuple[int, ...]:
