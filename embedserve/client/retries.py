@@ -36,7 +36,7 @@ class Retries:
         self._last: Error | None = None
 
     async def after(self, error: Error) -> None:
-        """Return when it is time for another attempt, or raise the error that the call ends with."""
+        """Return when another attempt is due, or raise the error that the call ends with."""
         if isinstance(error, NotFound | InvalidArgument) and await self._tables_have_changed(error):
             return None
         while True:

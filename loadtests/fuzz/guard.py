@@ -8,7 +8,7 @@ from torch import Tensor
 from embedserve.core.dtypes import DType
 from embedserve.engine.device.cpu import CpuColumn, CpuDevice
 from embedserve.engine.device.interface import Column, Device, RowType
-from embedserve_kernels.backend import Backend
+from embedserve_kernels.backend import ExtendedBackend
 
 
 class OutOfBounds(BaseException):
@@ -16,7 +16,7 @@ class OutOfBounds(BaseException):
 
 
 class _Guarded:
-    def __init__(self, kernels: Backend) -> None:
+    def __init__(self, kernels: ExtendedBackend) -> None:
         self._kernels, self.name = kernels, kernels.name
 
     def __getattr__(self, operator: str) -> Callable[..., Any]:
@@ -34,7 +34,8 @@ class _Guarded:
 class _ColumnOfTensors(CpuColumn):
     """Takes no short cut past the device's kernels, where the checks are."""
 
-    gather, pool, add = Column.gather, Column.pool, Column.add
+    lookup, pool, add = Column.lookup, Column.pool, Column.add
+    gather = Column.gather  # type: ignore[assignment]
 
 
 class _GuardedDevice(CpuDevice):
@@ -44,7 +45,7 @@ class _GuardedDevice(CpuDevice):
 
 def guarded_device() -> Device:
     device = _GuardedDevice()
-    device.kernels = cast(Backend, _Guarded(device.kernels))
+    device.kernels = cast(ExtendedBackend, _Guarded(device.kernels))
     return device
 
 
@@ -68,6 +69,8 @@ def _fits(operator: str, arguments: tuple[Any, ...], options: dict[str, Any]) ->
         width = gradients.shape[1] == target.shape[1]
         return found and width and _within(indices, rows) and _one_each(options, indices)
     table, indices, *rest = arguments
+    if operator == "transform_rows_":
+        return rest[0].shape == (table.shape[1],) * 2 and _within(indices, len(table))
     shapes = not rest or rest[0].shape == (len(indices), *table.shape[1:])
     copies = operator.startswith(("scatter", "gather"))
     return shapes and _within(indices, len(table)) and (not copies or rest[0].dtype == table.dtype)

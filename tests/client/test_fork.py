@@ -9,11 +9,11 @@ import pytest
 
 from embedserve import SGD
 
+pytestmark = pytest.mark.routes("direct")
+
 PRELUDE = """
 import os, signal, sys, time
 from embedserve import Client, FailedPrecondition
-
-pytestmark = pytest.mark.routes("direct")
 
 address, name = sys.argv[1:]
 

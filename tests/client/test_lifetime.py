@@ -11,7 +11,7 @@ pytestmark = pytest.mark.routes("direct")
 PRELUDE = """
 import asyncio, gc, os, sys, threading, time
 import numpy as np
-from embedserve import AsyncClient, Client
+from embedserve import AsyncClient, Client, Error
 
 address, name = sys.argv[1:]
 KEYS, ONES = np.arange(50_000), np.ones((50_000, 4), np.float32)
@@ -98,4 +98,19 @@ def test_a_client_has_one_thread_and_gives_all_back_when_it_is_freed(play):
         comes_down_to(threads + 20, 1_000)
         del tables
         comes_down_to(threads, descriptors + 2)
+    """)
+
+
+def test_closing_ends_the_calls_that_are_under_way(play):
+    play("""
+        async def main():
+            client = AsyncClient(address, timeout_s=3_600)
+            table = await client.table(name)
+            calls = [table.add(KEYS, ONES) for _ in range(8)] + [table.get([1]) for _ in range(40)]
+            calls = asyncio.gather(*calls, return_exceptions=True)
+            await asyncio.sleep(0)
+            await client.close()
+            failures = [each for each in await calls if isinstance(each, BaseException)]
+            assert failures and all(isinstance(each, Error) for each in failures), failures
+        asyncio.run(main())
     """)

@@ -11,9 +11,9 @@ pytestmark = pytest.mark.routes("embedded", "direct", "gateway")
 both_modes = pytest.mark.parametrize("deterministic", [False, True], ids=["fast", "deterministic"])
 
 
-def test_rows_take_the_route_asked_for(client, new_table, request):
+def test_rows_take_the_route_asked_for(client, new_table, route):
     new_table().get([1])
-    assert client.is_direct == (request.node.callspec.params["client"] == "direct")
+    assert client.is_direct == (route != "gateway")
 
 
 @both_modes

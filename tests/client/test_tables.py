@@ -101,6 +101,7 @@ def test_unknown_and_dropped_tables(client, new_table):
     client.drop_table(table.name, missing_ok=True)
 
 
+@pytest.mark.routes("direct")
 def test_status_counts_rows_by_shard(client, new_table):
     before = sum(shard.rows for shard in client.status().shards)
     new_table(1).add(np.arange(300), np.ones((300, 1)))

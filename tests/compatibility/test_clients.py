@@ -7,7 +7,7 @@ import pytest
 from tests.compatibility.calls import make_every_call
 
 styles = pytest.mark.parametrize("style", ["blocking", "asyncio"])
-routes = pytest.mark.parametrize("route", ["direct", "gateway"])
+routes = pytest.mark.routes("direct", "gateway")
 
 
 @styles

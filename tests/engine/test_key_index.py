@@ -1,3 +1,5 @@
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 
@@ -14,7 +16,7 @@ class Checked:
 
     def place(self, keys):
         slot_limit = self.index.reserve(len(keys))
-        slots, distinct, created = self.index.place(keys)
+        slots, distinct, created = astuple(self.index.place(keys))
         new = []
         for position, (key, slot) in enumerate(zip(keys.tolist(), slots.tolist(), strict=True)):
             if key not in self.slots:

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from embedserve import Overloaded
 from embedserve.core.limits import MIB, STREAM_BACKLOG_BYTES, Limits
 from embedserve.server.rpc.access import Access
 from embedserve.server.rpc.context import ServerContext
@@ -57,6 +58,19 @@ def test_a_client_that_does_not_read_is_not_read_from():
         assert peer.context.memory.used >= STREAM_BACKLOG_BYTES
         await peer.settle(reading=True)
         assert (len(peer.replies), peer.context.memory.used) == (100, 0)
+
+    asyncio.run(main())
+
+
+def test_countless_empty_requests_end_their_stream():
+    async def main():
+        peer = Peer([], lambda _: [[bytes(STREAM_BACKLOG_BYTES)]])
+        peer.abort = peer.ending.append
+        for _ in range(300_000):
+            peer.stream.receive(b"")
+        peer.stream.advance()
+        assert [type(error) for error in peer.ending] == [Overloaded]
+        assert (len(peer.stream.inbox), peer.context.memory.used) == (0, 0)
 
     asyncio.run(main())
 

@@ -174,3 +174,23 @@ def test_a_server_that_goes_away_finishes_its_streams_and_takes_no_more():
     server.hears(request(3) + frame(DATA, 1, b"\0" + word(2) + b"hi", END_STREAM))
     assert verdicts(server.said) == [("GOAWAY", 0), ("RESET", REFUSED), ("gRPC", 0)]
     assert word(2) + b"hi" in server.said and server.peer.recv(1) == b""
+
+
+def test_trailers_that_cross_their_streams_reset_are_no_error():
+    trailers = frame(HEADERS, 1, flags=END_HEADERS | END_STREAM)
+    server = Server().hears(OPENING + OPEN + frame(CREDIT, 1, word(0)) + trailers + request(3))
+    assert verdicts(server.said) == [("RESET", PROTOCOL)]
+    assert list(server.connection.streams) == [3]
+
+
+def test_no_stream_begins_once_a_write_has_found_the_peer_gone():
+    class FlushingEcho(Echo):
+        def on_message(self, message, is_alone=False):
+            self.stream.send_now([message])
+
+    ours, peer = socket.socketpair()
+    connection = Connection(ours, NoPoller(), FlushingEcho, MOST_MESSAGE_BYTES)
+    peer.sendall(OPENING + OPEN + frame(DATA, 1, bytes(5)) + request(3) + request(5))
+    peer.shutdown(socket.SHUT_RD)
+    connection.on_readable()
+    assert connection.is_closed and not connection.streams

@@ -1,8 +1,8 @@
 """Keeps a push that its sender gave up from landing after that sender's later pushes.
 
 A client raises its epoch each time it gives a push up. Such a push may still be on its way, on a
-connection that broke, so a shard refuses every epoch below the latest that it has seen. Epochs are not
-stored, since a shard's connections end with its process.
+connection that broke, so a shard refuses every epoch below the latest that it has seen. Epochs are
+not stored, since a shard's connections end with its process.
 """
 
 from collections import OrderedDict

@@ -1,4 +1,4 @@
-"""What a shard works out once for each shape of lookup, so that the next one only brings its keys."""
+"""What a shard works out once for each shape of lookup, so that the next brings only its keys."""
 
 from collections.abc import Sequence
 
@@ -35,7 +35,7 @@ class LookupPlan:
 
     @staticmethod
     def suits(reads: Sequence[Read]) -> bool:
-        """Whether they are packed, and are answered by one reply that says nothing of found keys."""
+        """Whether they are packed, and are answered by one reply without masks of found keys."""
         return (
             len(reads) <= REMEMBERED_BATCHES
             and not any(read.plain or read.needs_found for read in reads)

@@ -166,6 +166,11 @@ class _Channel:
             raise from_rpc_error(failure, self._target) from None
         except grpc.aio.UsageError as failure:
             raise broken(self._target, str(failure)) from None
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            # It is grpcio that cancels, when the channel is closed, and not the caller.
+            raise broken(self._target, "the connection was closed") from None
 
     async def close(self) -> None:
         await self._channel.close()

@@ -1,0 +1,45 @@
+"""A shard remembers the shapes of its requests, which must never stand in for their contents."""
+
+import numpy as np
+import pytest
+
+from embedserve import InvalidArgument, NotFound
+from embedserve.core.hashing import shard_of
+from embedserve.v1.rows_pb2 import LookupRequest
+
+pytestmark = pytest.mark.routes("direct")
+
+_ALL = np.arange(300)
+KEYS = _ALL[shard_of(_ALL, 3) == 0]
+ROWS = np.arange(2 * len(KEYS), dtype=np.float32).reshape(-1, 2)
+
+
+@pytest.fixture
+def table(new_table):
+    table = new_table(2, key_limit=int(KEYS[-1]))
+    table.set(KEYS[:-1], ROWS[:-1])
+    return table
+
+
+def test_each_has_its_own_keys_and_bags(table):
+    for first in range(1, 6):
+        keys, rows = KEYS[first : first + 6], ROWS[first : first + 6]
+        assert (table.get(keys) == rows).all()
+        sums = [rows[:first].sum(0), rows[first:].sum(0)]
+        assert (table.pool(keys, [0, first]) == sums).all()
+
+
+def test_each_is_checked_and_sees_its_table_as_it_now_is(table, client, raw):
+    def look_up(keys):
+        read = {"table": {"name": table.name}, "packed_keys": {"length": 16}}
+        request = LookupRequest(payload=keys.tobytes(), reads=[read])
+        (reply,) = port.rows.LookupStream(iter([request]))
+        return reply.error.reason or reply.payload[reply.results[0].packed_rows.offset :]
+
+    with raw.shard(0, "stream_port") as port:
+        assert [look_up(KEYS[:2]) for _ in range(3)] == [ROWS[:2].tobytes()] * 3
+        assert look_up(KEYS[-2:]) == look_up(KEYS[:1]) == InvalidArgument.reason
+        table.drop()
+        assert look_up(KEYS[:2]) == NotFound.reason
+        client.create_table(table.name, dim=3)
+        assert look_up(KEYS[:2]) == bytes(24)
