@@ -17,6 +17,7 @@ from typing import TypeVar
 from embedserve.core.catalog import Catalog, Matrices
 from embedserve.core.clock import now_ms
 from embedserve.core.definition import TableDefinition, TableRef
+from embedserve.core.dtypes import Array
 from embedserve.core.errors import Error, FailedPrecondition, InvalidArgument, Unavailable
 from embedserve.core.limits import KIB
 from embedserve.core.reads import Read, Result
@@ -37,6 +38,7 @@ from embedserve.engine.settings import EngineSettings
 from embedserve.engine.storage.shard_storage import ShardStorage
 from embedserve.engine.store import Store
 from embedserve.engine.table.digest import digest_rows
+from embedserve.engine.table.repeats import FEWEST_SLOTS
 from embedserve.engine.table.table import Table
 
 T = TypeVar("T")
@@ -94,6 +96,24 @@ class ShardEngine:
             with device.batch():
                 return [table(read.table).read(read) for read in reads]
         return [table(read.table).read(read) for read in reads]
+
+    def read_into(self, reads: Sequence[Read], out: Array) -> None:
+        """For reads that `can_read_into`: their rows' bytes, in turn, fill the flat uint8 `out`."""
+        if self.settings.shard_count > 1:
+            self._check_owned(reads)
+        table, end = self.store.table, 0
+        for read in reads:
+            start, end = end, end + read.row_count * read.dim * read.dtype.itemsize
+            table(read.table).read_into(read, out[start:end])
+
+    def can_read_into(self, reads: Sequence[Read]) -> bool:
+        return not self.store.device.is_remote and not any(
+            read.bags is not None
+            or read.projection
+            or read.needs_found
+            or len(read.keys) >= FEWEST_SLOTS
+            for read in reads
+        )
 
     def push(self, push: Push) -> "Future[None] | None":
         """Apply it once, or raise and apply none of it. Acknowledge it after `durable`.

@@ -29,4 +29,5 @@ def warm_up(device: Device) -> None:
         table.read(Read(definition, keys))
     plain = Table(TableDefinition("warm-up", 4), device)
     plain.apply(Update(plain.definition, Operation.ADD, keys, values))
+    plain.read_into(Read(plain.definition, keys), np.empty(values.nbytes, np.uint8))
     plain.read(Read(plain.definition, keys, bags=Bags(np.array([0, len(keys)]))))

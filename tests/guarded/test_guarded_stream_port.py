@@ -83,18 +83,20 @@ def test_streams_count_together_on_both_ports(raw, admin, port):
 
 
 def test_bytes_in_flight_are_taken_back_from_a_client_that_does_not_read(
-    server, port, admin, new_table
+    server, port, tls, admin, new_table
 ):
     table, keys = new_table(1_024), np.arange(1_500)
     keys = keys[shard_of(keys, 2) == 0]
     read = {"table": {"name": table.name}, "packed_keys": {"length": keys.nbytes}}
     requests = [LookupRequest(payload=keys.tobytes(), reads=[read])] * 40
-    stuck = port.rows.LookupStream(iter(requests), **admin)
 
     def in_flight():
         return Scrape(server).total("in_flight_bytes", shard="0")
 
-    wait_until(lambda: in_flight() > 8 << 20, "its replies have filled the budget")
-    assert not table.get(keys[:1]).any()
-    assert in_flight() < 1 << 20
-    stuck.cancel()
+    # By default grpcio widens its window as it sees fit, and so would take some of the replies.
+    with RawClient(port.address, tls, [("grpc.http2.bdp_probe", 0)]) as reader:
+        stuck = reader.rows.LookupStream(iter(requests), **admin)
+        wait_until(lambda: in_flight() >= 8 << 20, "its replies have filled the budget")
+        assert not table.get(keys[:1]).any()
+        assert in_flight() < 1 << 20
+        stuck.cancel()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from embedserve import InvalidArgument, NotFound
+from embedserve import InvalidArgument, Normal, NotFound
 from embedserve.core.hashing import shard_of
 from embedserve.v1.rows_pb2 import LookupRequest
 
@@ -11,12 +11,12 @@ pytestmark = pytest.mark.routes("direct")
 
 _ALL = np.arange(300)
 KEYS = _ALL[shard_of(_ALL, 3) == 0]
-ROWS = np.arange(2 * len(KEYS), dtype=np.float32).reshape(-1, 2)
+ROWS = np.arange(4 * len(KEYS), dtype=np.float32).reshape(-1, 4)
 
 
 @pytest.fixture
 def table(new_table):
-    table = new_table(2, key_limit=int(KEYS[-1]))
+    table = new_table(4, key_limit=int(KEYS[-1]))
     table.set(KEYS[:-1], ROWS[:-1])
     return table
 
@@ -27,6 +27,22 @@ def test_each_has_its_own_keys_and_bags(table):
         assert (table.get(keys) == rows).all()
         sums = [rows[:first].sum(0), rows[first:].sum(0)]
         assert (table.pool(keys, [0, first]) == sums).all()
+
+
+@pytest.mark.parametrize("dim", [3, 8])
+@pytest.mark.parametrize("missing", ["initial", "zeros"])
+def test_absent_keys_and_other_types_read_as_they_did_the_first_time(
+    client, new_table, dim, missing
+):
+    tables = [new_table(dim, dtype, initializer=Normal()) for dtype in ("bfloat16", "float32")]
+    for table in tables:
+        table.add(KEYS[:9], np.ones((9, dim)))
+    for keys in (KEYS[:4], KEYS[7:11], KEYS[20:24]):
+        for _ in range(3):
+            rows = client.get_many({table.name: keys for table in tables}, missing=missing)
+            for table in tables:
+                unplanned, _ = table.get(keys, missing=missing, return_found=True)
+                assert rows[table.name].tobytes() == unplanned.tobytes()
 
 
 def test_each_is_checked_and_sees_its_table_as_it_now_is(table, client, raw):

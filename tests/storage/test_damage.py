@@ -193,6 +193,7 @@ class FromTheFuture:
 )
 def test_an_intact_record_that_means_nothing_yet_is_refused(disk, entry, monkeypatch):
     monkeypatch.setitem(encoding._field_names, FromTheFuture, [])
+    monkeypatch.setitem(encoding._tags, FromTheFuture, "FromTheFuture")
     with counted(disk) as cluster:
         cluster.shards[0]._journal.append(entry, 1, must_sync=True)
     assert_refused(disk, logs(disk)[-1], FailedPrecondition, "newer embedserve")

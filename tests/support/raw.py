@@ -7,8 +7,8 @@ from embedserve.v1 import cluster_pb2, cluster_pb2_grpc, rows_pb2_grpc, tables_p
 
 
 class RawClient:
-    def __init__(self, address, tls=None):
-        options = [("grpc.enable_http_proxy", 0)]
+    def __init__(self, address, tls=None, options=()):
+        options = [("grpc.enable_http_proxy", 0), *options]
         if tls:
             pems = [path and path.read_bytes() for path in (tls.ca, tls.key, tls.cert)]
             options.append(("grpc.ssl_target_name_override", "localhost"))

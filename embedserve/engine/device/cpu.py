@@ -72,6 +72,7 @@ class CpuColumn(Column):
     def __init__(self, device: CpuDevice, row: RowType) -> None:
         super().__init__(device, row)
         self._rows = HostArray(row.dtype, (row.width,))
+        self.host_bytes: Array
         self._row_bytes = row.width * row.dtype.itemsize
         self._is_float32 = row.dtype == FLOAT32
         self._make_views()
@@ -82,7 +83,10 @@ class CpuColumn(Column):
 
     def grow(self, slots: int) -> None:
         if slots > len(self._rows.array):
-            del self._tensor, self._bytes  # the pages can move only while nothing points into them
+            del (
+                self._tensor,
+                self.host_bytes,
+            )  # the pages can move only while nothing points into them
             try:
                 self._rows.grow(slots)
             finally:
@@ -90,7 +94,7 @@ class CpuColumn(Column):
 
     def lookup(self, slots: Positions, seconds: Histogram | None = None) -> Array:
         began_s, out = perf_counter(), np.empty((len(slots), self._row_bytes), _BYTE)
-        gather_bytes(self._bytes, slots, out)
+        gather_bytes(self.host_bytes, slots, out)
         if seconds:
             seconds.observe(perf_counter() - began_s)
         return out.view(self.row.dtype)
@@ -128,4 +132,4 @@ class CpuColumn(Column):
         return overflowed
 
     def _make_views(self) -> None:
-        self._tensor, self._bytes = as_tensor(self._rows.array), self._rows.array.view(_BYTE)
+        self._tensor, self.host_bytes = as_tensor(self._rows.array), self._rows.array.view(_BYTE)

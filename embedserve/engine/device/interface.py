@@ -92,6 +92,7 @@ class Column(ABC):
 
     def __init__(self, device: Device, row: RowType) -> None:
         self.device, self.row = device, row
+        self.host_bytes: Array | None = None  # (slots, bytes of a row), if the host has them
 
     @property
     @abstractmethod

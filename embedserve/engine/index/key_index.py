@@ -16,7 +16,6 @@ ABSENT = 0
 
 _INT64 = np.dtype(np.int64)
 _NONE = np.empty(0, _INT64)
-_LAST_HASH = 2**63 - 1
 _LAST_STAMP = 2**31 - 1
 _FIRST_BITS = 6
 _GROW_AT_LOAD = 0.65
@@ -134,9 +133,12 @@ class KeyIndex:
         """List each array of entries, with its shift and the lowest and highest hash in it."""
         boundary = self._moved << self._entries.shift
         self._halves: list[tuple[Array, int, int, int]] = []
-        self._halves.append((self._entries.array, self._entries.shift, boundary, _LAST_HASH))
+        self._halves.append((self._entries.array, self._entries.shift, boundary, probing.LAST_HASH))
+        # Entries, shift and salt, for a kernel that probes by itself; None while it grows.
+        self.whole: tuple[Array, int, int] | None = (*self._halves[0][:2], self._salt)
         if self._grown:
             self._halves.append((self._grown.array, self._grown.shift, 0, boundary - 1))
+            self.whole = None
 
     def _move(self, home_count: int) -> None:
         old, new = self._entries, self._grown

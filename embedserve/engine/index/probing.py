@@ -17,6 +17,7 @@ from embedserve_kernels.cpu.jit import inline, kernel
 
 KEY, WORD = 0, 1
 SLOT_BITS = 0xFFFFFFFF
+LAST_HASH = 2**63 - 1
 _ENTRY_BYTES = 16
 _AHEAD = 24
 

@@ -25,6 +25,7 @@ from embedserve.engine.table.initial import initial_rows
 from embedserve.engine.table.overflow import OverflowCounter
 from embedserve.engine.table.projection import ProjectedRows
 from embedserve.engine.table.repeats import FEWEST_SLOTS, without_repeats
+from embedserve.engine.table.short_cut import find_and_gather
 from embedserve.engine.table.validation import check_array, check_chunk
 
 # A batch up to this size is given room as if all its keys were new.
@@ -168,6 +169,19 @@ class Table:
         if read.mean:
             self._device.then(read.divide_sums, rows)
         return Result(rows, found, read.projection_version, places)
+
+    def read_into(self, read: Read, out: Array) -> None:
+        """A `read` of nothing but the table's own rows, whose bytes fill the flat uint8 `out`."""
+        index, rows, table = self._index.whole, self._rows.host_bytes, self.definition
+        if index and rows is not None:
+            began_s = perf_counter()
+            has_all = find_and_gather(*index, rows, read.keys, out)
+            if has_all or not table.initializer or read.missing == "zeros":
+                seconds = self.meter.kernel_seconds[table.mode]["gather_rows"]
+                seconds.observe(perf_counter() - began_s)
+                self.meter.read(read)
+                return
+        out[:] = self.read(read).rows.reshape(-1).view(np.uint8)
 
     def cursor(self, projection: str = "", *, with_state: bool = True) -> SnapshotCursor:
         """The rows, or a projection, as of now. Read the cursor to its end, or abandon it."""

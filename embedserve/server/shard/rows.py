@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy as np
+
 from embedserve.core.errors import Error
 from embedserve.core.limits import MIB, STREAM_BACKLOG_BYTES
 from embedserve.core.reads import Read
@@ -27,6 +29,7 @@ from embedserve.wire.messages.scans import decode_scan, encode_page
 # The bytes that kernels move in about 5 ms.
 _HEAVY_BYTES = 16 * MIB
 _MULTIPLICATIONS_PER_BYTE = 8
+_BYTE = np.dtype(np.uint8)
 
 
 class ShardRows:
@@ -56,7 +59,8 @@ class ShardRows:
         deadline: float | None,
         streamed: bool = True,
     ) -> Answer:
-        engine, plan = self._engine, request.plan
+        engine = self._engine
+        plan: LookupPlan | None = request.plan
         if not self._jobs:
             with engine.lock:
                 if (
@@ -64,8 +68,11 @@ class ShardRows:
                     and plan.catalog is engine.store.catalog
                     and plan.payload_bytes == len(payload)
                 ):
-                    replies: Answer = plan.replies(engine.read(plan.bind(payload)))
-                    return replies
+                    if not plan.filled_bytes:
+                        return plan.replies(engine.read(plan.bind(payload)))
+                    rows = np.empty(plan.filled_bytes, _BYTE)
+                    engine.read_into(plan.bind(payload), rows)
+                    return plan.filled_replies(rows)
                 reads = self._decode_reads(request, payload)
                 if sum([read.touched_bytes for read in reads]) < _HEAVY_BYTES:
                     return self._read_and_plan(request, reads, len(payload), streamed)
@@ -91,7 +98,8 @@ class ShardRows:
         results, is_known, request.is_known = self._engine.read(reads), request.is_known, True
         if not (is_known and LookupPlan.suits(reads)):
             return encode_replies(request.id, reads, results, streamed=streamed)
-        plan = request.plan = LookupPlan(request, reads, self._engine.store.catalog, payload_bytes)
+        catalog, may_fill = self._engine.store.catalog, self._engine.can_read_into(reads)
+        plan = request.plan = LookupPlan(request, reads, catalog, payload_bytes, may_fill)
         return plan.replies(results)
 
     def _apply(self, request_id: int, push: Push) -> Answer:

@@ -84,6 +84,15 @@ class PayloadLayout:
         self._pieces.append(message.SerializeToString())
         return self
 
+    @property
+    def is_gapless(self) -> bool:
+        """Whether each array begins where the one before it ends."""
+        return not any(self._pieces[2:-1:2])
+
+    def pack_gapless(self, arrays: memoryview) -> Encoded:
+        """`pack`, for arrays whose bytes already follow each other."""
+        return [self._pieces[0], arrays, self._pieces[-1]]
+
     def pack(self, arrays: Sequence[Array], more_fields: bytes = b"") -> Encoded:
         """The message with these contiguous arrays, one for each that was placed."""
         if self._has_halves:  # bfloat16 has no buffer format

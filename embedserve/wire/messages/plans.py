@@ -23,10 +23,16 @@ class LookupPlan:
     """
 
     def __init__(
-        self, request: LookupFields, reads: list[Read], catalog: Catalog, payload_bytes: int
+        self,
+        request: LookupFields,
+        reads: list[Read],
+        catalog: Catalog,
+        payload_bytes: int,
+        may_fill: bool,
     ) -> None:
         self.catalog, self.payload_bytes = catalog, payload_bytes
-        self._id, self._reads = request.id, reads
+        self.filled_bytes = 0  # unless the rows can be read straight into the reply
+        self._id, self._reads, self._may_fill = request.id, reads, may_fill
         self._steps = [
             (read, len(read.keys), fields.keys.offset, fields)
             for read, fields in zip(reads, request.reads, strict=True)
@@ -54,12 +60,22 @@ class LookupPlan:
         return self._reads
 
     def replies(self, results: Sequence[Result]) -> list[Encoded]:
-        rows: list[Array] = []
-        for read, result in zip(self._reads, results):  # noqa: B905
-            read.keys, read.bags = _NO_KEYS, None  # or the plan would keep the request in memory
-            if result.places is None:
-                rows.append(result.rows)
+        self._unbind()
+        rows = [result.rows for result in results if result.places is None]
         if len(rows) < len(results):
             return encode_replies(self._id, self._reads, results, streamed=False)
-        self._layout = self._layout or packed_layout(self._id, results, [])
+        if self._layout is None:
+            self._layout = packed_layout(self._id, results, [])
+            if self._may_fill and self._layout.is_gapless:
+                self.filled_bytes = sum(each.nbytes for each in rows)
         return [self._layout.pack(rows)]
+
+    def filled_replies(self, rows: Array) -> list[Encoded]:
+        """`replies`, from all the rows in one uint8 array of `filled_bytes`."""
+        self._unbind()
+        assert self._layout
+        return [self._layout.pack_gapless(rows.data)]
+
+    def _unbind(self) -> None:
+        for read in self._reads:  # or the plan would keep the request in memory
+            read.keys, read.bags = _NO_KEYS, None
