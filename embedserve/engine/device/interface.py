@@ -109,7 +109,7 @@ class Column(ABC):
         self.device.wait()
         return rows
 
-    def lookup(self, slots: Positions, seconds: Histogram | None) -> Array:
+    def lookup(self, slots: Positions, seconds: Histogram | None = None) -> Array:
         """`gather`, as a step."""
         step = Step((slots,), partial(self.device.kernels.gather_rows, self.tensor), seconds)
         return self.device.collect(step, len(slots), self.row)
