@@ -1,14 +1,13 @@
 """Keeps a shard's tables within `max_shard_memory_bytes`, since the kernel's answer is to kill."""
 
-import os
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 
 from embedserve.core.catalog import Matrices
 from embedserve.core.errors import ResourceExhausted
 from embedserve.core.updates import REMOVALS, Update
+from embedserve.engine.machine_memory import machine_memory_bytes
 from embedserve.engine.settings import EngineSettings
 from embedserve.engine.store import Store
 
@@ -17,7 +16,6 @@ _KEY_BYTES = 96
 _RETRY_AFTER_S = 30.0
 # The rest of the memory is for requests, and for the rows that snapshots and scans hold back.
 _TABLES_SHARE = 0.75
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class MemoryLimit:
@@ -78,10 +76,3 @@ def limit_bytes_for(settings: EngineSettings, device_name: str) -> int:
     return settings.limits.max_shard_memory_bytes or (
         share_bytes if device_name == "cpu" else 2**62
     )
-
-
-def machine_memory_bytes(cgroup_files: Iterable[str] = _CGROUP_LIMITS) -> int:
-    """This machine's memory, or its container's."""
-    texts = [path.read_text().strip() for path in map(Path, cgroup_files) if path.exists()]
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([physical, *(int(text) for text in texts if text.isdecimal())])
