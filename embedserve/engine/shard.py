@@ -38,7 +38,6 @@ from embedserve.engine.settings import EngineSettings
 from embedserve.engine.storage.shard_storage import ShardStorage
 from embedserve.engine.store import Store
 from embedserve.engine.table.digest import digest_rows
-from embedserve.engine.table.repeats import FEWEST_SLOTS
 from embedserve.engine.table.table import Table
 
 T = TypeVar("T")
@@ -105,15 +104,6 @@ class ShardEngine:
         for read in reads:
             start, end = end, end + read.row_count * read.dim * read.dtype.itemsize
             table(read.table).read_into(read, out[start:end])
-
-    def can_read_into(self, reads: Sequence[Read]) -> bool:
-        return not self.store.device.is_remote and not any(
-            read.bags is not None
-            or read.projection
-            or read.needs_found
-            or len(read.keys) >= FEWEST_SLOTS
-            for read in reads
-        )
 
     def push(self, push: Push) -> "Future[None] | None":
         """Apply it once, or raise and apply none of it. Acknowledge it after `durable`.

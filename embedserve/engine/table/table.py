@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from embedserve.core.definition import Projection, TableDefinition
-from embedserve.core.dtypes import FLOAT32, Array, Keys, Mask
+from embedserve.core.dtypes import FLOAT32, Array, Keys
 from embedserve.core.errors import ResourceExhausted
 from embedserve.core.limits import MIB
-from embedserve.core.reads import Read, Result
 from embedserve.core.updates import REDUCTIONS, REMOVALS, Operation, Update
-from embedserve.engine.device.interface import Device, Step, pool
+from embedserve.engine.device.interface import Device, Step
 from embedserve.engine.index.key_index import ABSENT, Placement
 from embedserve.engine.index.slots import CHUNK_BYTES, Slots
 from embedserve.engine.index.snapshot_cursor import Chunk, SnapshotCursor
@@ -24,8 +23,7 @@ from embedserve.engine.table.admission import AdmissionCounter
 from embedserve.engine.table.initial import initial_rows
 from embedserve.engine.table.overflow import OverflowCounter
 from embedserve.engine.table.projection import ProjectedRows
-from embedserve.engine.table.repeats import FEWEST_SLOTS, without_repeats
-from embedserve.engine.table.short_cut import find_and_gather
+from embedserve.engine.table.reading import ReadableTable
 from embedserve.engine.table.validation import check_array, check_chunk
 
 # A batch up to this size is given room as if all its keys were new.
@@ -36,7 +34,7 @@ _ADMITTED_AT_ONCE = (Operation.SET, Operation.SET_STATE)
 _WRITTEN_BY = {"rows": Operation.SET, "state": Operation.SET_STATE}
 
 
-class Table:
+class Table(ReadableTable):
     """Each row has a slot. Rows, optimizer state and projections are columns over those slots.
 
     Free slots hold zeros. Input has been checked, by `checked_update`.
@@ -45,20 +43,15 @@ class Table:
     def __init__(
         self, definition: TableDefinition, device: Device, meter: Meter | None = None
     ) -> None:
-        self.definition = definition
-        self.meter = meter or Meter()
         self.slots = Slots(with_recency=definition.evicts)
+        super().__init__(definition, device, meter or Meter(), self.slots.index)
         self.admission = (
             AdmissionCounter(with_recency=definition.evicts) if definition.min_count else None
         )
-        self._device = device
-        self._index = self.slots.index
-        self._rows = device.column(definition.dim, definition.numpy_dtype)
         self._state = device.column(definition.state_dim, FLOAT32) if definition.state_dim else None
         self._columns = {"rows": self._rows} | ({"state": self._state} if self._state else {})
         needs_bound = device.is_remote and definition.dtype != "int32"
         self._overflows = OverflowCounter(self._rows) if needs_bound else None
-        self._projections: dict[Projection, ProjectedRows] = {}
         self._note_columns()
         self.reserve(0)
 
@@ -136,52 +129,6 @@ class Table:
             perf_counter() - began_s
         )
         self.meter.pushed(update, len(placement.distinct), self._write(update, placement))
-
-    def read(self, read: Read) -> Result:
-        """Rows for the read's keys or bags, (`read.row_count`, `read.dim`), in new arrays.
-
-        With `read.allows_places`, repeated rows may come once. The table does not change.
-        """
-        began_s = perf_counter()
-        slots = self._index.find(read.keys)
-        seconds = self.meter.kernel_seconds[self.definition.mode]
-        seconds["key_index"].observe(perf_counter() - began_s)
-        found = places = None
-        if read.needs_found:
-            found = slots != ABSENT
-            read.check_found(found)
-        self.meter.read(read)
-        if read.omit_rows:
-            return Result(np.empty((len(slots), 0), read.dtype), found)
-        projected = self._projected(read.projection) if read.projection else None
-        column = projected.column if projected else self._rows
-        has_initial_rows = self.definition.initializer and read.missing == "initial"
-        if has_initial_rows and np.count_nonzero(slots) < len(slots):
-            began_s = perf_counter()
-            rows = self._with_initial_rows(read, column.gather(slots), slots == ABSENT, projected)
-            self._note_time("gather_rows" if read.bags is None else "pool_rows", began_s)
-        elif read.bags is not None:
-            rows = column.pool(slots, read.bags, seconds["pool_rows"])
-        else:
-            if read.allows_places and len(slots) >= FEWEST_SLOTS:
-                slots, places = without_repeats(slots, read.bytes_per_row)
-            rows = column.lookup(slots, seconds["gather_rows"])
-        if read.mean:
-            self._device.then(read.divide_sums, rows)
-        return Result(rows, found, read.projection_version, places)
-
-    def read_into(self, read: Read, out: Array) -> None:
-        """A `read` of nothing but the table's own rows, whose bytes fill the flat uint8 `out`."""
-        index, rows, table = self._index.whole, self._rows.host_bytes, self.definition
-        if index and rows is not None:
-            began_s = perf_counter()
-            has_all = find_and_gather(*index, rows, read.keys, out)
-            if has_all or not table.initializer or read.missing == "zeros":
-                seconds = self.meter.kernel_seconds[table.mode]["gather_rows"]
-                seconds.observe(perf_counter() - began_s)
-                self.meter.read(read)
-                return
-        out[:] = self.read(read).rows.reshape(-1).view(np.uint8)
 
     def cursor(self, projection: str = "", *, with_state: bool = True) -> SnapshotCursor:
         """The rows, or a projection, as of now. Read the cursor to its end, or abandon it."""
@@ -316,19 +263,6 @@ class Table:
         initial = initial_rows(initializer, update.keys[created], self.definition.dim)
         return placement.slots[created], initial
 
-    def _with_initial_rows(
-        self, read: Read, rows: Array, absent: Mask, projected: ProjectedRows | None
-    ) -> Array:
-        """Fill in the `absent` ones of a read's gathered `rows`, and pool them if it has bags."""
-        device, initializer = self._device, self.definition.initializer
-        assert initializer
-        (initial,) = device.stage(initial_rows(initializer, read.keys[absent], self.definition.dim))
-        initial = initial.to(self._rows.tensor.dtype)
-        rows[absent] = device.fetch(projected.of(initial) if projected else initial)
-        if read.bags is None:
-            return rows
-        return pool(device, device.stage(rows)[0], np.arange(len(rows)), read.bags)
-
     def _remove(self, keys: Keys) -> int:
         began_s = perf_counter()
         freed = self.slots.remove(keys)
@@ -343,13 +277,6 @@ class Table:
                 self._device.kernels.scatter_rows_(tensor, slots, zeros[: len(slots)], unique=True)
         self._device.wait()
         return len(freed)
-
-    def _projected(self, name: str) -> ProjectedRows | None:
-        return self._projections[self.definition.projection(name)] if name else None
-
-    def _note_time(self, operator: str, began_s: float) -> None:
-        """Count the time since `began_s` as that of one kernel call."""
-        self.meter.kernel_seconds[self.definition.mode][operator].observe(perf_counter() - began_s)
 
     def _full(self, error: MemoryError) -> ResourceExhausted:
         return ResourceExhausted(f"{self.definition}: {self._device.name} memory is full: {error}")

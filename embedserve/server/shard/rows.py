@@ -17,6 +17,7 @@ from embedserve.core.limits import MIB, STREAM_BACKLOG_BYTES
 from embedserve.core.reads import Read
 from embedserve.core.tickets import Push
 from embedserve.engine.shard import ShardEngine
+from embedserve.engine.table.reading import can_read_into
 from embedserve.server.metrics.requests import RequestMetrics
 from embedserve.server.rpc.method import Answer, Deferred, too_late
 from embedserve.v1 import rows_pb2
@@ -98,7 +99,9 @@ class ShardRows:
         results, is_known, request.is_known = self._engine.read(reads), request.is_known, True
         if not (is_known and LookupPlan.suits(reads)):
             return encode_replies(request.id, reads, results, streamed=streamed)
-        catalog, may_fill = self._engine.store.catalog, self._engine.can_read_into(reads)
+        store = self._engine.store
+        catalog = store.catalog
+        may_fill = not store.device.is_remote and all(map(can_read_into, reads))
         plan = request.plan = LookupPlan(request, reads, catalog, payload_bytes, may_fill)
         return plan.replies(results)
 

@@ -1,0 +1,103 @@
+"""The reads of one shard's table."""
+
+from time import perf_counter
+
+import numpy as np
+
+from embedserve.core.definition import Projection, TableDefinition
+from embedserve.core.dtypes import Array, Mask
+from embedserve.core.reads import Read, Result
+from embedserve.engine.device.interface import Device, pool
+from embedserve.engine.index.key_index import ABSENT, KeyIndex
+from embedserve.engine.meter import Meter
+from embedserve.engine.table.initial import initial_rows
+from embedserve.engine.table.projection import ProjectedRows
+from embedserve.engine.table.repeats import FEWEST_SLOTS, without_repeats
+from embedserve.engine.table.short_cut import find_and_gather
+
+
+def can_read_into(read: Read) -> bool:
+    return (
+        read.bags is None
+        and not read.projection
+        and not read.needs_found
+        and len(read.keys) < FEWEST_SLOTS
+    )
+
+
+class ReadableTable:
+    """The half of `Table` that changes nothing."""
+
+    def __init__(
+        self, definition: TableDefinition, device: Device, meter: Meter, index: KeyIndex
+    ) -> None:
+        self.definition, self.meter = definition, meter
+        self._device, self._index = device, index
+        self._rows = device.column(definition.dim, definition.numpy_dtype)
+        self._projections: dict[Projection, ProjectedRows] = {}
+
+    def read(self, read: Read) -> Result:
+        """Rows for the read's keys or bags, (`read.row_count`, `read.dim`), in new arrays.
+
+        With `read.allows_places`, repeated rows may come once. The table does not change.
+        """
+        began_s = perf_counter()
+        slots = self._index.find(read.keys)
+        seconds = self.meter.kernel_seconds[self.definition.mode]
+        seconds["key_index"].observe(perf_counter() - began_s)
+        found = places = None
+        if read.needs_found:
+            found = slots != ABSENT
+            read.check_found(found)
+        self.meter.read(read)
+        if read.omit_rows:
+            return Result(np.empty((len(slots), 0), read.dtype), found)
+        projected = self._projected(read.projection) if read.projection else None
+        column = projected.column if projected else self._rows
+        has_initial_rows = self.definition.initializer and read.missing == "initial"
+        if has_initial_rows and np.count_nonzero(slots) < len(slots):
+            began_s = perf_counter()
+            rows = self._with_initial_rows(read, column.gather(slots), slots == ABSENT, projected)
+            self._note_time("gather_rows" if read.bags is None else "pool_rows", began_s)
+        elif read.bags is not None:
+            rows = column.pool(slots, read.bags, seconds["pool_rows"])
+        else:
+            if read.allows_places and len(slots) >= FEWEST_SLOTS:
+                slots, places = without_repeats(slots, read.bytes_per_row)
+            rows = column.lookup(slots, seconds["gather_rows"])
+        if read.mean:
+            self._device.then(read.divide_sums, rows)
+        return Result(rows, found, read.projection_version, places)
+
+    def read_into(self, read: Read, out: Array) -> None:
+        """A `read` of nothing but the table's own rows, whose bytes fill the flat uint8 `out`."""
+        index, rows, table = self._index.whole, self._rows.host_bytes, self.definition
+        if index and rows is not None:
+            began_s = perf_counter()
+            has_all = find_and_gather(*index, rows, read.keys, out)
+            if has_all or not table.initializer or read.missing == "zeros":
+                seconds = self.meter.kernel_seconds[table.mode]["gather_rows"]
+                seconds.observe(perf_counter() - began_s)
+                self.meter.read(read)
+                return
+        out[:] = self.read(read).rows.reshape(-1).view(np.uint8)
+
+    def _with_initial_rows(
+        self, read: Read, rows: Array, absent: Mask, projected: ProjectedRows | None
+    ) -> Array:
+        """Fill in the `absent` ones of a read's gathered `rows`, and pool them if it has bags."""
+        device, initializer = self._device, self.definition.initializer
+        assert initializer
+        (initial,) = device.stage(initial_rows(initializer, read.keys[absent], self.definition.dim))
+        initial = initial.to(self._rows.tensor.dtype)
+        rows[absent] = device.fetch(projected.of(initial) if projected else initial)
+        if read.bags is None:
+            return rows
+        return pool(device, device.stage(rows)[0], np.arange(len(rows)), read.bags)
+
+    def _projected(self, name: str) -> ProjectedRows | None:
+        return self._projections[self.definition.projection(name)] if name else None
+
+    def _note_time(self, operator: str, began_s: float) -> None:
+        """Count the time since `began_s` as that of one kernel call."""
+        self.meter.kernel_seconds[self.definition.mode][operator].observe(perf_counter() - began_s)
