@@ -1,7 +1,7 @@
 import pytest
 
 from embedserve.engine.storage import locks, log
-from tests.storage.simulated_disk import SimulatedDisk
+from loadtests.simulation.machine.disk import SimulatedDisk
 
 
 @pytest.fixture(autouse=True)

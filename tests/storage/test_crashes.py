@@ -11,9 +11,9 @@ import pytest
 from embedserve.core.errors import Error
 from embedserve.core.initializers import Normal
 from embedserve.engine.storage.jobs import directly
+from loadtests.simulation.machine.disk import SimulatedDisk, drop_unsynced, keep_some, keep_unsynced
 from tests.engine.helpers import rows_of_model, ticket
 from tests.storage.cluster import Cluster, count, counted, total, total_on
-from tests.storage.simulated_disk import SimulatedDisk, drop_unsynced, keep_some, keep_unsynced
 from tests.support.model import ModelTable, shard_of
 
 TABLES = {"wide": (40, "float32", None), "half": (3, "bfloat16", Normal(seed=5))}

@@ -10,8 +10,8 @@ from embedserve.core.errors import DataLoss, FailedPrecondition
 from embedserve.engine.storage import encoding, records
 from embedserve.engine.storage.entries import Committed
 from embedserve.engine.storage.records import FILE_HEADER_BYTES, RecordReader
+from loadtests.simulation.machine.disk import SECTOR
 from tests.storage.cluster import ROOT, Cluster, count, counted, total, total_on
-from tests.storage.simulated_disk import SECTOR
 
 SHARD = ROOT / "generation-0001/shard-0000"
 

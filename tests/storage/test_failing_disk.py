@@ -13,9 +13,9 @@ import pytest
 from embedserve.core.errors import ResourceExhausted
 from embedserve.engine.storage import schedule
 from embedserve.engine.storage.jobs import directly
+from loadtests.simulation.machine.disk import SimulatedDisk
 from tests.engine.helpers import ticket
 from tests.storage.cluster import Cluster, commit, count, counted, one_more, total, total_on
-from tests.storage.simulated_disk import SimulatedDisk
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,1 @@
+"""What the product runs on: time, event loops, threads, a network and a disk."""
