@@ -194,7 +194,9 @@ class AsyncClient:
         else:
             raise InvalidArgument("a mode goes with gradients only, and alpha with add only")
         await self._rows.push(
-            lambda: [build(self._session.current(ref), *batch) for ref, batch in named], timeout_s
+            lambda: [build(self._session.current(ref), *batch) for ref, batch in named],
+            timeout_s,
+            by_name=True,
         )
 
     async def status(self, *, timeout_s: float | None = None) -> Status:

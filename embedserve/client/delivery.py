@@ -24,6 +24,7 @@ from embedserve.core.errors import (
     DeadlineExceeded,
     Error,
     Internal,
+    NotFound,
     OutcomeUnknown,
     ResourceExhausted,
 )
@@ -73,6 +74,7 @@ class Delivery:
         self.pause_s = 0.0  # until the `resend`, when backing off
         self.failure: Error | None = None  # the latest, unless an acknowledgement has followed it
         self.pipelined = pipelined
+        self.follows_names = False  # whether the call named its tables, and had no handles
         self._writer = writer
         self._before_window = _START
         self._backoff: Backoff | None = None
@@ -194,6 +196,8 @@ class Delivery:
             table = resolve(TableRef(earlier.name, earlier.id))
             if table.restored_version > earlier.version and (self.pipelined or self.maybe_applied):
                 raise shut_out(table)
+            if self.follows_names and table.name != earlier.name:
+                return self._namesake(earlier, resolve(TableRef(earlier.name)))
             return table
 
         parts = [part for part in self.window if not part.acknowledged]
@@ -217,6 +221,17 @@ class Delivery:
         if self.state is STALLED:
             self.failure = self._backoff = None
             self.pause_s, self.state = 0, BACKING_OFF if self.window else SENDING
+
+    def _namesake(self, renamed: TableDefinition, table: TableDefinition) -> TableDefinition:
+        """A push by name goes on to the `table` that has the name now, if its rows fit.
+
+        It keeps its ticket, so a shard that applied it before the rename does not apply it again.
+        """
+        if not self.maybe_applied:
+            raise NotFound(f"{renamed} was renamed")  # the call begins anew
+        if (table.dim, table.dtype) != (renamed.dim, renamed.dtype):
+            raise OutcomeUnknown(f"{renamed} was renamed, and one of another shape has its name")
+        return table
 
     def _back_off(self, error: Error, now_s: float) -> None:
         if self._backoff is None:

@@ -1,6 +1,5 @@
 """Decides whether a call that has failed is made again, and prepares for that."""
 
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from embedserve.core.catalog import Catalog
@@ -37,8 +36,13 @@ class Retries:
 
     async def after(self, error: Error) -> None:
         """Return when another attempt is due, or raise the error that the call ends with."""
-        if isinstance(error, NotFound | InvalidArgument) and await self._tables_have_changed(error):
-            return None
+        if isinstance(error, NotFound | InvalidArgument) and self._catalog:
+            try:
+                if await self._tables_have_changed(self._catalog) and not error.maybe_applied:
+                    return None
+            except (Unavailable, DeadlineExceeded) as failure:
+                if type(error) is NotFound and not error.maybe_applied:  # the table may exist
+                    error = Unavailable(f"cannot ask the server for its tables: {failure}")
         while True:
             await self._pause(error)
             if not self._uses_cache or isinstance(error, Overloaded):
@@ -57,12 +61,8 @@ class Retries:
         self._last = error
         await self._session.runtime.sleep(pause_s)
 
-    async def _tables_have_changed(self, error: Error) -> bool:
-        """An old catalog may be why the call looked wrong. That is asked once."""
-        known, self._catalog = self._catalog, None
-        if known is None:
-            return False
-        with suppress(Unavailable, DeadlineExceeded):
-            timeout_s = min(self._deadline.left_s, _RECHECK_TIMEOUT_S)
-            await self._session.fetch_catalog(Deadline(timeout_s))
-        return not error.maybe_applied and self._session.catalog.by_id != known.by_id
+    async def _tables_have_changed(self, known: Catalog) -> bool:
+        """An old catalog may be why the call looked wrong. That is asked until it is answered."""
+        await self._session.fetch_catalog(Deadline(min(self._deadline.left_s, _RECHECK_TIMEOUT_S)))
+        self._catalog = None
+        return self._session.catalog.by_id != known.by_id

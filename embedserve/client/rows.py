@@ -23,13 +23,16 @@ class Rows:
         # A call has a writer identity to itself. One that fails keeps it, for its retry.
         self._idle: list[Sender] = []
 
-    async def push(self, build: Callable[[], list[Update]], timeout_s: float | None) -> None:
+    async def push(
+        self, build: Callable[[], list[Update]], timeout_s: float | None, *, by_name: bool = False
+    ) -> None:
         session, deadline, retries = self.session, self.session.deadline(timeout_s), None
         if not session.is_ready:
             await session.get_ready(deadline)
         catalog = session.catalog
         while True:
             sender = self._take_idle()
+            sender.delivery.follows_names = by_name
             try:
                 if sender.send(build(), None, deadline.at):
                     await sender.wait(deadline)

@@ -1,5 +1,6 @@
 """Reads a whole table, page by page, through the gateway."""
 
+import secrets
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
@@ -20,17 +21,19 @@ async def scan_pages(
     """`timeout_s` is for each page."""
     ref = {"name": table.name, "id": table.id}
     request = ScanRequest(table=ref, projection=projection, with_state=state)
+    request.scan_id, has_ended = secrets.randbits(52) + 1, False
     try:
         while True:
             deadline = session.deadline(timeout_s)
             page, payload = await session.fetch("Scan", request, ScanResponse, deadline)
             request.cursor.CopyFrom(page.next)
+            has_ended = not page.HasField("next")
             if page.packed_keys.length:
                 yield decode_page(page, payload, table.numpy_dtype)[: 3 if state else 2]
-            if not page.HasField("next"):
+            if has_ended:
                 return
     finally:
-        if request.cursor.scan:
+        if not has_ended:  # a request that was cut short may have opened it on a shard
             request.abandon = True
             with suppress(Error):  # the shard will time it out
                 await session.fetch("Scan", request, ScanResponse, Deadline(_ABANDON_TIMEOUT_S))

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from embedserve.client.connector import Connector
 from embedserve.client.forks import check_not_forked, forked_after_connecting
 from embedserve.client.retries import Retries
-from embedserve.core.catalog import Catalog
+from embedserve.core.catalog import Catalog, CatalogChange
 from embedserve.core.deadline import Deadline
 from embedserve.core.definition import TableDefinition, TableRef
 from embedserve.core.errors import (
@@ -42,6 +42,7 @@ class Session:
         self.is_ready = self.closed = False  # it is ready once it knows tables and a route
         # The fence of its pushes: see `Ticket` in rows.proto.
         self.client_id = self.epoch = 0
+        self.warned_of: set[object] = set()
         # Orders news of the catalog by when it was asked for, so that none replaces later news.
         self._clock = itertools.count(1).__next__
         self._catalog_as_of = self._listed_as_of = 0
@@ -111,14 +112,14 @@ class Session:
         with self._lock:
             known = self.catalog.by_id.get(table.id)
             if known is None or known.version < table.version:
-                others = (t for t in self.catalog.tables if t.name != table.name and t is not known)
-                self.catalog, self._catalog_as_of = Catalog(tables=(*others, table)), self._clock()
+                namesake = self.catalog.by_name.get(table.name, table)
+                self._change((table,), () if namesake.id == table.id else (namesake.id,))
         return table
 
     def forget(self, name: str) -> None:
         with self._lock:
-            self._catalog_as_of = self._clock()
-            self.catalog = Catalog(tables=tuple(t for t in self.catalog.tables if t.name != name))
+            table = self.catalog.by_name.get(name)
+            self._change((), (table.id,) if table else ())
 
     async def refresh(self, deadline: Deadline) -> None:
         """Fetch the tables and choose the route again, in one attempt."""
@@ -132,6 +133,10 @@ class Session:
         if not forked_after_connecting():  # the connections are then the parent's
             self.closed = True
             await self.connector.close()
+
+    def _change(self, changed: tuple[TableDefinition, ...], dropped: tuple[int, ...]) -> None:
+        self.catalog = self.catalog.after(CatalogChange(0, 0, 0, changed, dropped))
+        self._catalog_as_of = self._clock()
 
     async def _send(self, method: str, request: Message | bytes, deadline: Deadline) -> bytes:
         self.check_usable()

@@ -1,10 +1,11 @@
 """Pipelined pushes to one table, alone or as a member of a writer group."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from embedserve.client.delivery import shut_out
 from embedserve.client.forks import forked_after_connecting
@@ -98,13 +99,45 @@ class AsyncWriter(AsyncPushing):
         if self._restored_version is not None:
             return
         session = self._session
-        await session.get_ready(deadline)
+        if not session.is_ready:
+            await session.get_ready(deadline)
+        table = session.learn((await self._ask("DescribeTable", deadline)).table)
+        group = self._member and await self._group(self._member, deadline)
         with session.runtime.lock:
-            is_first = self._restored_version is None
-            self._restored_version = session.current(self._ref).restored_version
-        if self._member and is_first:
+            if self._restored_version is not None:  # another thread was first
+                return
+            self._restored_version = table.restored_version
+            self._member = self._member and replace(
+                self._member, epoch=group.epoch + 1 if group else 1
+            )
+        if self._member:
             self._send("join", [])
             await self._wait(deadline, for_all=True)
+            if group:
+                self._warn_of_repeats(self._member, group)
+
+    async def _ask(self, method: str, deadline: Deadline) -> Any:
+        request = getattr(tables_pb2, f"{method}Request")(table=self._ref._asdict())
+        response = getattr(tables_pb2, f"{method}Response")
+        return await self._session.call(method, request, response, deadline)
+
+    async def _group(self, member: Membership, deadline: Deadline) -> tables_pb2.Group | None:
+        listed = await self._ask("ListGroups", deadline)
+        return next((group for group in listed.groups if group.name == member.group), None)
+
+    def _warn_of_repeats(self, member: Membership, group: tables_pb2.Group) -> None:
+        """Once for all the tables of a job."""
+        run, warned_of = (member.group, member.rank, member.start_step), self._session.warned_of
+        next_step = dict(enumerate(group.next_steps)).get(member.rank, 0)
+        if next_step > member.start_step and member.rank not in group.left and run not in warned_of:
+            warned_of.add(run)
+            warnings.warn(
+                f"{member}: steps {member.start_step} to {next_step - 1} were applied by an "
+                "earlier writer, so this one's are dropped. To take them anew, first restore a "
+                "snapshot from before them, or use another group",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def _table(self) -> TableDefinition:
         table = self._session.current(self._ref)
@@ -134,18 +167,12 @@ class AsyncWriter(AsyncPushing):
 
     async def _who_is_missing(self, member: Membership, deadline: Deadline) -> Error | None:
         with suppress(Error):
-            listed = await self._session.call(
-                "ListGroups",
-                tables_pb2.ListGroupsRequest(table=self._ref._asdict()),
-                tables_pb2.ListGroupsResponse,
-                Deadline(_DIAGNOSIS_TIMEOUT_S),
-            )
-            for group in listed.groups:
-                if group.name == member.group and group.missing:
-                    ranks = ", ".join(f"rank {rank}" for rank in group.missing)
-                    step = group.next_steps[group.missing[0]]
-                    return DeadlineExceeded(
-                        f"{member.table}: group {member.group!r} has waited "
-                        f"{deadline.timeout_s:g} s for step {step} of {ranks}"
-                    )
+            group = await self._group(member, Deadline(_DIAGNOSIS_TIMEOUT_S))
+            if group and group.missing:
+                ranks = ", ".join(f"rank {rank}" for rank in group.missing)
+                step = group.next_steps[group.missing[0]]
+                return DeadlineExceeded(
+                    f"{member.table}: group {member.group!r} has waited "
+                    f"{deadline.timeout_s:g} s for step {step} of {ranks}"
+                )
         return None

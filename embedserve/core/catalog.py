@@ -1,9 +1,9 @@
 """All table definitions, as one versioned value. Each change returns the next catalog."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from embedserve.core.definition import Projection, TableDefinition, TableRef
 from embedserve.core.dtypes import Array
@@ -23,6 +23,16 @@ CHANGEABLE_SETTINGS = ("optimizer", "ttl_s", "max_rows", "min_count")
 Matrices: TypeAlias = dict[tuple[int, str], Array]
 
 
+class CatalogChange(NamedTuple):
+    """What makes catalog `version` of catalog `base_version`. Its size is not the catalog's."""
+
+    base_version: int
+    version: int
+    last_id: int
+    changed: tuple[TableDefinition, ...] = ()
+    dropped: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True)
 class Catalog:
     """Tables and projections take their versions from `version`, and ids from `last_id`."""
@@ -39,9 +49,33 @@ class Catalog:
     def by_name(self) -> dict[str, TableDefinition]:
         return {table.name: table for table in self.tables}
 
-    @cached_property
-    def has_evicting_tables(self) -> bool:
-        return any(table.evicts for table in self.tables)
+    def after(self, change: CatalogChange) -> "Catalog":
+        """The later catalog. Python's own work here is only for the tables that change."""
+        by_id, by_name = self.by_id.copy(), self.by_name.copy()
+        for id_ in change.dropped:
+            del by_name[by_id.pop(id_).name]
+        for table in change.changed:
+            if table.id in by_id:
+                del by_name[by_id[table.id].name]
+        for table in change.changed:
+            by_id[table.id] = by_name[table.name] = table
+        later = Catalog(change.version, tuple(by_id.values()), change.last_id)
+        vars(later).update(by_id=by_id, by_name=by_name, _change=change)
+        return later
+
+    def since(self, earlier: "Catalog") -> CatalogChange:
+        """The inverse of `after`."""
+        if change := self.made_from(earlier.version):
+            return change
+        known = earlier.by_id
+        changed = tuple(t for t in self.tables if t.version > earlier.version or t.id not in known)
+        dropped = tuple(sorted(known.keys() - self.by_id.keys()))
+        return CatalogChange(earlier.version, self.version, self.last_id, changed, dropped)
+
+    def made_from(self, version: int) -> CatalogChange | None:
+        """The change that made this catalog of that one, if a single one did."""
+        change: CatalogChange | None = vars(self).get("_change")
+        return change if change and change.base_version == version else None
 
     def resolve(self, ref: TableRef) -> TableDefinition:
         table = self.by_id.get(ref.id) if ref.id else self.by_name.get(ref.name)
@@ -115,11 +149,11 @@ class Catalog:
             )
         return self._with(restored, dropped)
 
-    def _with(self, changed: Iterable[TableDefinition], dropped: Container[int] = ()) -> "Catalog":
+    def _with(self, changed: Iterable[TableDefinition], dropped: Iterable[int] = ()) -> "Catalog":
         version = self.version + 1
-        tables = {table.id: table for table in self.tables if table.id not in dropped}
-        tables |= {table.id: replace(table, version=version) for table in changed}
-        return Catalog(version, tuple(tables.values()), max([self.last_id, *tables]))
+        tables = tuple(replace(table, version=version) for table in changed)
+        last_id = max([self.last_id, *(table.id for table in tables)])
+        return self.after(CatalogChange(self.version, version, last_id, tables, tuple(dropped)))
 
 
 def differences(

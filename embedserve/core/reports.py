@@ -1,6 +1,6 @@
 """What the server says about itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class GroupStatus:
     next_steps: list[int]
     left: list[int]
     missing: list[int]
+    epoch: int = field(default=0, compare=False)  # the highest with which a member has joined
 
 
 @dataclass(frozen=True)

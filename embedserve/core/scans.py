@@ -24,6 +24,7 @@ class ScanRequest(NamedTuple):
     with_state: bool
     cursor: ScanCursor
     abandon: bool
+    scan_id: int = 0  # the caller's choice for `cursor.scan`
 
 
 class Page(NamedTuple):

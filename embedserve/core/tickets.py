@@ -23,6 +23,7 @@ class Membership:
     action: Action
     step: int
     start_step: int
+    epoch: int = 0
 
     def __post_init__(self) -> None:
         as_name(self.group, f"{self.table}: a group's name")

@@ -101,6 +101,8 @@ class LocalConnector:
         else:
             self._stopped.set_result(None)
         finally:  # so that a closed client holds no rows
+            for engine in self._engines:
+                engine.step(engine.store.clear)
             self._engines, self._handlers, self.shard_map = [], {}, ShardMap([])
 
     def _open_engines(

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from embedserve.core.catalog import Catalog, Matrices
 from embedserve.core.tickets import Membership, Ticket
 from embedserve.core.updates import Update
-from embedserve.engine.ordering.groups import GroupKey
+from embedserve.engine.ordering.groups import GroupKey, Holder
 
 
 @dataclass(slots=True)
@@ -36,4 +36,18 @@ class DropGroup:
     key: GroupKey
 
 
-Change: TypeAlias = Commit | Install | DropGroup
+@dataclass(slots=True)
+class TakeRank:
+    key: GroupKey
+    rank: int
+    holder: Holder
+
+
+@dataclass(slots=True)
+class SetClock:
+    """The wall clock has jumped, and the store's clock is now `offset_ms` ahead of it."""
+
+    offset_ms: int
+
+
+Change: TypeAlias = Commit | Install | DropGroup | TakeRank | SetClock

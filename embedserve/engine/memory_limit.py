@@ -10,6 +10,7 @@ from embedserve.core.updates import REMOVALS, Update
 from embedserve.engine.machine_memory import machine_memory_bytes
 from embedserve.engine.settings import EngineSettings
 from embedserve.engine.store import Store
+from embedserve.engine.table.table import Table
 
 # What a key may come to cost beside its columns: index entries while they grow, and bookkeeping.
 _KEY_BYTES = 96
@@ -25,36 +26,49 @@ class MemoryLimit:
         self._store, self.limit_bytes = store, limit_bytes
         # A lower bound, so that most pushes need neither a sum over tables nor a look at keys.
         self._room_bytes = 0
-        self._catalog = store.catalog
 
     def check_push(self, updates: Sequence[Update]) -> None:
         store = self._store
         for update in updates:
             key_bytes = store.table(update.table).slot_bytes + _KEY_BYTES
             self._room_bytes -= len(update.keys) * key_bytes
-        if self._room_bytes < 0 or store.catalog is not self._catalog:
-            self._catalog = store.catalog
-            self._check(self._needed_bytes([u for u in updates if u.operation not in REMOVALS]))
+        if self._room_bytes < 0:
+            self.check(self._needed_bytes([u for u in updates if u.operation not in REMOVALS]))
 
     def check_projections(self, matrices: Matrices) -> None:
-        tables = self._store.tables
-        self._check(
-            sum(
-                len(tables.get(id_, ())) * m[0].nbytes + 2 * m.nbytes
-                for (id_, _), m in matrices.items()
+        if matrices:
+            tables = self._store.tables | self._store.restored
+            self.check(
+                sum(
+                    len(tables.get(id_, ())) * matrix[0].nbytes + 2 * matrix.nbytes
+                    for (id_, _), matrix in matrices.items()
+                )
             )
-        )
 
-    def _check(self, needed_bytes: int) -> None:
-        used_bytes = sum(table.size_bytes for table in self._store.tables.values())
+    def check(self, needed_bytes: int) -> None:
+        """Refuse, or count, memory that is about to be taken."""
+        if 0 <= needed_bytes <= self._room_bytes:
+            self._room_bytes -= needed_bytes
+            return
+        used_bytes = self._store.size_bytes
         self._room_bytes = self.limit_bytes - used_bytes - needed_bytes
         if needed_bytes and self._room_bytes < 0:
             raise ResourceExhausted(
                 f"a shard holds {used_bytes} bytes and needs {needed_bytes} more, but "
-                f"max_shard_memory_bytes is {self.limit_bytes}; delete rows or tables",
+                f"max_shard_memory_bytes is {self.limit_bytes}; drop tables, or delete at least "
+                "half of a table's rows",
                 limit="max_shard_memory_bytes",
                 retry_after_s=_RETRY_AFTER_S,
             )
+
+    def check_rows(self, table: Table, row_count: int) -> None:
+        self.check(row_count * (table.slot_bytes + _KEY_BYTES))
+
+    def has_room_to_copy(self, table: Table) -> bool:
+        """A compaction may go past the limit for a moment, into the share that requests have."""
+        copy_bytes = len(table) * (table.slot_bytes + _KEY_BYTES)
+        spare_bytes = self.limit_bytes * (1 / _TABLES_SHARE - 1)
+        return copy_bytes <= spare_bytes + max(0, self.limit_bytes - self._store.size_bytes)
 
     def _needed_bytes(self, updates: Sequence[Update]) -> int:
         needed_bytes = 0

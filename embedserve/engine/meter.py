@@ -1,7 +1,6 @@
 """What a shard's tables have done since it started. The server shows it as metrics."""
 
 from collections import defaultdict
-from collections.abc import Container
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,6 +20,7 @@ class RowCounts:
     read: int = 0
     evicted: int = 0
     unadmitted: int = 0
+    repeated_steps: int = 0
 
 
 class Meter:
@@ -62,7 +62,3 @@ class Meter:
         by_operator = (each for mode in self.kernel_seconds.values() for each in mode.values())
         for histogram in (self.duplicate_ratio, *self.batch_rows.values(), *by_operator):
             histogram.count()
-
-    def keep_only(self, table_ids: Container[int]) -> None:
-        for table_id in [each for each in self.rows if each not in table_ids]:
-            del self.rows[table_id]

@@ -9,11 +9,16 @@ from embedserve.core.limits import MAX_SCANS, SCAN_BACKLOG_BYTES, SCAN_IDLE_S, S
 from embedserve.core.scans import Page, ScanCursor, ScanRequest
 from embedserve.engine.index.snapshot_cursor import Chunk, SnapshotCursor, joined
 from embedserve.engine.store import Store
+from embedserve.engine.table.table import Table
+
+# A scan that has been idle for this long gives way, if a new one finds no place.
+_GIVES_WAY_AFTER_S = 30
 
 
 class _Scan:
-    def __init__(self, rows: SnapshotCursor) -> None:
-        self.rows = rows
+    def __init__(self, table: Table, rows: SnapshotCursor, basis: int) -> None:
+        self.table = table  # so that it counts as memory in use, even if it is dropped
+        self.rows, self.basis = rows, basis
         self.unsent: deque[Chunk] = deque()
         # The latest page is kept, so that a request can be repeated.
         self.page_number, self.page = -1, Page()
@@ -36,7 +41,11 @@ class Scans:
     def __init__(self, store: Store, shard: int, shard_count: int) -> None:
         self._store, self._shard, self._shard_count = store, shard, shard_count
         self._open: dict[int, _Scan] = {}
-        self._last_pages: OrderedDict[int, Page] = OrderedDict()  # of ended scans, for a repeat
+        # Of ended scans, for a repeat. None for one that was abandoned.
+        self._last_pages: OrderedDict[int, Page | None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._open)
 
     def end_idle(self) -> None:
         """An abandoned scan would go on collecting the rows that change."""
@@ -50,17 +59,21 @@ class Scans:
         cursor = request.cursor
         if cursor.shard != self._shard:
             raise InvalidArgument(f"this is shard {self._shard}, not {cursor.shard}")
-        if request.abandon:
+        cursor = cursor._replace(scan=cursor.scan or request.scan_id or secrets.randbits(52) + 1)
+        if request.abandon:  # its first request may yet come, and must then open nothing
             self._end(cursor.scan)
+            self._remember(cursor.scan, None)
             return Page()
-        if cursor.scan in self._last_pages:
-            return self._last_pages[cursor.scan]
-        if not cursor.scan:
-            cursor = self._begin(request)
+        if last_page := self._last_pages.get(cursor.scan):
+            return last_page
+        if not (
+            request.cursor.scan or cursor.scan in self._open or cursor.scan in self._last_pages
+        ):
+            self._begin(request, cursor.scan)
         scan = self._open.get(cursor.scan)
         if scan is None or cursor.page not in (scan.page_number, scan.page_number + 1):
             raise FailedPrecondition(
-                f"table {request.table.name!r}: the scan was idle for {SCAN_IDLE_S} s, fell too "
+                f"table {request.table.name!r}: the scan was idle for too long, fell too "
                 "far behind the writes, or its shard restarted; begin it again"
             )
         scan.used_at = time.monotonic()
@@ -68,7 +81,7 @@ class Scans:
             scan.page_number, scan.page = cursor.page, self._next_page(scan, cursor)
         return scan.page
 
-    def _begin(self, request: ScanRequest) -> ScanCursor:
+    def _begin(self, request: ScanRequest, scan_id: int) -> None:
         table = self._store.catalog.resolve(request.table)
         projection = table.projection(request.projection).version if request.projection else 0
         # Each shard is taken at its own moment, but all of them with one matrix and one restore.
@@ -76,25 +89,30 @@ class Scans:
         if request.cursor.basis not in (0, basis):
             raise FailedPrecondition(f"{table} or its projection was replaced during the scan")
         if len(self._open) >= MAX_SCANS:
-            raise ResourceExhausted(
-                f"{MAX_SCANS} scans are open on a shard, the limit", retry_after_s=1
-            )
-        scan_id = secrets.randbits(52) + 1
-        rows = self._store.table(table).cursor(request.projection, with_state=request.with_state)
-        self._open[scan_id] = _Scan(rows)
-        return request.cursor._replace(scan=scan_id, basis=basis)
+            idlest = min(self._open, key=lambda each: self._open[each].used_at)
+            if time.monotonic() - self._open[idlest].used_at < _GIVES_WAY_AFTER_S:
+                raise ResourceExhausted(
+                    f"{MAX_SCANS} scans are open on a shard, the limit", retry_after_s=1
+                )
+            self._end(idlest)
+        rows = self._store.table(table)
+        cursor = rows.cursor(request.projection, with_state=request.with_state)
+        self._open[scan_id] = _Scan(rows, cursor, basis)
 
     def _next_page(self, scan: _Scan, cursor: ScanCursor) -> Page:
         if chunk := scan.next_chunk():
-            later = cursor._replace(page=cursor.page + 1)
+            later = cursor._replace(page=cursor.page + 1, basis=scan.basis)
             return Page(later, chunk.keys, chunk.arrays["rows"], chunk.arrays.get("state"))
         self._end(cursor.scan)
-        next_shard = ScanCursor(cursor.shard + 1, basis=cursor.basis)
+        next_shard = ScanCursor(cursor.shard + 1, basis=scan.basis)
         last = Page(next_shard if next_shard.shard < self._shard_count else None)
-        self._last_pages[cursor.scan] = last
+        self._remember(cursor.scan, last)
+        return last
+
+    def _remember(self, scan_id: int, last_page: Page | None) -> None:
+        self._last_pages[scan_id] = last_page
         if len(self._last_pages) > 8 * MAX_SCANS:
             self._last_pages.popitem(last=False)
-        return last
 
     def _end(self, scan_id: int) -> None:
         if scan := self._open.pop(scan_id, None):

@@ -8,26 +8,27 @@ a long job takes it for one short step at a time.
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
-from functools import partial
 from typing import TypeVar
 
-from embedserve.core.catalog import Catalog, Matrices
-from embedserve.core.clock import now_ms
+from embedserve.core.catalog import Catalog, CatalogChange, Matrices
 from embedserve.core.definition import TableDefinition, TableRef
 from embedserve.core.dtypes import Array
-from embedserve.core.errors import Error, FailedPrecondition, InvalidArgument, Unavailable
-from embedserve.core.limits import KIB
+from embedserve.core.errors import (
+    FailedPrecondition,
+    InvalidArgument,
+    Overloaded,
+    ResourceExhausted,
+    Unavailable,
+)
 from embedserve.core.reads import Read, Result
 from embedserve.core.reports import GroupStatus, ShardStatus
 from embedserve.core.scans import Page, ScanRequest
 from embedserve.core.tickets import Push
-from embedserve.core.updates import Update
+from embedserve.core.updates import REMOVALS, Update
 from embedserve.engine.changes import Change, Commit, Install
 from embedserve.engine.device.interface import Device
-from embedserve.engine.eviction import evictions
 from embedserve.engine.index.hashing import first_foreign
 from embedserve.engine.memory_limit import MemoryLimit, limit_bytes_for
 from embedserve.engine.meter import Meter
@@ -35,14 +36,16 @@ from embedserve.engine.ordering.groups import GroupKey
 from embedserve.engine.ordering.sequencer import Sequencer
 from embedserve.engine.scans import Scans
 from embedserve.engine.settings import EngineSettings
+from embedserve.engine.storage.jobs import directly
 from embedserve.engine.storage.shard_storage import ShardStorage
 from embedserve.engine.store import Store
 from embedserve.engine.table.digest import digest_rows
 from embedserve.engine.table.table import Table
+from embedserve.engine.upkeep import Upkeep
 
 T = TypeVar("T")
 
-_EVICTED_BYTES_PER_STEP = 256 * KIB
+_COMPACTION_HINT_S = 0.1
 # Python's locks are not fair, so a job pauses after each step for a waiting request to get in.
 _PAUSE_AFTER_STEP_S = 0.000_1
 
@@ -57,7 +60,8 @@ class ShardEngine:
         self.lock = threading.RLock()
         self.memory = MemoryLimit(store, limit_bytes_for(settings, store.device.name))
         self.sequencer = Sequencer(store, self._commit_and_evict, settings.limits.max_writers)
-        self._scans = Scans(store, settings.shard, settings.shard_count)
+        self.scans = Scans(store, settings.shard, settings.shard_count)
+        self._upkeep = Upkeep(store, settings, self.memory, self.commit)
         store.dedup.capacity = settings.limits.max_writers
         store.measure_with(Meter())  # a new one, since what recovery replayed is not traffic
 
@@ -69,7 +73,7 @@ class ShardEngine:
         place = (settings.data_dir, settings.shard, settings.shard_count)
         storage = ShardStorage.open(*place, device, settings.fsync, settings.run)
         engine = cls(settings, storage.store, storage)
-        engine.sweep()  # what expired while the shard was down is never served
+        engine._upkeep.evict_due(directly)  # what expired while it was down is never served
         return engine
 
     def close(self) -> None:
@@ -138,7 +142,7 @@ class ShardEngine:
 
     def scan(self, request: ScanRequest) -> Page:
         with self.lock:
-            return self._scans.page(request)
+            return self.scans.page(request)
 
     # The catalog.
 
@@ -146,29 +150,54 @@ class ShardEngine:
         with self.lock:
             return self.store.catalog, self.store.matrices()
 
-    def prepare(self, catalog: Catalog, matrices: Matrices, snapshot: str | None) -> None:
-        """Do the slow or fallible part of an install, while serving the present catalog."""
+    def prepare(
+        self, later: Catalog | CatalogChange, matrices: Matrices, snapshot: str | None
+    ) -> None:
+        """Do the slow or fallible part of an install, while serving the present catalog.
+
+        `install` or `abort` must follow, also if this raises.
+        """
         with self.lock:
-            if catalog.version <= self.store.catalog.version:
+            if later.version <= self.store.catalog.version:
                 raise Unavailable("the catalog has changed meanwhile")
-            self.memory.check_projections(matrices)
+            catalog = self._whole(later)
+            self.abort()
+            self.sequencer.switching = self._check_modes(catalog)
         if snapshot:
-            self._stored().prepare_restore(snapshot, catalog, self._step)
+            self._stored().prepare_restore(snapshot, catalog, self.step, self.memory.check_rows)
         with self.lock:
+            self.memory.check_projections(matrices)
             tables = self.store.prepare_tables(Install(catalog, matrices))
         for table_id in {table_id for table_id, _ in matrices}:
-            while not self._step(tables[table_id].build):
+            while not self.step(tables[table_id].build):
                 pass
 
-    def install(self, catalog: Catalog, matrices: Matrices, *, lost: bool = False) -> None:
+    def install(
+        self, later: Catalog | CatalogChange, matrices: Matrices, *, lost: bool = False
+    ) -> None:
         """Switch to a later catalog, durably. If `lost`, its tables had rows here that are gone."""
+        store = self.store
         with self.lock:
-            if catalog.version > self.store.catalog.version:
+            if later.version > store.catalog.version:
+                catalog = self._whole(later)
+                if self.settings.shard == 0:  # it decides, and may have restarted since `prepare`
+                    self._check_modes(catalog)
+                changed = catalog.since(store.catalog).changed
                 self.commit(Install(catalog, matrices))
                 if lost:
-                    self.store.lost.update(catalog.by_id)
+                    store.lost.update(catalog.by_id)
+                self.sequencer.switching = frozenset()
                 self.sequencer.release_orphans()
+                self._upkeep.adopt(store.tables[table.id] for table in changed)
         self._sync()
+
+    def abort(self) -> None:
+        """Undo `prepare`, once it is sure that shard 0 has not installed that catalog."""
+        with self.lock:
+            self.store.discard_prepared()
+            self.sequencer.switching = frozenset()
+            if self.storage:
+                self.storage.discard_restore()
 
     # Whole tables, and their groups.
 
@@ -183,7 +212,7 @@ class ShardEngine:
         total = 0
         try:
             while not cursor.finished:
-                for keys, arrays in self._step(cursor.advance):
+                for keys, arrays in self.step(cursor.advance):
                     total += digest_rows(keys, arrays["rows"], arrays.get("state"))
         finally:
             with self.lock:
@@ -191,7 +220,7 @@ class ShardEngine:
         return total
 
     def save_snapshot(self, folder: str) -> None:
-        self._stored().save_snapshot(folder, self._step)
+        self._stored().save_snapshot(folder, self.step)
 
     def groups(self, table: TableDefinition) -> list[GroupStatus]:
         with self.lock:
@@ -224,47 +253,67 @@ class ShardEngine:
     # What time brings. `Maintenance` calls these.
 
     def sweep(self) -> None:
-        """Evict all rows that are due, and end the scans and groups' waits that have timed out."""
-        for table in self.store.catalog.tables:
-            while table.evicts and self._step(partial(self._evict_some, table.id)):
-                pass
+        """Evict and compact what is due, and end the scans and groups' waits that timed out."""
         with self.lock:
-            self._scans.end_idle()
+            self._upkeep.follow_clock()
+            self.scans.end_idle()
             self.sequencer.waiting.expire()
             self.store.meter.count_histograms()
+        self._upkeep.evict_due(self.step)
+        self._upkeep.compact(self.step)
 
     def checkpoint_if_due(self) -> None:
         if self.storage and self.storage.checkpoint_due:
-            self.storage.checkpoint(self._step)
+            self.storage.checkpoint(self.step)
 
-    def _commit_and_evict(self, change: Change) -> None:
-        """Makes room at once, so that no reader counts more than `max_rows`."""
-        self.commit(change)
-        if isinstance(change, Commit) and self.store.catalog.has_evicting_tables:
-            tables = {self.store.tables[update.table.id] for update in change.updates}
-            self._evict(tables, sum(len(update.keys) for update in change.updates))
-
-    def _evict_some(self, table_id: int) -> bool:
-        table = self.store.tables.get(table_id)
-        if table is None:
-            return False
-        return self._evict([table], _EVICTED_BYTES_PER_STEP // table.slot_bytes + 1)
-
-    def _evict(self, tables: Iterable[Table], at_most: int) -> bool:
-        """Returns whether any row went."""
-        time_ms, settings = now_ms(), self.settings
-        if due := evictions(tables, settings.shard, settings.shard_count, time_ms, at_most):
-            with suppress(Error):  # a full disk, for which the next sweep tries again
-                self.commit(Commit(time_ms, due))
-                return True
-        return False
-
-    def _step(self, step: Callable[[], T], /) -> T:
+    def step(self, step: Callable[[], T], /) -> T:
         """Run one short step of a long job."""
         with self.lock:
             result = step()
         time.sleep(_PAUSE_AFTER_STEP_S)
         return result
+
+    def _commit_and_evict(self, change: Change) -> None:
+        """Makes room at once, so that no reader counts more than `max_rows`."""
+        try:
+            self.commit(change)
+        except ResourceExhausted as error:
+            if error.limit == "max_shard_memory_bytes" and self._upkeep.will_free_memory:
+                raise Overloaded(
+                    "a shard is giving back the memory of deleted rows",
+                    limit=error.limit,
+                    retry_after_s=_COMPACTION_HINT_S,
+                ) from None
+            raise
+        if isinstance(change, Commit):
+            for update in change.updates:
+                if update.table.evicts or update.operation in REMOVALS:
+                    table = self.store.tables[update.table.id]
+                    self._upkeep.evict([table], len(update.keys))
+                    self._upkeep.note(table)
+
+    def _whole(self, later: Catalog | CatalogChange) -> Catalog:
+        if isinstance(later, Catalog):
+            return later
+        if later.base_version != self.store.catalog.version:
+            raise Unavailable(f"catalog {later.base_version} has not reached this shard yet")
+        return self.store.catalog.after(later)
+
+    def _check_modes(self, later: Catalog) -> frozenset[int]:
+        """The ids of the tables that switch mode and keep their rows. None may have a group."""
+        present = self.store.catalog
+        switching = {
+            table.id: table
+            for table in later.since(present).changed
+            if table.restored_version <= present.version
+            and table.deterministic != present.by_id.get(table.id, table).deterministic
+        }
+        for table_id, name in self.store.groups:
+            if table := switching.get(table_id):
+                raise FailedPrecondition(
+                    f"{table} cannot switch mode while group {name!r} is open on it"
+                )
+        return frozenset(switching)
 
     def _sync(self) -> None:
         if syncing := self.durable():

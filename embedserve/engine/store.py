@@ -1,10 +1,13 @@
 """All that one shard knows. Live requests and log replay change it through the same `apply`."""
 
+from weakref import WeakSet
+
 from embedserve.core.catalog import Catalog, Matrices
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import DataLoss, FailedPrecondition
 from embedserve.core.updates import REMOVALS
-from embedserve.engine.changes import Change, Commit, DropGroup, Install
+from embedserve.engine.changes import Change, Commit, DropGroup, Install, SetClock, TakeRank
+from embedserve.engine.clock import SteadyClock
 from embedserve.engine.device.interface import Device
 from embedserve.engine.meter import Meter
 from embedserve.engine.ordering.dedup import DedupTable
@@ -16,6 +19,7 @@ class Store:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.meter = Meter()
+        self.clock = SteadyClock()
         self.catalog = Catalog()
         self.tables: dict[int, Table] = {}
         self.dedup = DedupTable()
@@ -24,6 +28,14 @@ class Store:
         self.lost: set[int] = set()
         # By id, the tables that an install will put in place for the definitions it restores.
         self.restored: dict[int, Table] = {}
+        # By id, the tables that the next install changes, with its new projections begun.
+        self.prepared: dict[int, Table] = {}
+        # Tables outside the catalog that still take memory, such as a dropped one in a scan.
+        self.detached: WeakSet[Table] = WeakSet()
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(table.size_bytes for table in (*self.tables.values(), *self.detached))
 
     def table(self, definition: TableDefinition) -> Table:
         if definition.id in self.lost:
@@ -34,7 +46,6 @@ class Store:
 
     def measure_with(self, meter: Meter) -> None:
         self.meter = meter
-        meter.keep_only(self.tables)
         for table in self.tables.values():
             table.meter = meter
 
@@ -72,13 +83,22 @@ class Store:
                     for update in change.updates:
                         self.tables[update.table.id].apply(update, change.time_ms)
                 for ticket in change.tickets:
-                    self.dedup.record(ticket)
+                    self.dedup.record(ticket, change.time_ms)
                 for member in change.members:
                     self.groups.record(member)
             case Install():
                 self._install(change)
             case DropGroup():
                 self.groups.pop(change.key, None)
+            case TakeRank():
+                self.groups[change.key].holders[change.rank] = change.holder
+            case SetClock():
+                self.clock.offset_ms = change.offset_ms
+
+    def clear(self) -> None:
+        """Free the rows of a store that is done with, whatever still refers to it."""
+        self.discard_prepared()
+        self.catalog, self.tables = Catalog(), {}
 
     def check_integrity(self) -> None:
         if {id_: table.definition for id_, table in self.tables.items()} != self.catalog.by_id:
@@ -87,21 +107,31 @@ class Store:
             table.check_integrity()
 
     def prepare_tables(self, install: Install) -> dict[int, Table]:
-        """The tables of the later catalog, by id, with their new projections begun."""
-        tables = dict(self.tables)
-        for definition in self._replaced(install.catalog):
-            if definition.adopted_id in self.tables:
-                tables[definition.id] = self.tables[definition.adopted_id]
-            elif self.catalog.version or definition.id in self.restored:
-                tables[definition.id] = self.restored[definition.id]
-        for definition in install.catalog.tables:
-            if definition.id not in tables:
-                tables[definition.id] = Table(definition, self.device)
+        """Make `prepared` what this install needs, and return it."""
+        tables = self.prepared = {}
+        for definition in install.catalog.since(self.catalog).changed:
+            table = tables[definition.id] = self._table_for(definition)
             for projection in definition.projections:
                 if projection.version > self.catalog.version:
-                    matrix = install.matrices[definition.id, projection.name]
-                    tables[definition.id].prepare(projection, matrix)
-        return {id_: tables[id_] for id_ in install.catalog.by_id}
+                    table.prepare(projection, install.matrices[definition.id, projection.name])
+        return tables
+
+    def discard_prepared(self) -> None:
+        """Let go of all that was made for an install that will not come."""
+        for table in self.prepared.values():
+            table.discard_prepared()
+        self.prepared, self.restored = {}, {}
+
+    def _table_for(self, definition: TableDefinition) -> Table:
+        """The rows that a definition of a later catalog stands for."""
+        if definition.restored_version > self.catalog.version:
+            if definition.adopted_id in self.tables:
+                return self.tables[definition.adopted_id]
+            if self.catalog.version or definition.id in self.restored:
+                return self.restored[definition.id]
+        if definition.id in self.tables:
+            return self.tables[definition.id]
+        return Table(definition, self.device)
 
     def _check_restores_are_prepared(self, catalog: Catalog) -> None:
         for table in self.restores(catalog):
@@ -115,15 +145,25 @@ class Store:
                 self.tables[update.table.id].apply(update, commit.time_ms)
 
     def _replaced(self, catalog: Catalog) -> list[TableDefinition]:
-        return [t for t in catalog.tables if t.restored_version > self.catalog.version]
+        changed = catalog.since(self.catalog).changed
+        return [table for table in changed if table.restored_version > self.catalog.version]
 
     def _install(self, install: Install) -> None:
-        tables = self.prepare_tables(install)
-        for definition in install.catalog.tables:
-            tables[definition.id].redefine(definition)
-        kept = {id_ for id_, table in tables.items() if self.tables.get(id_) is table}
-        self.groups = Groups({k: group for k, group in self.groups.items() if k.table_id in kept})
-        lost = [self.tables[id_] for id_ in self.lost]
-        self.lost = {id_ for id_, table in tables.items() if table in lost}
-        self.catalog, self.tables, self.restored = install.catalog, tables, {}
-        self.measure_with(self.meter)
+        change, tables = install.catalog.since(self.catalog), self.prepare_tables(install)
+        replaced = [
+            id_ for id_, table in tables.items() if self.tables.get(id_, table) is not table
+        ]
+        lost = {self.tables[id_] for id_ in self.lost}
+        for id_ in change.dropped:
+            self.detached.add(self.tables.pop(id_))
+            self.meter.rows.pop(id_, None)
+        self.detached.update(self.tables[id_] for id_ in replaced)
+        gone = {*change.dropped, *replaced}
+        self.groups = Groups({k: g for k, g in self.groups.items() if k.table_id not in gone})
+        self.lost = (self.lost - gone) | {id_ for id_, table in tables.items() if table in lost}
+        for definition in change.changed:
+            table = self.tables[definition.id] = tables[definition.id]
+            table.redefine(definition)
+            table.meter = self.meter
+            self.detached.discard(table)
+        self.catalog, self.prepared, self.restored = install.catalog, {}, {}

@@ -110,7 +110,7 @@ class Ticket(_message.Message):
     def __init__(self, writer: _Optional[bytes] = ..., sequence: _Optional[int] = ..., part: _Optional[int] = ..., last_part: bool = ..., pipelined: bool = ..., follows_unacknowledged: bool = ..., retry: bool = ..., first_sent_ms: _Optional[int] = ..., membership: _Optional[_Union[Membership, _Mapping]] = ..., client: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class Membership(_message.Message):
-    __slots__ = ("table", "group", "rank", "world_size", "action", "step", "start_step")
+    __slots__ = ("table", "group", "rank", "world_size", "action", "step", "start_step", "epoch")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ACTION_UNSPECIFIED: _ClassVar[Membership.Action]
@@ -128,6 +128,7 @@ class Membership(_message.Message):
     ACTION_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     START_STEP_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
     table: _common_pb2.TableRef
     group: str
     rank: int
@@ -135,7 +136,8 @@ class Membership(_message.Message):
     action: Membership.Action
     step: int
     start_step: int
-    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., group: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., action: _Optional[_Union[Membership.Action, str]] = ..., step: _Optional[int] = ..., start_step: _Optional[int] = ...) -> None: ...
+    epoch: int
+    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., group: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., action: _Optional[_Union[Membership.Action, str]] = ..., step: _Optional[int] = ..., start_step: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class PushRequest(_message.Message):
     __slots__ = ("payload", "id", "updates", "ticket", "timeout_ms")
@@ -262,18 +264,20 @@ class ScanCursor(_message.Message):
     def __init__(self, shard: _Optional[int] = ..., scan: _Optional[int] = ..., page: _Optional[int] = ..., basis: _Optional[int] = ...) -> None: ...
 
 class ScanRequest(_message.Message):
-    __slots__ = ("table", "projection", "with_state", "cursor", "abandon")
+    __slots__ = ("table", "projection", "with_state", "cursor", "abandon", "scan_id")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     PROJECTION_FIELD_NUMBER: _ClassVar[int]
     WITH_STATE_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
     ABANDON_FIELD_NUMBER: _ClassVar[int]
+    SCAN_ID_FIELD_NUMBER: _ClassVar[int]
     table: _common_pb2.TableRef
     projection: str
     with_state: bool
     cursor: ScanCursor
     abandon: bool
-    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., projection: _Optional[str] = ..., with_state: bool = ..., cursor: _Optional[_Union[ScanCursor, _Mapping]] = ..., abandon: bool = ...) -> None: ...
+    scan_id: int
+    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., projection: _Optional[str] = ..., with_state: bool = ..., cursor: _Optional[_Union[ScanCursor, _Mapping]] = ..., abandon: bool = ..., scan_id: _Optional[int] = ...) -> None: ...
 
 class ScanResponse(_message.Message):
     __slots__ = ("payload", "packed_keys", "packed_rows", "packed_state", "next")

@@ -98,18 +98,20 @@ class Projection(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
 
 class Group(_message.Message):
-    __slots__ = ("name", "world_size", "next_steps", "left", "missing")
+    __slots__ = ("name", "world_size", "next_steps", "left", "missing", "epoch")
     NAME_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     NEXT_STEPS_FIELD_NUMBER: _ClassVar[int]
     LEFT_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
     name: str
     world_size: int
     next_steps: _containers.RepeatedScalarFieldContainer[int]
     left: _containers.RepeatedScalarFieldContainer[int]
     missing: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., world_size: _Optional[int] = ..., next_steps: _Optional[_Iterable[int]] = ..., left: _Optional[_Iterable[int]] = ..., missing: _Optional[_Iterable[int]] = ...) -> None: ...
+    epoch: int
+    def __init__(self, name: _Optional[str] = ..., world_size: _Optional[int] = ..., next_steps: _Optional[_Iterable[int]] = ..., left: _Optional[_Iterable[int]] = ..., missing: _Optional[_Iterable[int]] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class CreateTableRequest(_message.Message):
     __slots__ = ("table", "exist_ok")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from embedserve import Incomplete
-from tests.support.checks import refused
+from tests.support.checks import Scrape, refused
 
 pytestmark = pytest.mark.routes("embedded", "direct", "gateway")
 
@@ -46,6 +46,7 @@ def test_a_missing_member_is_named_never_skipped_and_blocks_nothing_else(new_tab
     assert (table.get(KEYS) == 1).all()
 
 
+@pytest.mark.filterwarnings("ignore:.*steps 10 to 10 were applied")
 def test_only_a_clean_close_leaves_and_a_rejoin_repeats_nothing(new_table):
     table = new_table(1, deterministic=True)
     steady, flaky = members(table, start_step=10)
@@ -113,3 +114,24 @@ def test_a_second_writer_of_a_rank_shuts_the_first_out(new_table):
     with second:
         second.add(KEYS, rows(2))
     assert (table.get(KEYS) == 2).all()
+
+
+@pytest.mark.routes("direct")
+def test_a_rerun_from_an_earlier_step_is_warned_once_of_the_steps_that_are_dropped(
+    server, new_table
+):
+    tables = new_table(1), new_table(1)
+
+    def run(steps):
+        for table in tables:
+            writer = table.writer(group="run-7", rank=0, world_size=1, start_step=steps[0])
+            for _ in steps:
+                writer.add(KEYS, rows(1))
+            writer.flush()  # and it dies
+
+    run(range(20))
+    with pytest.warns(RuntimeWarning, match="steps 10 to 19 were applied") as warned:
+        run(range(10, 25))
+    assert len(warned) == 1
+    assert (tables[1].get(KEYS) == 25).all()
+    assert Scrape(server).total("steps_repeated_total", table=tables[1].name, shard="0") == 10

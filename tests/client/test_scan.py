@@ -1,10 +1,12 @@
 import asyncio
 
 import numpy as np
+import pytest
 
 from embedserve import AsyncClient, Client
 from embedserve.core.limits import MAX_SCANS
-from tests.support.checks import refused
+from embedserve.v1.rows_pb2 import ScanRequest
+from tests.support.checks import Scrape, refused
 from tests.support.model import shard_of
 
 KEYS = np.arange(-1500, 1500)
@@ -87,3 +89,28 @@ def test_a_replacement_of_another_shape_is_another_table(client, new_table):
     with refused("NOT_FOUND", "was dropped"):
         live.get([1])
     assert client.table(live.name).dim == 3
+
+
+def test_a_scan_that_is_cancelled_before_its_first_page_ends(server, route, new_table):
+    table = new_table(1)
+    table.set(KEYS, np.ones((len(KEYS), 1)))
+
+    async def scenario():
+        async with AsyncClient(server.address) as client:
+            handle, connector = await client.table(table.name), client._session.connector
+            call = connector.call
+
+            async def cancel_once_answered(method, request, timeout_s):
+                reply = await call(method, request, timeout_s)
+                if not ScanRequest.FromString(request).abandon:
+                    assert Scrape(server).total("scans_open") == 1
+                    raise asyncio.CancelledError
+                return reply
+
+            connector.call = cancel_once_answered
+            for _ in range(2):
+                with pytest.raises(asyncio.CancelledError):
+                    await anext(handle.scan())
+
+    asyncio.run(scenario())
+    assert Scrape(server).total("scans_open") == 0

@@ -114,3 +114,18 @@ def test_status_counts_rows_by_shard(client, new_table):
 def test_importing_the_client_loads_nothing_heavy():
     code = "import sys, embedserve; print({'torch', 'ray', 'numba'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("staged_dim", [1, 2])
+def test_a_push_by_name_goes_to_the_table_that_has_the_name_now(
+    server, client, new_table, staged_dim
+):
+    live, staged = new_table(1), new_table(staged_dim)
+    name, keys = live.name, np.arange(50)
+    client.get_many({name: keys})
+    with Client(server.address) as other:
+        other.table(name).rename(f"{name}-old")
+        other.table(staged.name).rename(name)
+        client.push_many({name: (keys, np.ones((50, staged_dim)))})
+        assert (staged.get(keys) == 1).all() and not live.count()
+        live.drop()

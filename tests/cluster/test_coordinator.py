@@ -2,14 +2,16 @@
 
 import asyncio
 import itertools
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing, nullcontext, suppress
 from functools import partial
 
 import numpy as np
 import pytest
 
 from embedserve.core.definition import TableDefinition
-from embedserve.core.errors import DataLoss, Unavailable
+from embedserve.core.errors import DataLoss, FailedPrecondition, ResourceExhausted, Unavailable
+from embedserve.core.hashing import shard_of
+from embedserve.core.tickets import Membership, Push
 from embedserve.engine.device.cpu import CpuDevice
 from embedserve.engine.settings import EngineSettings
 from embedserve.engine.storage.data_directory import DataDirectory
@@ -18,6 +20,7 @@ from embedserve.server.gateway.registry import ShardRegistry
 from embedserve.server.shard.control import ShardSettings
 from embedserve.server.shard.server import ShardServer
 from embedserve.wire.addresses import Address
+from tests.engine.helpers import ticket, update
 
 MATRIX = np.ones((2, 3), np.float32)
 
@@ -180,5 +183,62 @@ def test_an_in_memory_shard_0_that_restarts_during_a_change_still_reports_its_lo
             assert len((await cluster.agreed_catalog()).tables) == 1 + admitted
             with pytest.raises(DataLoss):
                 await cluster.shards[0].count(table)
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("refuser", [0, 1])
+@pytest.mark.parametrize("kind", ["projection", "restore"])
+def test_a_change_that_one_shard_cannot_prepare_leaves_nothing_on_another(tmp_path, kind, refuser):
+    async def scenario(directory):
+        async with running(directory) as cluster:
+            coordinator, other = cluster.coordinator, cluster.shards[1 - refuser]
+            (table,), keys = coordinator.catalog.tables, np.arange(2000)
+            own = keys[shard_of(keys, 2) == 1 - refuser]
+            other.shard.engine.push(Push([update(table, "add", own, np.ones((len(own), 2)))]))
+            folder = directory.begin_snapshot("s")
+            await coordinator.shards.each(lambda control: control.save_snapshot(folder))
+            directory.finish_snapshot(folder, "s", coordinator.catalog)
+            size_bytes = other.shard.engine.store.size_bytes
+
+            async def restore(catalog):
+                return Proposal(catalog.restore([table]), {}, folder)
+
+            async def refuse():
+                raise ResourceExhausted("the disk is full")
+
+            cluster.shards[refuser].traps["before", "prepare"] = refuse
+            with pytest.raises(ResourceExhausted):
+                await coordinator.change(restore if kind == "restore" else project)
+            assert other.shard.engine.store.size_bytes == size_bytes
+            other.shard.engine.checkpoint_if_due()
+            assert not list(tmp_path.rglob("restore-*"))
+
+    with closing(DataDirectory.open(tmp_path, 2, 2)) as directory:
+        asyncio.run(scenario(directory))
+
+
+def join(shard, table):
+    member = Membership(table, "job", 0, 1, "join", 0, 0)
+    shard.shard.engine.push(Push([], ticket("w", 1, pipelined=True, membership=member)))
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_a_group_that_opens_while_its_table_switches_mode_stops_the_switch_or_waits(moment):
+    async def scenario():
+        async with running() as cluster:
+            (table,), shard = cluster.coordinator.catalog.tables, cluster.shards[1]
+
+            async def open_group():
+                with pytest.raises(Unavailable) if moment == "after" else nullcontext():
+                    join(shard, table)
+
+            shard.traps[moment, "prepare"] = open_group
+            refusal = pytest.raises(FailedPrecondition, match="while group 'job' is open")
+            with refusal if moment == "before" else nullcontext():
+                await cluster.coordinator.change(alter)
+            (table,) = cluster.coordinator.catalog.tables
+            assert table.deterministic == (moment == "after")
+            join(cluster.shards[0], table)
 
     asyncio.run(scenario())

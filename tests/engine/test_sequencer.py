@@ -1,6 +1,7 @@
 """Exactly once, and writer groups: a step is applied in rank order once everyone has sent it."""
 
 import random
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -34,7 +35,7 @@ class Shard:
         if self.failure:
             raise self.failure
         self.store.apply(change)
-        self.applied += [int(key) for each in change.updates for key in each.keys]
+        self.applied += [int(key) for each in getattr(change, "updates", ()) for key in each.keys]
 
     def push(self, key, its_ticket=None, table="items"):
         table = self.store.catalog.by_name[table]
@@ -51,10 +52,10 @@ class Shard:
 class Member:
     """Its batch for a step has the key 100 * step + 10 * rank + part."""
 
-    def __init__(self, shard, rank, world_size, start_step=0, writer="", group="job"):
+    def __init__(self, shard, rank, world_size, start_step=0, writer="", group="job", epoch=0):
         self.shard, self.writer = shard, f"{writer}{group}-{rank}"
         self.joining = Membership(
-            shard.table, group, rank, world_size, "join", start_step, start_step
+            shard.table, group, rank, world_size, "join", start_step, start_step, epoch
         )
 
     def join(self):
@@ -170,6 +171,65 @@ def test_a_member_that_rejoins_replaces_what_it_had_waiting_and_repeats_nothing(
     assert shard.applied == [0, 10, 100, 110]
 
 
+def test_an_earlier_writer_of_a_rank_stays_shut_out_when_the_shard_restarts():
+    shard, earlier = group_of(1)
+    earlier.join()
+    later = Member(shard, 0, 1, writer="later")
+    later.join()
+    shard.sequencer = Sequencer(shard.store, shard.commit)
+    later.step(0)
+    with pytest.raises(FailedPrecondition, match="another writer has taken"):
+        earlier.step(1)
+    assert acknowledged(later.step(1))
+    assert shard.applied == [0, 100]
+
+
+@pytest.mark.parametrize("epochs", [(1, 2), (1, 1)])
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_writer_holds_a_rank_in_whichever_order_two_joins_arrive(epochs, order):
+    shard = Shard()
+    loser, winner = (
+        Member(shard, 0, 1, writer=w, epoch=e) for w, e in zip("ab", epochs, strict=True)
+    )
+    for member in (loser, winner)[::order]:
+        with suppress(FailedPrecondition):
+            member.join()
+    with pytest.raises(FailedPrecondition, match="another writer has taken"):
+        loser.step(0)
+    assert acknowledged(winner.step(0))
+    assert shard.status().epoch == epochs[1]
+
+
+def test_a_member_of_a_dropped_group_takes_no_rank_of_the_next_one():
+    shard = Shard()
+    zombie, fresh = Member(shard, 0, 1, writer="old", epoch=5), Member(shard, 0, 1, epoch=1)
+    zombie.step(0)
+    shard.sequencer.drop_group(GroupKey(shard.table.id, "job"))
+    fresh.step(0)
+    with pytest.raises(FailedPrecondition, match="another writer has taken"):
+        zombie.step(1)
+
+
+def test_a_push_that_was_passed_over_is_refused_and_a_true_repeat_is_acknowledged():
+    shard = Shard()
+    for sequence in (1, 1000):
+        shard.push(sequence, ticket("a", sequence))
+    for sequence in (2, 3, 999):
+        with pytest.raises(FailedPrecondition, match=f"push {sequence} was passed over"):
+            shard.push(sequence, ticket("a", sequence))
+    for sequence in (1, 1000):
+        assert shard.push(sequence, ticket("a", sequence, retry=True)) is None
+    assert shard.applied == [1, 1000]
+
+
+def test_a_members_step_under_a_number_that_was_passed_over_is_refused():
+    _, only = group_of(1)
+    only._send(0, replace(only.joining, action="step"), 1000)
+    assert acknowledged(only.join()) and acknowledged(only.step(0))
+    with pytest.raises(FailedPrecondition, match="passed over"):
+        only.step(1)
+
+
 def test_a_member_that_does_not_fit_the_group_is_refused():
     shard = Shard()
     Member(shard, 0, 2, start_step=5).join()
@@ -197,6 +257,7 @@ def test_dropping_answers_those_who_wait(drop):
 
 def test_a_step_that_cannot_be_logged_fails_for_all_and_can_be_sent_again():
     shard, first, second = group_of(2)
+    second.join()
     waiting = first.step(0)
     shard.failure = ResourceExhausted("the disk is full")
     assert second.step(0).exception(0) is waiting.exception(0) is shard.failure

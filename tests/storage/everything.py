@@ -5,8 +5,8 @@ import numpy as np
 from embedserve.core.dtypes import BFLOAT16
 from embedserve.core.initializers import Normal, Uniform
 from embedserve.core.tickets import Membership
-from embedserve.engine.changes import DropGroup
-from embedserve.engine.ordering.groups import GroupKey
+from embedserve.engine.changes import DropGroup, TakeRank
+from embedserve.engine.ordering.groups import GroupKey, Holder
 from tests.engine.helpers import read, ticket
 
 KEYS = [0, 1, 2, 3, -1, 2**62, -(2**63), 1]
@@ -25,6 +25,9 @@ def write_everything(cluster, midway=lambda: None):
         _push_each_operation(cluster, np.arange(24).reshape(8, 3) / 4 - 2 - step)
         _step_groups(cluster, step)
         if step == 0:
+            job = GroupKey(cluster.catalog.by_name["users"].id, "job")
+            for shard in cluster.shards:
+                cluster.commit(shard, TakeRank(job, 1, Holder(3, (b"earlier", b"present"))))
             midway()
     for shard in cluster.shards:
         cluster.commit(shard, DropGroup(GroupKey(cluster.catalog.by_name["users"].id, "dropped")))
@@ -68,6 +71,7 @@ def knowledge(cluster):
             for store in stores
             for id_, name in store.matrices()
         ],
-        "ledgers": [(s.dedup.forgotten_ms, list(s.dedup.positions.items())) for s in stores],
+        "holders": [[group.holders for group in s.groups.values()] for s in stores],
+        "ledgers": [(s.dedup.forgotten.floor_ms, list(s.dedup.positions.items())) for s in stores],
         "groups": [store.groups for store in stores],
     }

@@ -51,6 +51,6 @@ def test_its_definitions_matrices_writers_and_groups_are_there(copy):
                 (3, "tower"): [[1, 0], [0, 2], [1, 1]],
                 (4, "sum"): [[1], [1], [1]],
             }
-            assert store.dedup.positions[ticket("steady", 1).writer] == (6, 2, False, 2000)
-            assert store.dedup.has_applied(ticket("once-0", 1))
+            assert store.dedup.positions[ticket("steady", 1).writer][:4] == (6, 2, False, 2000)
+            assert store.dedup.is_past(ticket("once-0", 1))
             assert store.groups == {GroupKey(2, "job"): Group(10, [12, 10, 10], {2})}

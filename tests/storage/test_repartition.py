@@ -43,8 +43,9 @@ def test_a_retry_from_before_is_refused_on_every_shard_and_a_new_push_is_not(dis
         with Cluster(disk, shard_count) as cluster:
             for dedup in (shard.store.dedup for shard in cluster.shards):
                 with pytest.raises(OutcomeUnknown):
-                    dedup.check_turn(ticket("b", 1, first_sent_ms=900, retry=True))
-                dedup.check_turn(ticket("b", 2, first_sent_ms=901, retry=True))
+                    dedup.check_turn(ticket("b", 1, first_sent_ms=900, retry=True), 0)
+                dedup.check_turn(ticket("b", 2, first_sent_ms=901, retry=True), 0)
+                dedup.check_turn(ticket("a", 2, first_sent_ms=401, retry=True), 0)
 
 
 def test_a_group_that_the_shards_disagree_on_is_torn(disk):

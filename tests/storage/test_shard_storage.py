@@ -22,7 +22,7 @@ def test_everything_that_a_shard_knows_comes_back(disk, checkpointed):
     with Cluster(disk, 2) as cluster:
         write_everything(cluster)
         if checkpointed:
-            cluster.shards[0].store.dedup.forgotten_ms = 77
+            cluster.shards[0].store.dedup.forgotten.floor_ms = 77
             cluster.checkpoint()
         with Cluster(disk.after_power_cut()) as recovered:
             assert knowledge(recovered) == knowledge(cluster)
@@ -38,7 +38,9 @@ def test_a_full_ledger_comes_back_in_order(disk):
         with Cluster(disk.after_kill()) as recovered:
             dedup, expected = recovered.shards[0].store.dedup, cluster.shards[0].store.dedup
             assert dedup.positions == expected.positions
-            assert dedup.forgotten_ms == 66_000 - 65_536
+            bounds = [dedup.forgotten.latest_ms(each.writer) for each in tickets]
+            assert bounds[:464] == list(range(1, 465))
+            assert np.count_nonzero(bounds[464:]) < 10
 
 
 def test_commits_made_during_a_sync_share_the_next(disk):

@@ -4,6 +4,7 @@ import numpy as np
 
 from embedserve.core.dtypes import Array, Positions
 from embedserve.engine.device.host import HostArray
+from embedserve.engine.index.stamps import STAMPS_PER_MS
 from embedserve_kernels.cpu.intrinsics import prefetch
 from embedserve_kernels.cpu.jit import inline, kernel
 
@@ -11,8 +12,6 @@ from embedserve_kernels.cpu.jit import inline, kernel
 _EARLIER, _LATER, _STAMP = 0, 1, 1
 _NODE_BYTES = 16
 _AHEAD = 16
-# Stamps are finer than the clock, so that the batches of one millisecond keep their order.
-_STAMPS_PER_MS = 1_024
 
 
 class Recency:
@@ -25,7 +24,7 @@ class Recency:
         self._nodes.grow(slots)
 
     def touch(self, distinct: Positions, time_ms: int) -> None:
-        self._last_stamp = max(self._last_stamp + 1, time_ms * _STAMPS_PER_MS)
+        self._last_stamp = max(self._last_stamp + 1, time_ms * STAMPS_PER_MS)
         _restamp(*self._linked(), distinct, self._last_stamp)
 
     def remove(self, distinct: Positions) -> None:
@@ -34,7 +33,19 @@ class Recency:
     def oldest(self, at_least: int, before_ms: int, at_most: int) -> Positions:
         """The first `at_least` slots, and any more that were last written before `before_ms`."""
         out = np.empty(at_most, np.int64)
-        return out[: _walk(*self._linked(), at_least, before_ms * _STAMPS_PER_MS, out)]
+        return out[: _walk(*self._linked(), at_least, before_ms * STAMPS_PER_MS, out)]
+
+    def oldest_ms(self) -> float:
+        """When the least recently written slot was, or infinity if there is none."""
+        nodes, links = self._linked()
+        slot = links[0, _LATER]
+        return int(nodes[slot, _STAMP]) // STAMPS_PER_MS if slot else np.inf
+
+    def cap(self, now_ms: int) -> None:
+        """Take the slots that a wrong clock has dated in the future as written now."""
+        if self._last_stamp > (latest := now_ms * STAMPS_PER_MS):
+            stamps = self._linked()[0][:, _STAMP]
+            stamps[stamps > latest] = self._last_stamp = latest
 
     def stamps(self, slots: Positions) -> Array:
         return np.asarray(self._nodes.array[slots, _STAMP])

@@ -1,6 +1,7 @@
 """Gives keys slots, and sees to all that must happen before a slot's contents change."""
 
 from collections.abc import Callable
+from weakref import ref
 
 from embedserve.core.dtypes import Array, Keys, Positions
 from embedserve.core.limits import MIB
@@ -17,64 +18,76 @@ class Slots:
 
     def __init__(self, *, with_recency: bool) -> None:
         self.index = KeyIndex()
-        self._recency = Recency() if with_recency else None
-        self._cursors: list[SnapshotCursor] = []
+        self.recency = Recency() if with_recency else None
+        # Weakly, since a cursor holds its table, and a cycle would keep both until a collection.
+        self._cursors: list[ref[SnapshotCursor]] = []
+        # Is given the keys of all rows that are about to change.
+        self.on_change: Callable[[Keys], None] | None = None
 
     @property
     def size_bytes(self) -> int:
-        return self.index.size_bytes + bool(self._recency) * _RECENCY_BYTES * self.index.slot_count
+        return self.index.size_bytes + bool(self.recency) * _RECENCY_BYTES * self.index.slot_count
 
     def reserve(self, key_count: int) -> int:
         slots = self.index.reserve(key_count)
-        if self._recency:
-            self._recency.grow(slots)
+        if self.recency:
+            self.recency.grow(slots)
         return slots
 
     def place(self, keys: Keys, time_ms: int) -> Placement:
         """The slots of keys that are about to be written."""
         placement = self.index.place(keys)
-        if self._cursors:
+        if self._cursors or self.on_change:
             self._preserve(placement.distinct)
-        if self._recency:
-            self._recency.touch(placement.distinct, time_ms)
+        if self.recency:
+            self.recency.touch(placement.distinct, time_ms)
         return placement
 
     def place_saved(self, chunk: Chunk) -> Placement:
         placement = self.index.place(chunk.keys)
         self._preserve(placement.distinct)
-        if self._recency:
-            self._recency.load(placement.slots, chunk.arrays["written"][:, 0])
+        if self.recency:
+            self.recency.load(placement.slots, chunk.arrays["written"][:, 0])
         return placement
 
     def remove(self, keys: Keys) -> Positions:
         """Free the keys' slots, which the caller then clears."""
         freed = self.index.remove(keys)
         self._preserve(freed)
-        if self._recency:
-            self._recency.remove(freed)
+        if self.recency:
+            self.recency.remove(freed)
         return freed
 
     def overdue(self, capacity: int | None, before_ms: int, at_most: int) -> Keys:
         """The least recently written keys: those over `capacity`, and those older than the time."""
-        assert self._recency
+        assert self.recency
         excess = 0 if capacity is None else len(self.index) - capacity
-        return self.index.keys_at(self._recency.oldest(excess, before_ms, at_most))
+        return self.index.keys_at(self.recency.oldest(excess, before_ms, at_most))
 
     def cursor(
         self, arrays_at: Callable[[Positions], dict[str, Array]], slot_bytes: int
     ) -> SnapshotCursor:
-        def copy(slots: Positions) -> Chunk:
-            written = {"written": self._recency.stamps(slots)[:, None]} if self._recency else {}
-            return Chunk(self.index.keys_at(slots), arrays_at(slots) | written)
-
-        cursor = SnapshotCursor(self.index.live_slots(), copy, CHUNK_BYTES // (slot_bytes + 16))
-        self._cursors = [*self._open_cursors(), cursor]
+        cursor = SnapshotCursor(
+            self.index.live_slots(),
+            lambda slots: self.chunk_at(slots, arrays_at(slots)),
+            CHUNK_BYTES // (slot_bytes + 16),
+        )
+        self._cursors = [ref(each) for each in (*self._open_cursors(), cursor)]
         return cursor
 
+    def chunk_at(self, slots: Positions, arrays: dict[str, Array]) -> Chunk:
+        """The slots' `arrays`, with their keys and times of last write."""
+        written = {"written": self.recency.stamps(slots)[:, None]} if self.recency else {}
+        return Chunk(self.index.keys_at(slots), arrays | written)
+
     def _preserve(self, slots: Positions) -> None:
-        self._cursors = self._open_cursors()
-        for cursor in self._cursors:
+        cursors = self._open_cursors()
+        self._cursors = list(map(ref, cursors))
+        for cursor in cursors:
             cursor.preserve(slots)
+        if self.on_change:
+            self.on_change(self.index.keys_at(slots))
 
     def _open_cursors(self) -> list[SnapshotCursor]:
-        return [cursor for cursor in self._cursors if not cursor.finished]
+        cursors = (each() for each in self._cursors)
+        return [cursor for cursor in cursors if cursor and not cursor.finished]

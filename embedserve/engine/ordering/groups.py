@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from embedserve.core.tickets import Membership
 
+_WRITERS_PER_RANK = 8
+
 
 class GroupKey(NamedTuple):
     table_id: int
@@ -15,6 +17,20 @@ class GroupKey(NamedTuple):
         return cls(member.table.id, member.group)
 
 
+class Holder(NamedTuple):
+    """The last few writers of a rank, the present one last, and the highest of their epochs."""
+
+    epoch: int = 0
+    writers: tuple[bytes, ...] = ()
+
+    def precedence(self) -> tuple[int, bytes]:
+        """Of two writers that shards have seen in different orders, the greater holds the rank."""
+        return self.epoch, self.writers[-1]
+
+    def succeeded_by(self, writer: bytes, epoch: int) -> "Holder":
+        return Holder(max(epoch, self.epoch), (*self.writers, writer)[-_WRITERS_PER_RANK:])
+
+
 @dataclass
 class Group:
     """`next_steps` is by rank. A group is `torn` if a repartition found a step half applied."""
@@ -23,6 +39,12 @@ class Group:
     next_steps: list[int]
     left: set[int] = field(default_factory=set)
     torn: bool = False
+    holders: dict[int, Holder] = field(default_factory=dict, compare=False)  # by rank
+
+    def copy(self) -> "Group":
+        return Group(
+            self.first_step, list(self.next_steps), set(self.left), self.torn, dict(self.holders)
+        )
 
     @property
     def world_size(self) -> int:

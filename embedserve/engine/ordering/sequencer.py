@@ -5,7 +5,6 @@ before a push that it follows. A group member's push is a step: it is held until
 steps are applied and, on a deterministic table, until every remaining rank has sent that step too.
 """
 
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -19,18 +18,18 @@ from embedserve.core.errors import (
     OutOfOrder,
     ResourceExhausted,
     StaleTable,
+    Unavailable,
 )
 from embedserve.core.gradients import with_gradients_merged
 from embedserve.core.limits import MAX_GROUPS, MAX_REMEMBERED_WRITERS, MAX_STEPS_AHEAD
 from embedserve.core.reports import GroupStatus
 from embedserve.core.tickets import Membership, Push, Ticket
-from embedserve.engine.changes import Change, Commit, DropGroup
+from embedserve.engine.changes import Change, Commit, DropGroup, TakeRank
 from embedserve.engine.ordering.fences import Fences
-from embedserve.engine.ordering.groups import Group, GroupKey
+from embedserve.engine.ordering.groups import Group, GroupKey, Holder
 from embedserve.engine.ordering.waiting import Held, WaitingRoom
 from embedserve.engine.store import Store
 
-_WRITERS_PER_RANK = 8
 _CLOCK_SKEW_MS = 86_400_000
 
 
@@ -47,25 +46,27 @@ class Sequencer:
         self._commit = commit
         self._fences = Fences(max_clients)
         self.waiting = WaitingRoom()
-        # By group and rank, the writers seen here, the present one last.
-        self._holders: dict[GroupKey, dict[int, deque[bytes]]] = {}
+        # Ids of the tables that are about to switch mode, and so take no new group.
+        self.switching: frozenset[int] = frozenset()
 
     def submit(self, push: Push) -> "Future[None] | None":
         """Returns nothing once the push is applied, or a future if it has to wait for others."""
-        ticket, time_ms, dedup = push.ticket, now_ms(), self._store.dedup
+        ticket, time_ms, dedup = push.ticket, self._store.clock.now_ms(), self._store.dedup
         if ticket is None:
             self._commit(Commit(time_ms, push.updates))
             return None
-        if ticket.first_sent_ms > time_ms + _CLOCK_SKEW_MS:
-            # Once its writer was forgotten, no one's retry could be placed until that time.
-            raise InvalidArgument(f"first_sent_ms, {ticket.first_sent_ms}, is over a day ahead")
-        if dedup.has_applied(ticket):
+        if dedup.is_past(ticket):
+            if not (ticket.membership and self._has_had(ticket.membership)):
+                dedup.check_applied(ticket)
             return None
+        earliest_ms = ticket.first_sent_ms - _CLOCK_SKEW_MS
+        if earliest_ms > time_ms and earliest_ms > now_ms():
+            # Once its writer was forgotten, that time would stay in the record of such writers.
+            raise InvalidArgument(f"first_sent_ms, {ticket.first_sent_ms}, is over a day ahead")
         self._fences.check(ticket)
         if ticket.membership:
             return self._submit_for_member(push, ticket, ticket.membership)
-        dedup.check_turn(ticket)
-        dedup.check_room(ticket, time_ms)
+        dedup.check_turn(ticket, time_ms)
         self._commit(Commit(time_ms, push.updates, [ticket]))
         return None
 
@@ -88,10 +89,18 @@ class Sequencer:
                 list(group.next_steps),
                 sorted(group.left),
                 self._missing(key, group) if key in self.waiting.groups() else [],
+                max((holder.epoch for holder in group.holders.values()), default=0),
             )
             for key, group in self._store.groups.items()
             if key.table_id == table_id
         ]
+
+    def _has_had(self, member: Membership) -> bool:
+        """Joins, and steps that an earlier writer of the rank sent, leave no ticket behind."""
+        group = self._store.groups.get(GroupKey.of(member))
+        if group is None or member.rank >= group.world_size or member.action == "leave":
+            return False
+        return member.action == "join" or member.step < group.next_steps[member.rank]
 
     def _submit_for_member(
         self, push: Push, ticket: Ticket, member: Membership
@@ -104,7 +113,7 @@ class Sequencer:
             self._open(ticket, member)
         group = self._store.groups[key]
         self._check_member(key, group, member)
-        self._take_rank(key, ticket, member)
+        self._take_rank(key, group, ticket.writer, member)
         if member.action == "join":
             self.waiting.forget(key, member.rank, member.start_step, but_for=ticket.writer)
             return None
@@ -125,19 +134,24 @@ class Sequencer:
             raise ResourceExhausted(
                 f"{MAX_GROUPS} writer groups are open, the limit", retry_after_s=30
             )
-        self._commit(Commit(now_ms(), members=[replace(member, action="join")]))
-        others = self._holders.keys() & self._store.groups.keys() - {GroupKey.of(member)}
-        self._holders = {key: self._holders[key] for key in others}
+        if member.table.id in self.switching:
+            raise Unavailable(f"{member}: the table is switching its mode")
+        self._commit(Commit(self._store.clock.now_ms(), members=[replace(member, action="join")]))
 
-    def _take_rank(self, key: GroupKey, ticket: Ticket, member: Membership) -> None:
+    def _take_rank(self, key: GroupKey, group: Group, writer: bytes, member: Membership) -> None:
         """Two live writers of one rank would each have steps dropped as the other's repeats."""
-        writers = self._holders.setdefault(key, {}).setdefault(
-            member.rank, deque(maxlen=_WRITERS_PER_RANK)
-        )
-        if ticket.writer not in writers:
-            writers.append(ticket.writer)
-        elif ticket.writer != writers[-1]:
+        holder = group.holders.get(member.rank, Holder())
+        if holder.writers[-1:] == (writer,):
+            return
+        if holder.writers and (
+            writer in holder.writers
+            # Epochs order two joins alike on all shards, whichever of them comes first.
+            or (member.epoch and (member.epoch, writer) < holder.precedence())
+            # It was a member of an earlier group of this name.
+            or (member.action != "join" and writer in self._store.dedup.positions)
+        ):
             raise FailedPrecondition(f"{member}: another writer has taken this rank")
+        self._commit(TakeRank(key, member.rank, holder.succeeded_by(writer, member.epoch)))
 
     def _check_member(self, key: GroupKey, group: Group, member: Membership) -> None:
         if group.torn:
@@ -164,6 +178,7 @@ class Sequencer:
         if member.rank in group.left:
             raise _reopened_early(group, member)
         if member.step < next_step:
+            self._store.meter.rows[member.table.id].repeated_steps += ticket.last_part
             return None  # sent again by a member that rejoined
         if member.step >= next_step + MAX_STEPS_AHEAD:
             raise OutOfOrder(f"{member}: step {member.step} is too far ahead of step {next_step}")
@@ -177,7 +192,7 @@ class Sequencer:
             return
         if member.step > next_step:
             raise OutOfOrder(f"{member}: cannot leave before its step {next_step} is applied")
-        self._commit(Commit(now_ms(), tickets=[ticket], members=[member]))
+        self._commit(Commit(self._store.clock.now_ms(), tickets=[ticket], members=[member]))
         self.waiting.forget(key, member.rank, 0, but_for=b"")
 
     def _apply_ready_steps(self, key: GroupKey, member: Membership) -> None:
@@ -191,7 +206,7 @@ class Sequencer:
 
     def _apply_step(self, step: list[Held]) -> None:
         commit = Commit(
-            now_ms(),
+            self._store.clock.now_ms(),
             with_gradients_merged([update for held in step for update in held.push.updates]),
             [held.ticket for held in step],
             [held.member for held in step if held.ticket.last_part],

@@ -1,14 +1,13 @@
 """Takes a store's image while it goes on changing, and picks out the rows that a shard owns."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from embedserve.core.clock import now_ms
 from embedserve.core.hashing import shard_of
 from embedserve.core.limits import MIB
 from embedserve.engine.index.snapshot_cursor import Chunk, joined
 from embedserve.engine.storage.entries import RestorePrepared
-from embedserve.engine.storage.image import Head, Rows, Summary
+from embedserve.engine.storage.image import Forgotten, Head, Rows, Summary
 from embedserve.engine.storage.jobs import Exclusively
 from embedserve.engine.store import Store
 
@@ -24,14 +23,14 @@ class Capture:
     ) -> None:
         tables = [store.table(definition) for definition in store.catalog.tables]
         row_counts = tuple(len(table) for table in tables)
+        forgotten, time_ms = store.dedup.forgotten, now_ms()
+        offset_ms = store.clock.offset_ms - store.clock.jump_ms()
         self.summary = Summary(
-            Head(now_ms(), store.catalog, row_counts, store.dedup.forgotten_ms, restore),
+            Head(time_ms, store.catalog, row_counts, forgotten.floor_ms, restore, offset_ms),
             store.matrices(),
             list(store.dedup.positions.items()),
-            {
-                key: replace(group, next_steps=list(group.next_steps), left=set(group.left))
-                for key, group in store.groups.items()
-            },
+            {key: group.copy() for key, group in store.groups.items()},
+            Forgotten(*forgotten.used_cells()),
         )
         self._cursors = [
             (table.definition.id, cursor) for table in tables for cursor in table.cursors()

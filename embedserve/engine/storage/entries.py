@@ -3,13 +3,13 @@
 from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
 
-from embedserve.core.catalog import Catalog, Matrices
+from embedserve.core.catalog import Catalog, CatalogChange, Matrices
 from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import Array
 from embedserve.core.tickets import Membership, Ticket
 from embedserve.core.updates import Operation, Update
-from embedserve.engine.changes import Change, Commit, DropGroup, Install
-from embedserve.engine.ordering.groups import GroupKey
+from embedserve.engine.changes import Change, Commit, DropGroup, Install, SetClock, TakeRank
+from embedserve.engine.ordering.groups import GroupKey, Holder
 from embedserve.engine.storage.encoding import stored
 from embedserve.engine.storage.records import FileRef
 
@@ -45,8 +45,8 @@ class Committed:
 class Installed:
     version: int
     last_id: int
-    changed: list[TableDefinition]
-    dropped: list[int]
+    changed: tuple[TableDefinition, ...]
+    dropped: tuple[int, ...]
     matrices: list[Matrix]
 
 
@@ -55,6 +55,29 @@ class Installed:
 class GroupDropped:
     table: int
     name: str
+
+
+@stored("RankTaken")
+@dataclass(slots=True)
+class RankTaken:
+    """`writers` are in hex."""
+
+    table: int
+    name: str
+    rank: int
+    epoch: int
+    writers: list[str]
+
+    @classmethod
+    def of(cls, key: GroupKey, rank: int, holder: Holder) -> "RankTaken":
+        return cls(*key, rank, holder.epoch, [writer.hex() for writer in holder.writers])
+
+    @property
+    def holder(self) -> Holder:
+        return Holder(self.epoch, tuple(map(bytes.fromhex, self.writers)))
+
+
+stored("ClockSet")(SetClock)
 
 
 @stored("RestorePrepared")
@@ -66,7 +89,7 @@ class RestorePrepared:
     file: FileRef
 
 
-Entry: TypeAlias = Committed | Installed | GroupDropped
+Entry: TypeAlias = Committed | Installed | GroupDropped | RankTaken | SetClock
 
 
 def entry_of(change: Change, catalog: Catalog) -> Entry:
@@ -83,17 +106,20 @@ def entry_of(change: Change, catalog: Catalog) -> Entry:
                 [_fields_of(member) for member in change.members],
             )
         case Install(catalog=later):
-            changed = [table for table in later.tables if table.version > catalog.version]
+            *_, changed, dropped = later.since(catalog)
             matrices = [
                 Matrix(table.id, projection.name, change.matrices[table.id, projection.name])
                 for table in changed
                 for projection in table.projections
                 if projection.version > catalog.version
             ]
-            dropped = sorted(catalog.by_id.keys() - later.by_id.keys())
             return Installed(later.version, later.last_id, changed, dropped, matrices)
         case DropGroup():
             return GroupDropped(*change.key)
+        case TakeRank():
+            return RankTaken.of(change.key, change.rank, change.holder)
+        case SetClock():
+            return change
 
 
 def change_of(entry: Entry, catalog: Catalog) -> Change:
@@ -110,13 +136,15 @@ def change_of(entry: Entry, catalog: Catalog) -> Change:
             members = [Membership(**_with_table(member, catalog)) for member in entry.members]
             return Commit(entry.time_ms, updates, tickets, members)
         case Installed():
-            tables = catalog.by_id | {table.id: table for table in entry.changed}
-            for id_ in entry.dropped:
-                del tables[id_]
-            later = Catalog(entry.version, tuple(tables.values()), entry.last_id)
-            return Install(later, by_projection(entry.matrices))
+            versions = catalog.version, entry.version
+            step = CatalogChange(*versions, entry.last_id, entry.changed, entry.dropped)
+            return Install(catalog.after(step), by_projection(entry.matrices))
         case GroupDropped():
             return DropGroup(GroupKey(entry.table, entry.name))
+        case RankTaken():
+            return TakeRank(GroupKey(entry.table, entry.name), entry.rank, entry.holder)
+        case SetClock():
+            return entry
 
 
 def by_projection(matrices: list[Matrix]) -> Matrices:

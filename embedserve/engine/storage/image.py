@@ -1,19 +1,21 @@
 """An image: a shard at one moment. Checkpoints, named snapshots and restores are all images."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from embedserve.core.catalog import CHANGEABLE_SETTINGS, FIXED_SETTINGS, Catalog, Matrices
 from embedserve.core.definition import Projection, TableDefinition, define_table
 from embedserve.core.dtypes import Array, Keys
 from embedserve.core.limits import MIB
+from embedserve.engine.index.stamps import shifted_stamps
 from embedserve.engine.ordering.dedup import Position
 from embedserve.engine.ordering.groups import Group, GroupKey
 from embedserve.engine.storage.disk import Disk
 from embedserve.engine.storage.encoding import stored
-from embedserve.engine.storage.entries import Matrix, RestorePrepared, by_projection
+from embedserve.engine.storage.entries import Matrix, RankTaken, RestorePrepared, by_projection
 from embedserve.engine.storage.records import FileRef, RecordReader, RecordWriter, making_sense_of
 
 # The log's own syncs queue behind whatever is unsynced, so little is left so.
@@ -25,21 +27,34 @@ _WRITERS_PER_RECORD = 2_048
 @stored("Head")
 @dataclass(frozen=True)
 class Head:
-    """`row_counts` follows `catalog.tables`, and is empty where they were not known ahead."""
+    """`row_counts` follows `catalog.tables`, and is empty where they were not known ahead.
+
+    `time_ms` is by the wall clock. The rows' times are by one that was `clock_offset_ms` ahead.
+    """
 
     time_ms: int
     catalog: Catalog
     row_counts: tuple[int, ...] = ()
     forgotten_ms: int = 0
     restore: RestorePrepared | None = None
+    clock_offset_ms: int = 0
 
 
 @stored("Writers")
 @dataclass(frozen=True)
 class Writers:
-    """Each is (writer in hex, sequence, part, last_part, sent_ms), oldest first."""
+    """Each is the writer in hex, and then the fields of its `Position`. The oldest is first."""
 
-    positions: list[tuple[str, int, int, bool, int]]
+    positions: list[tuple[Any, ...]]
+
+
+@stored("Forgotten")
+@dataclass(frozen=True)
+class Forgotten:
+    """The `used_cells` of `ForgottenWriters`."""
+
+    cells: Array
+    sent_ms: Array
 
 
 @stored("OpenGroup")
@@ -60,6 +75,13 @@ class Rows:
     keys: Keys
     arrays: dict[str, Array]
 
+    def later_by(self, shift_ms: int) -> "Rows":
+        """The same rows, as if each had been written so much later."""
+        if not shift_ms or "written" not in self.arrays:
+            return self
+        written = shifted_stamps(self.arrays["written"], shift_ms)
+        return replace(self, arrays=self.arrays | {"written": written})
+
 
 @dataclass
 class Summary:
@@ -69,6 +91,7 @@ class Summary:
     matrices: Matrices = field(default_factory=dict)
     positions: list[tuple[bytes, Position]] = field(default_factory=list)
     groups: dict[GroupKey, Group] = field(default_factory=dict)
+    forgotten: Forgotten | None = None
 
 
 def write_image(
@@ -119,17 +142,26 @@ class ImageReader:
                 case Matrix():
                     summary.matrices |= by_projection([value])
                 case Writers():
-                    summary.positions += [
-                        (bytes.fromhex(kept[0]), Position(*kept[1:])) for kept in value.positions
-                    ]
+                    summary.positions += [_position_of(*kept) for kept in value.positions]
+                case Forgotten():
+                    summary.forgotten = value
                 case OpenGroup():
                     summary.groups[GroupKey(value.table, value.name)] = Group(
                         value.first_step, list(value.next_steps), set(value.left), value.torn
                     )
+                case RankTaken():
+                    group = summary.groups[GroupKey(value.table, value.name)]
+                    group.holders[value.rank] = value.holder
                 case _:
                     self.rows = chain([value], values)
                     break
         return summary
+
+
+def _position_of(writer: str, *fields: Any) -> tuple[bytes, Position]:
+    position = Position(*fields)
+    gaps = tuple((a, b, c, d) for a, b, c, d in position.gaps)  # JSON has made lists of them
+    return bytes.fromhex(writer), position._replace(gaps=gaps)
 
 
 def _check_definition(table: TableDefinition) -> None:
@@ -147,5 +179,9 @@ def _values_of(summary: Summary) -> Iterator[object]:
     for start in range(0, len(summary.positions), _WRITERS_PER_RECORD):
         some = summary.positions[start : start + _WRITERS_PER_RECORD]
         yield Writers([(writer.hex(), *position) for writer, position in some])
+    if summary.forgotten and len(summary.forgotten.cells):
+        yield summary.forgotten
     for key, group in summary.groups.items():
         yield OpenGroup(*key, group.first_step, group.next_steps, sorted(group.left), group.torn)
+        for rank, holder in group.holders.items():
+            yield RankTaken.of(key, rank, holder)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from embedserve.engine.changes import Change, Commit, Install
+from embedserve.engine.clock import SteadyClock
 from embedserve.engine.device.interface import Device
 from embedserve.engine.index.snapshot_cursor import Chunk
 from embedserve.engine.storage.entries import Entry, RestorePrepared, change_of
@@ -41,6 +42,7 @@ class Recovery:
                 else:
                     self._replay(path, entry)
         self._load_restore()  # shard 0 may have installed it, and then this shard must follow
+        self.store.clock = SteadyClock(self.store.clock.offset_ms)
 
     def _load_checkpoint(self, ref: FileRef) -> None:
         path = self._folder.file("checkpoint", ref.number)
@@ -52,7 +54,10 @@ class Recovery:
         store, head = self.store, summary.head
         store.apply(Install(head.catalog, summary.matrices))
         store.dedup.positions.update(summary.positions)
-        store.dedup.forgotten_ms = head.forgotten_ms
+        store.dedup.forgotten.floor_ms = head.forgotten_ms
+        if summary.forgotten:
+            store.dedup.forgotten.merge(summary.forgotten.cells, summary.forgotten.sent_ms)
+        store.clock.offset_ms = head.clock_offset_ms
         store.groups.update(summary.groups)
         self.checkpoint_time_ms = head.time_ms
         if head.restore:

@@ -3,16 +3,16 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 
 from embedserve.core.clock import now_ms
 from embedserve.engine.changes import Install
 from embedserve.engine.device.cpu import CpuDevice
-from embedserve.engine.ordering.groups import Group, GroupKey
+from embedserve.engine.ordering.forgotten import ForgottenWriters
+from embedserve.engine.ordering.groups import Group, GroupKey, Holder
 from embedserve.engine.storage.capture import Capture, overlapping, owned
 from embedserve.engine.storage.disk import Disk
-from embedserve.engine.storage.image import Head, Rows, Summary, write_image
+from embedserve.engine.storage.image import Forgotten, Head, Rows, Summary, write_image
 from embedserve.engine.storage.jobs import directly
 from embedserve.engine.storage.layout import Layout
 from embedserve.engine.storage.recovery import Recovery
@@ -53,12 +53,20 @@ class _Sources:
         self._install = Install(newest.catalog, newest.matrices())
         for store in stores:
             self._roll_forward(store)
-        head = Head(now_ms(), newest.catalog, forgotten_ms=max(map(_latest_sent_ms, stores)))
-        self.summary = Summary(head, self._install.matrices, groups=_merged_groups(stores))
+        forgotten = _all_writers(stores)
+        self.summary = Summary(
+            Head(now_ms(), newest.catalog, forgotten_ms=forgotten.floor_ms),
+            self._install.matrices,
+            groups=_merged_groups(stores),
+            forgotten=Forgotten(*forgotten.used_cells()),
+        )
 
     def rows(self, shard: int, shard_count: int) -> Iterator[Rows]:
+        """The new shards' clocks are the wall clock, whatever each old one's was."""
         for source in overlapping(shard, shard_count, len(self._folders)):
-            yield from owned(Capture(self._store(source), directly).rows(), shard, shard_count)
+            shift_ms = -self._store(source).clock.offset_ms
+            for rows in owned(Capture(self._store(source), directly).rows(), shard, shard_count):
+                yield rows.later_by(shift_ms)
 
     def _store(self, shard: int) -> Store:
         if shard not in self._loaded:
@@ -73,17 +81,25 @@ class _Sources:
             store.apply(self._install)
 
 
-def _latest_sent_ms(store: Store) -> int:
-    """No push that this shard applied was first sent later."""
-    dedup = store.dedup
-    return max([dedup.forgotten_ms, *(position.sent_ms for position in dedup.positions.values())])
+def _all_writers(stores: list[Store]) -> ForgottenWriters:
+    """A position says nothing of the keys that a new shard owns, so every writer is forgotten."""
+    forgotten = ForgottenWriters()
+    for dedup in (store.dedup for store in stores):
+        forgotten.floor_ms = max(forgotten.floor_ms, dedup.forgotten.floor_ms)
+        forgotten.merge(*dedup.forgotten.used_cells())
+        for writer, position in dedup.positions.items():
+            forgotten.add(writer, position.sent_ms)
+    return forgotten
 
 
 def _merged_groups(stores: list[Store]) -> dict[GroupKey, Group]:
-    groups = {key: group for store in stores for key, group in store.groups.items()}
-    return {
-        key: group
-        if all(store.groups.get(key) == group for store in stores)
-        else replace(group, torn=True)
-        for key, group in groups.items()
-    }
+    merged: dict[GroupKey, Group] = {}
+    for store in stores:
+        for key, group in store.groups.items():
+            if key not in merged:
+                merged[key] = group.copy()
+                merged[key].torn |= any(other.groups.get(key) != group for other in stores)
+            holders = merged[key].holders
+            for rank, holder in group.holders.items():
+                holders[rank] = max(holder, holders.get(rank, holder), key=Holder.precedence)
+    return merged

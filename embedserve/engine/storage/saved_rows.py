@@ -11,17 +11,26 @@ from embedserve.engine.storage.snapshots import SnapshotFolder
 
 
 def saved_rows(
-    snapshot: SnapshotFolder, tables: Sequence[TableDefinition], shard: int, shard_count: int
+    snapshot: SnapshotFolder,
+    tables: Sequence[TableDefinition],
+    shard: int,
+    shard_count: int,
+    now_ms: int,
 ) -> Iterator[Rows]:
-    """The rows of the tables' namesakes in the snapshot, under the tables' ids."""
+    """The rows of the tables' namesakes in the snapshot, under the tables' ids.
+
+    At `now_ms` they have the ages that they had when they were saved.
+    """
     images = snapshot.manifest().images
     for source in overlapping(shard, shard_count, len(images)):
         with closing(snapshot.image(images[source])) as image:
-            saved, ids = image.summary.head.catalog.by_name, {}
+            head = image.summary.head
+            saved, ids = head.catalog.by_name, {}
             for table in tables:
                 namesake = saved.get(table.name)
                 if not namesake or (namesake.dim, namesake.dtype) != (table.dim, table.dtype):
                     raise NotFound(f"{snapshot.path} holds no such {table}")
                 ids[namesake.id] = table.id
             wanted = (Rows(ids[r.table], r.keys, r.arrays) for r in image.rows if r.table in ids)
-            yield from owned(wanted, shard, shard_count)
+            for rows in owned(wanted, shard, shard_count):
+                yield rows.later_by(now_ms - head.time_ms - head.clock_offset_ms)

@@ -1,9 +1,10 @@
 """One shard's store, with everything that keeps it on disk."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -52,6 +53,7 @@ class ShardStorage:
         self._checkpoint_failure: str | None = None
         # Where pushes wait, so that they cannot outrun checkpoints. Known once someone takes those.
         self._log_bound_bytes = math.inf
+        self._sized_at, self._row_bytes = -1, 0  # the rows' size as of that log record
         self._backoff = Backoff()
         self._jobs = Jobs(self._check_running)
         self._closing = False
@@ -121,7 +123,9 @@ class ShardStorage:
         spent_restores = len(journal.restore_files) > (self._restore is not None)
         if journal.log.broken or spent_restores or self._checkpoint_failure:
             return True
-        usage = journal.usage(row_bytes(self.store))
+        if self._sized_at != journal.log.written:  # the sum goes through every table
+            self._sized_at, self._row_bytes = journal.log.written, row_bytes(self.store)
+        usage = journal.usage(self._row_bytes)
         self._log_bound_bytes = usage.row_bytes + 2 * allowed_surplus_bytes(usage.row_bytes)
         return usage.calls_for_checkpoint
 
@@ -177,7 +181,7 @@ class ShardStorage:
             with closing(guarded(lambda: Capture(self.store, guarded))) as captured:
                 head = captured.summary.head
                 summary = Summary(
-                    Head(head.time_ms, head.catalog, head.row_counts),
+                    replace(head, forgotten_ms=0),
                     captured.summary.matrices if shard == 0 else {},
                 )
                 write_image(disk, unfinished, shard, summary, captured.rows())
@@ -185,8 +189,17 @@ class ShardStorage:
             disk.rename(unfinished, path)
             disk.sync_folder(path.parent)
 
-    def prepare_restore(self, folder: str, catalog: Catalog, exclusively: Exclusively) -> None:
-        """Fill `store.restored` for the next catalog, keeping a copy that a recovery will find."""
+    def prepare_restore(
+        self,
+        folder: str,
+        catalog: Catalog,
+        exclusively: Exclusively,
+        check_room: Callable[[Table, int], None] = lambda *_: None,
+    ) -> None:
+        """Fill `store.restored` for the next catalog, keeping a copy that a recovery will find.
+
+        `check_room` raises if a table may not have so many more rows.
+        """
         store, disk = self.store, self._folder.disk
         snapshot = SnapshotFolder(disk, self._root, folder)
         with self._job(exclusively) as guarded, making_sense_of(snapshot.path):
@@ -194,11 +207,17 @@ class ShardStorage:
             if not definitions:
                 return
             tables = {t.id: guarded(partial(Table, t, store.device)) for t in definitions}
+            guarded(lambda: store.detached.update(tables.values()))
+
+            def load(rows: Rows) -> None:
+                check_room(tables[rows.table], len(rows.keys))
+                tables[rows.table].load(Chunk(rows.keys, rows.arrays))
 
             def loading() -> Iterator[Rows]:
                 own = self._folder.manifest
-                for rows in saved_rows(snapshot, definitions, own.shard, own.layout.shard_count):
-                    guarded(partial(tables[rows.table].load, Chunk(rows.keys, rows.arrays)))
+                place = own.shard, own.layout.shard_count
+                for rows in saved_rows(snapshot, definitions, *place, store.clock.now_ms()):
+                    guarded(partial(load, rows))
                     yield rows
 
             number = self._folder.new_number()
@@ -209,6 +228,10 @@ class ShardStorage:
             disk.sync_folder(self._folder.path)
             guarded(partial(self._log_restore, RestorePrepared(catalog.version, file), tables))
             self._journal.log.flush()
+
+    def discard_restore(self) -> None:
+        """Under the shard's lock. The next checkpoint, which this calls for, removes its file."""
+        self._restore = None
 
     def close(self) -> None:
         """Stop any job, sync and unlock. Raises if acknowledged writes could not be synced."""

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from embedserve.core.definition import Projection, TableDefinition
-from embedserve.core.dtypes import FLOAT32, Array, Keys
+from embedserve.core.dtypes import FLOAT32, Array, Keys, Positions
 from embedserve.core.errors import ResourceExhausted
 from embedserve.core.limits import MIB
 from embedserve.core.updates import REDUCTIONS, REMOVALS, Operation, Update
 from embedserve.engine.device.interface import Device, Step
 from embedserve.engine.index.key_index import ABSENT, Placement
+from embedserve.engine.index.recency import Recency
 from embedserve.engine.index.slots import CHUNK_BYTES, Slots
 from embedserve.engine.index.snapshot_cursor import Chunk, SnapshotCursor
 from embedserve.engine.meter import Meter
@@ -72,6 +73,18 @@ class Table(ReadableTable):
         key_bytes = 16 if table.evicts else 8
         row_bytes = table.dim * table.numpy_dtype.itemsize + 4 * table.state_dim
         return len(self) * (key_bytes + row_bytes) + counted * (key_bytes + 8)
+
+    @property
+    def recencies(self) -> list[Recency]:
+        """Of its rows and its counted keys, if it evicts."""
+        slots = [self.slots, self.admission.slots] if self.admission else [self.slots]
+        return [each.recency for each in slots if each.recency]
+
+    def empty_like(self) -> "Table":
+        table = Table(self.definition, self._device)
+        for projection in self.definition.projections:
+            table.prepare(projection, self.matrix(projection))
+        return table
 
     def reserve(self, key_count: int) -> None:
         """Make room for so many new keys, so that `apply` cannot fail halfway."""
@@ -142,7 +155,13 @@ class Table(ReadableTable):
 
     def cursors(self) -> list[SnapshotCursor]:
         """All that `load` needs to make this table again."""
-        return [self.cursor(), self.admission.cursor()] if self.admission else [self.cursor()]
+        cursors = [self.cursor()] if len(self) else []
+        return [*cursors, self.admission.cursor()] if self.admission else cursors
+
+    def chunk_at(self, slots: Positions) -> Chunk:
+        """A copy of the rows in these slots, as `load` takes them."""
+        arrays = {name: column.gather(slots) for name, column in self._columns.items()}
+        return self.slots.chunk_at(slots, arrays)
 
     def load(self, chunk: Chunk) -> None:
         check_chunk(self.definition, chunk)
@@ -171,6 +190,11 @@ class Table(ReadableTable):
         except MemoryError as error:
             raise self._full(error) from None
         self._projections[projection] = projected
+        self._note_columns()
+
+    def discard_prepared(self) -> None:
+        kept = self.definition.projections
+        self._projections = {p: rows for p, rows in self._projections.items() if p in kept}
         self._note_columns()
 
     def build(self) -> bool:

@@ -2,6 +2,7 @@
 
 A change is prepared on all shards, and takes effect when shard 0 has stored it. The others roll
 forward from there, at once or when they come back, so a crash at any point leaves all agreeing.
+A change that shard 0 is known not to have stored is aborted on all shards, in the same way.
 """
 
 import asyncio
@@ -46,6 +47,7 @@ class Coordinator:
         self._catalog: Catalog | None = None
         self._matrices: Matrices = {}
         self._in_doubt = False  # whether shard 0 may have stored a change that it did not confirm
+        self._is_changing = False
         self._job_lock = asyncio.Lock()
         self._job: asyncio.Future[Any] | None = None  # the loop holds tasks only weakly
 
@@ -70,6 +72,7 @@ class Coordinator:
         """Bring a shard that has just started up to date, and into service. Shard 0 comes first."""
         async with shard.lock:  # a long job on other shards must not keep it out
             await self._read_catalog(shard)
+            shard.may_have_prepared = True  # it recovers a restore that it had prepared
             await self._catch_up(shard, lost=self._in_memory)
             await self.shards.mark_up(shard)
 
@@ -120,24 +123,39 @@ class Coordinator:
                 limit="max_tables",
                 retry_after_s=_WAIT_FOR_SHARD_S,
             )
-        matrices, owner = matrices or {}, self.shards[0]
-        await self.shards.each(lambda control: control.prepare(catalog, matrices, snapshot))
-        async with owner.lock:
-            owner.check_up()  # a new run of it must first learn what it has lost
-            self._in_doubt = True
-            await owner.control.install(catalog, matrices)
-            self._adopt(catalog, self._matrices | matrices)
-        await asyncio.gather(*map(self._try_to_reconcile, self.shards))
+        try:
+            await self._decide(catalog, matrices or {}, snapshot)
+        finally:
+            owner, *others = self.shards
+            await self._try_to_reconcile(owner)  # which settles any doubt
+            await asyncio.gather(*map(self._try_to_reconcile, others))
         return catalog
+
+    async def _decide(self, catalog: Catalog, matrices: Matrices, snapshot: str | None) -> None:
+        """Prepare the change on all shards, and install it on shard 0."""
+        change, owner = catalog.since(self.catalog), self.shards[0]
+        self._is_changing = True
+        try:
+            for shard in self.shards:
+                shard.may_have_prepared = True
+            await self.shards.each(lambda control: control.prepare(change, matrices, snapshot))
+            async with owner.lock:
+                owner.check_up()  # a new run of it must first learn what it has lost
+                self._in_doubt = True
+                await owner.control.install(change, matrices)
+                self._adopt(catalog, self._matrices | matrices)
+                owner.may_have_prepared = False
+        finally:
+            self._is_changing = False
 
     def _adopt(self, catalog: Catalog, matrices: Matrices) -> None:
         """Take up the catalog that shard 0 has stored."""
         self._catalog, self._in_doubt = catalog, False
         self.shards[0].catalog_version = catalog.version
         self._matrices = {
-            (table.id, p.name): matrices[table.id, p.name]
-            for table in catalog.tables
-            for p in table.projections
+            (id_, name): matrix
+            for (id_, name), matrix in matrices.items()
+            if id_ in catalog.by_id and any(p.name == name for p in catalog.by_id[id_].projections)
         }
 
     async def _read_catalog(self, shard: ShardEntry) -> None:
@@ -172,16 +190,20 @@ class Coordinator:
             await self._catch_up(shard)
 
     async def _catch_up(self, shard: ShardEntry, *, lost: bool = False) -> None:
-        catalog = self.catalog
-        if shard.catalog_version < catalog.version:
+        """Install what shard 0 has stored, and abort what it has not."""
+        while shard.catalog_version < (catalog := self.catalog).version:
             matrices = {
-                (table.id, p.name): self._matrices[table.id, p.name]
-                for table in catalog.tables
-                for p in table.projections
-                if p.version > shard.catalog_version
+                (id_, name): matrix
+                for (id_, name), matrix in self._matrices.items()
+                if catalog.by_id[id_].projection(name).version > shard.catalog_version
             }
-            await shard.control.install(catalog, matrices, lost=lost)
-            shard.catalog_version = catalog.version
+            later = catalog.made_from(shard.catalog_version) or catalog
+            await shard.control.install(later, matrices, lost=lost)
+            shard.catalog_version, lost = catalog.version, False
+            shard.may_have_prepared = self._is_changing
+        if shard.may_have_prepared and not (self._is_changing or self._in_doubt):
+            await shard.control.abort()
+            shard.may_have_prepared = False
 
     def _end_job(self, job: "asyncio.Future[T]") -> None:
         if not job.cancelled():

@@ -23,6 +23,7 @@ class ShardEntry:
     address: ShardAddress = field(default_factory=lambda: ShardAddress("", 0, "", up=False))
     last_status: ShardStatus | None = None
     catalog_version: int = 0
+    may_have_prepared: bool = False  # a change that is neither installed nor aborted there
     problem: str = "starting"
     # Held while its catalog is read or changed.
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)

@@ -78,10 +78,10 @@ class SnapshotService:
                 for table in tables
                 for p in table.projections
             }
-            _log.info("restoring %s from snapshot %r", names, request.name)
             return Proposal(restored, renumbered, folder)
 
         await self._coordinator.change(propose)
+        _log.info("restored %s from snapshot %r", list(request.tables) or "all", request.name)
         return pb.RestoreSnapshotResponse()
 
     async def _drop(

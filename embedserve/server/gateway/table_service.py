@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 from embedserve.core.catalog import CHANGEABLE_SETTINGS, FIXED_SETTINGS, Catalog, differences
 from embedserve.core.definition import TableDefinition, altered
-from embedserve.core.errors import AlreadyExists, FailedPrecondition, NotFound
+from embedserve.core.errors import AlreadyExists, NotFound
 from embedserve.core.reports import GroupStatus
 from embedserve.core.scalars import as_name
 from embedserve.core.updates import as_matrix
@@ -75,12 +75,6 @@ class TableService:
         async def propose(catalog: Catalog) -> Proposal:
             table = self._table(request.table)
             wanted = altered(table, **changes)
-            if wanted.deterministic != table.deterministic and (
-                groups := await self._groups(table)
-            ):
-                raise FailedPrecondition(
-                    f"{table} cannot switch mode while group {groups[0].name!r} is open on it"
-                )
             return Proposal(catalog if wanted == table else catalog.alter(wanted))
 
         return pb.AlterTableResponse(table=await self._change(request.table, propose))
@@ -101,6 +95,8 @@ class TableService:
         return pb.RenameTableResponse(table=encode_table(catalog.by_name[name]))
 
     async def _drop(self, request: pb.DropTableRequest, _: memoryview) -> pb.DropTableResponse:
+        dropped: list[TableDefinition] = []
+
         async def propose(catalog: Catalog) -> Proposal:
             try:
                 table = self._table(request.table)
@@ -108,10 +104,12 @@ class TableService:
                 if request.missing_ok:
                     return Proposal(catalog)
                 raise
-            _log.info("dropping %s", table)
+            dropped.append(table)
             return Proposal(catalog.drop(table))
 
         await self._coordinator.change(propose)
+        for table in dropped:
+            _log.info("dropped %s", table)
         return pb.DropTableResponse()
 
     async def _count(self, request: pb.CountRequest, _: memoryview) -> pb.CountResponse:
@@ -186,4 +184,5 @@ def _least_advanced(one: GroupStatus, other: GroupStatus) -> GroupStatus:
         next_steps=[min(steps) for steps in zip(one.next_steps, other.next_steps, strict=False)],
         left=sorted({*one.left} & {*other.left}),
         missing=sorted({*one.missing, *other.missing}),
+        epoch=max(one.epoch, other.epoch),
     )

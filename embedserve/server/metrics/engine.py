@@ -30,6 +30,7 @@ def engine_metrics(engine: "ShardEngine") -> list[Metric]:
         _add_memory(families, engine)
         text = "Batches that wait for their group's step."
         families.gauge("waiting_bytes", text, engine.sequencer.waiting.size_bytes)
+        families.gauge("scans_open", "Scans that have begun and not ended.", len(engine.scans))
         if storage := engine.storage:
             text = "The log that a restart would replay."
             families.gauge("log_size_bytes", text, storage.log_bytes)
@@ -61,6 +62,8 @@ def _add_tables(families: Families, store: "Store") -> None:
     families.gauges("table_size_bytes", text, ["table"], by_table(lambda table: table.size_bytes))
     for what, text in _ROW_COUNTERS.items():
         families.counters(f"rows_{what}", text, ["table"], counted(what))
+    text = "Group members' steps that were dropped because an earlier writer had sent them."
+    families.counters("steps_repeated", text, ["table"], counted("repeated_steps"))
 
 
 def _add_histograms(families: Families, store: "Store") -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import Metric
 
-from embedserve.core.catalog import Catalog, Matrices
+from embedserve.core.catalog import Catalog, CatalogChange, Matrices
 from embedserve.core.definition import TableDefinition
 from embedserve.core.reports import GroupStatus, ShardAddress, ShardStatus
 from embedserve.engine.settings import EngineSettings
@@ -47,11 +47,18 @@ class ShardControl:
     async def catalog(self) -> tuple[Catalog, Matrices]:
         return await asyncio.to_thread(self.engine.catalog)
 
-    async def prepare(self, catalog: Catalog, matrices: Matrices, snapshot: str | None) -> None:
-        await asyncio.to_thread(self.engine.prepare, catalog, matrices, snapshot)
+    async def prepare(
+        self, later: Catalog | CatalogChange, matrices: Matrices, snapshot: str | None
+    ) -> None:
+        await asyncio.to_thread(self.engine.prepare, later, matrices, snapshot)
 
-    async def install(self, catalog: Catalog, matrices: Matrices, *, lost: bool = False) -> None:
-        await asyncio.to_thread(self.engine.install, catalog, matrices, lost=lost)
+    async def install(
+        self, later: Catalog | CatalogChange, matrices: Matrices, *, lost: bool = False
+    ) -> None:
+        await asyncio.to_thread(self.engine.install, later, matrices, lost=lost)
+
+    async def abort(self) -> None:
+        await asyncio.to_thread(self.engine.abort)
 
     async def count(self, table: TableDefinition) -> int:
         return await asyncio.to_thread(self.engine.count, table)

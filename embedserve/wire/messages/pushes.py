@@ -215,7 +215,7 @@ def _encode_ticket(ticket: Ticket) -> bytes:
         encode_ref(member.table.ref, out.table)
         out.group, out.rank, out.world_size = member.group, member.rank, member.world_size
         out.action = getattr(rows_pb2.Membership, f"ACTION_{member.action.upper()}")
-        out.step, out.start_step = member.step, member.start_step
+        out.step, out.start_step, out.epoch = member.step, member.start_step, member.epoch
     return request.SerializeToString()
 
 
@@ -247,4 +247,5 @@ def _decode_member(message: rows_pb2.Membership, resolve: Resolve) -> Membership
         _ACTIONS[message.action],
         message.step,
         message.start_step,
+        message.epoch,
     )

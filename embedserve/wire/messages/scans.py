@@ -11,7 +11,8 @@ from embedserve.wire.messages.tensors import tensor_field, unpack
 def decode_scan(request: rows_pb2.ScanRequest) -> ScanRequest:
     cursor = ScanCursor(*(getattr(request.cursor, name) for name in ScanCursor._fields))
     table = decode_ref(request.table)
-    return ScanRequest(table, request.projection, request.with_state, cursor, request.abandon)
+    options = request.projection, request.with_state
+    return ScanRequest(table, *options, cursor, request.abandon, request.scan_id)
 
 
 def encode_page(page: Page) -> Encoded:
