@@ -16,7 +16,7 @@ test: $(VENV)/.ready
 	@$(MAKE) --no-print-directory -k -O -j3 test-faults test-served test-ascend test-local
 
 FAULTS := tests/cluster tests/faults tests/compatibility
-LOCAL := tests/core tests/kernels tests/storage tests/engine tests/wire tests/test_bench.py tests/test_fuzz.py
+LOCAL := tests/core tests/kernels tests/storage tests/engine tests/wire tests/simulation tests/test_bench.py tests/test_fuzz.py
 
 test-faults: $(VENV)/.ready
 	$(PYTEST) $(FAULTS)

@@ -1,0 +1,19 @@
+"""What users do during a run. Each workload has its own tables, and its own model of them.
+
+A workload is a coroutine that gets a process of its own. It goes on while `world.is_stormy`, then
+checks its tables a last time, and raises `Violation` for whatever its model does not allow.
+"""
+
+from collections.abc import Callable, Coroutine
+
+from loadtests.simulation.workloads import groups, names, overwrites, raw_client, restores, tallies
+from loadtests.simulation.world import World
+
+WORKLOADS: dict[str, Callable[[World], Coroutine[None, None, None]]] = {
+    "tallies": tallies.run,
+    "overwrites": overwrites.run,
+    "restores": restores.run,
+    "names": names.run,
+    "raw_client": raw_client.run,
+    "groups": groups.run,
+}
