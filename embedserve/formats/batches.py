@@ -1,32 +1,27 @@
 """The files of one import, read as one stream of checked batches."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 
 from embedserve import InvalidArgument, TableDefinition
 from embedserve.core.dtypes import Array, Keys
 from embedserve.core.updates import Operation, checked_update
-from embedserve.formats.collisions import CollisionFinder
+from embedserve.formats.doubts import check_for_other_ids, check_repeats, may_only_group
 from embedserve.formats.files import Chunk, File, KeyFile, keep_rows
 from embedserve.formats.non_finite import finite_stand_ins
 from embedserve.formats.parts import find_parts, natural_order
+from embedserve.formats.repeats import RepeatFinder
 from embedserve.formats.source import Reading, listed, naming
 from embedserve.formats.summary import FileSummary, including, summarize
 
-
-class Batch(NamedTuple):
-    """`keys` is (n,), `rows` is (n, dim), and `state` is (n, state_dim)."""
-
-    keys: Keys
-    rows: Array
-    state: Array | None
+Batch: TypeAlias = tuple[Keys, Array, Array | None]  # (n,) keys, (n, dim) rows, and their state
 
 
 class Inputs:
@@ -62,16 +57,25 @@ class Inputs:
             file.check_fits(table)
         key_path = self._key_file.path if self._key_file else None
         summaries = {file: summarize(file, table, key_path) for file in self.files}
-        with ExitStack() as stack:
-            finder = stack.enter_context(CollisionFinder()) if self._reading.hash_keys else None
-            for file, chunk, batch in self._read(table, advance):
-                summaries[file] = including(
-                    summaries[file], file, table, chunk._replace(keys=batch.keys)
-                )
-                if finder and chunk.ids:
-                    finder.add(batch.keys, chunk.ids)
-            if finder and (key := finder.shared_key()) is not None:
-                raise self._collision(table, key)
+        # Keys that are stored as integers, and beyond doubt, need no room for this search.
+        holders = [self._key_file] if self._key_file else self.files
+        is_searched = any(each.has_text_keys for each in holders)
+        is_searched = is_searched or self._reading.hash_keys or may_only_group(self.files[0])
+        with RepeatFinder() as finder:
+            for file, chunk, keys in self._read(table, advance):
+                if not summaries[file].rows:
+                    with naming(file.path):
+                        file.source.notes.extend(check_for_other_ids(file, chunk))
+                summaries[file] = including(summaries[file], table, chunk._replace(keys=keys))
+                if is_searched:
+                    finder.add(keys, chunk.ids)
+            repeats = finder.repeats()
+        if repeats.collision is not None:
+            raise self._collision(table, repeats.collision)
+        check_repeats(self.files, repeats)
+        if repeats.rows:
+            note = f"rows that a later row with their key replaces, in all: {repeats.rows:,}"
+            self.files[-1].source.notes.append(note)
         return [
             # A reader may add to its notes as it reads.
             *(replace(s, notes=(*file.source.notes, *s.notes)) for file, s in summaries.items()),
@@ -79,11 +83,11 @@ class Inputs:
         ]
 
     def batches(self, table: TableDefinition, advance: Callable[[float], None]) -> Iterator[Batch]:
-        return (batch for _, _, batch in self._read(table, advance))
+        return ((keys, chunk.rows, chunk.state) for _, chunk, keys in self._read(table, advance))
 
     def _read(
         self, table: TableDefinition, advance: Callable[[float], None]
-    ) -> Iterator[tuple[File, Chunk, Batch]]:
+    ) -> Iterator[tuple[File, Chunk, Keys]]:
         """Rows without keys are numbered from 0, and on from one file to the next."""
         total_bytes, done_bytes, next_key = sum(file.size_bytes for file in self.files), 0, 0
         given = _GivenKeys(self._key_file) if self._key_file else None
@@ -95,8 +99,8 @@ class Inputs:
                     chunk = chunk._replace(keys=np.arange(len(chunk.rows)) + next_key)
                     next_key += len(chunk.rows)
                 with naming(file.path):
-                    batch = _checked(table, chunk, file)
-                yield file, chunk, batch
+                    keys = _checked_keys(table, chunk, file)
+                yield file, chunk, keys
                 advance((done_bytes + chunk.done * file.size_bytes) / total_bytes)
             done_bytes += file.size_bytes
         if given:
@@ -112,10 +116,12 @@ class Inputs:
         if len(paths) < 2 or self._reading.no_keys:
             return
         in_order = sorted(paths, key=natural_order)
-        if is_listed and paths != in_order and paths == sorted(paths):
+        is_series = len({re.sub(r"\d+", "0", str(path)) for path in paths}) == 1
+        if is_listed and is_series and paths != in_order and paths == sorted(paths):
             raise InvalidArgument(
                 "the rows are keyed by position, and the files are in a shell's order, not in that "
-                f"of their numbers; list them as {listed(map(str, in_order))}, or give their folder"
+                f"of their numbers; list them as {listed(map(str, in_order))}, or give --no-keys "
+                "to number the rows in the order given"
             )
         if not is_listed and not self._key_file:
             raise InvalidArgument(
@@ -125,12 +131,16 @@ class Inputs:
 
     def _collision(self, table: TableDefinition, key: int) -> InvalidArgument:
         ids = dict.fromkeys(
-            chunk.ids[row]
-            for _, chunk, batch in self._read(table, lambda _: None)
-            for row in np.flatnonzero(batch.keys == key)
-            if chunk.ids
+            (chunk.ids and chunk.ids[row]) or str(key)
+            for _, chunk, keys in self._read(table, lambda _: None)
+            for row in np.flatnonzero(keys == key)
         )
-        return InvalidArgument(f"the ids {listed(ids)} hash to the same key, {key}; rename one")
+        if self._reading.hash_keys:
+            return InvalidArgument(f"the ids {listed(ids)} hash to the same key, {key}; rename one")
+        return InvalidArgument(
+            f"the ids {listed(ids)} are the same integer; give --hash-keys to keep them apart, "
+            "or write them alike if they are one id"
+        )
 
 
 class _GivenKeys:
@@ -148,7 +158,7 @@ class _GivenKeys:
                 f"{self._file.path}: it has {self._used:,} ids, and there are more rows"
             )
         keys = np.array([key for key, _ in entries if key is not None], np.int64)
-        ids = [text for _, text in entries] if self._file.reading.hash_keys else None
+        ids = [text for key, text in entries if key is not None]
         kept = np.array([key is not None for key, _ in entries])
         return keep_rows(chunk._replace(keys=keys, ids=ids), kept)
 
@@ -170,7 +180,7 @@ def _refuse_lone_ids(file: File, file_count: int) -> None:
         )
 
 
-def _checked(table: TableDefinition, chunk: Chunk, file: File) -> Batch:
+def _checked_keys(table: TableDefinition, chunk: Chunk, file: File) -> Keys:
     """The client's own checks, with a refusal traced to its line or row."""
     assert chunk.keys is not None
     keys, rows, state = chunk.keys, chunk.rows, chunk.state
@@ -190,7 +200,7 @@ def _checked(table: TableDefinition, chunk: Chunk, file: File) -> Batch:
         return ""
 
     try:
-        return Batch(check(slice(None)), rows, state)
+        return check(slice(None))
     except InvalidArgument:
         row = bisect_left(range(len(rows)), True, key=lambda last: bool(fault(slice(last + 1))))
     cause = fault(row)

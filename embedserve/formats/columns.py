@@ -15,6 +15,8 @@ from embedserve.core.dtypes import Array, Keys, Mask
 from embedserve.formats.cells import GROUPED, LOST_CELL, NUMBER, PADDING, elements
 from embedserve.formats.source import Field, Reading
 
+NO_KEYS_ADVICE = "; name the ids with --keys, or give --no-keys if there are none"
+
 # Integers that went through a float and kept every digit: pandas' "7.0", and numpy.savetxt's.
 _WHOLE_FLOAT = r"^-?(\d+[.,]0+|\d\.\d{16,}e\+\d+)$"
 _MAYBE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}(,\d{3})+$"
@@ -33,7 +35,7 @@ class BadCell(Exception):
 
 class Ids(NamedTuple):
     keys: Keys  # of the rows that are kept
-    texts: list[str] | None = None  # what they were hashed from
+    texts: list[str] | None = None  # as written, where hashed or padded with zeros; else ""
     kept: Mask | None = None  # None where all are
 
 
@@ -57,7 +59,12 @@ def read_keys(column: Any, reading: Reading, *, is_padded: bool = False) -> Ids:
         kept = np.array([not _is_word(cell) for cell in cells.to_pylist()], bool)
         cells = pc.if_else(kept, cells, "0")
     keys = _parse(cells, _as_integers, lambda cell: _key_fault(cell, cells))
-    return Ids(keys if kept is None else keys[kept], None, kept)
+    if kept is not None:
+        keys, cells = keys[kept], cells.filter(kept)
+    # "007" and "7" are two ids with one key.
+    is_zero_led = pc.match_substring_regex(cells, r"^\W*0\d")
+    texts = pc.if_else(is_zero_led, cells, "").to_pylist() if is_zero_led.true_count else None
+    return Ids(keys, texts and [text.strip(PADDING) for text in texts], kept)
 
 
 class Values:
@@ -162,7 +169,7 @@ def _whole(floats: Array) -> Keys:
             "save the keys from their source again, as integers"
         ),
     )
-    refuse_rows(floats % 1 != 0, lambda i: _not_an_integer(f"the key {floats[i]}"))
+    refuse_rows(floats % 1 != 0, lambda i: f"the key {floats[i]} is not an integer{NO_KEYS_ADVICE}")
     return floats.astype(np.int64)
 
 
@@ -264,27 +271,25 @@ def _key_fault(cell: str, cells: pa.Array) -> str:
         return "the key is missing"
     if LOST_CELL.fullmatch(cell):
         return f"{key} is a spreadsheet's error; mend the cell"
-    if re.fullmatch(r"[-+]?\d+", cell):
+    if re.fullmatch(r"[-+]?[0-9]+", cell):
         return f"{key} does not fit in 64 bits; give --hash-keys to hash every id as text"
     if _SPREADSHEET_FLOAT.fullmatch(cell):
         return (
             f"{key} went through a float, as in a spreadsheet, and may have lost digits; "
             "save the keys from their source again, as text"
         )
-    if GROUPED.fullmatch(cell) and not re.fullmatch(r"-?\d\.(?!000)\d+", cell):
-        return f"{key} is not a plain integer; save it without thousands separators"
+    is_among_integers = 2 * pc.utf8_is_decimal(cells).true_count >= len(cells)
+    may_be_element = not is_among_integers and re.fullmatch(r"-?\d\.(?!000)\d+", cell)
+    if GROUPED.fullmatch(cell) and not may_be_element:
+        return f"{key} is not a plain integer; save it without thousands separators or decimals"
     if NUMBER.fullmatch(cell):
-        return _not_an_integer(key)
-    if 2 * pc.utf8_is_decimal(cells).true_count >= len(cells):
+        return f"{key} is not an integer" + ("" if is_among_integers else NO_KEYS_ADVICE)
+    if is_among_integers:
         return (
             f"{key} is text among integers; give --skip-text-keys to leave such rows out, "
             "or --hash-keys to hash every id as text"
         )
     return f"{key} is text; give --hash-keys to make 64-bit keys of the ids"
-
-
-def _not_an_integer(key: str) -> str:
-    return f"{key} is not an integer; if the file has no keys, give --no-keys"
 
 
 def _value_fault(cell: str, expected: str) -> str:

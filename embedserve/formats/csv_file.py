@@ -17,16 +17,24 @@ from pyarrow import csv
 from embedserve import InvalidArgument
 from embedserve.core.limits import MIB
 from embedserve.formats.cells import PADDING
-from embedserve.formats.selection import is_id_name
+from embedserve.formats.names import is_id_name
 from embedserve.formats.source import Block, Field, Pages, Reading, Source, Target
 from embedserve.formats.text_layout import Layout, find_layout, is_comment
-from embedserve.formats.text_records import Dialect, Record, open_bytes, read_lines, read_records
+from embedserve.formats.text_records import (
+    SPACES,
+    Dialect,
+    Record,
+    open_bytes,
+    read_lines,
+    read_records,
+)
 
 _SPACED_SUFFIXES = (".txt", ".vec", ".emb", ".w2v")
 _COUNTED_SUFFIXES = (".vec", ".w2v")  # these start with word2vec's count line
 _SAMPLE_CHARACTERS = MIB // 4
 _SAMPLE_LINES = 8  # at least, however long they are
 _BLOCK_CHARACTERS = 2 * MIB
+_IDS = [Field("id", "text", "text")]
 
 
 def read(path: Path, reading: Reading) -> Source:
@@ -41,7 +49,8 @@ def read(path: Path, reading: Reading) -> Source:
     layout = find_layout(lines, reading, is_word2vec=_plain_name(path).endswith(_COUNTED_SUFFIXES))
     blocks = partial(_blocks, path, layout, reading)
     is_empty = layout.first_line is None and not layout.promised_rows
-    return Source(layout.fields, blocks, True, is_empty, notes=layout.notes)
+    is_glove = layout.dialect.separator == SPACES and layout.header is None
+    return Source(layout.fields, blocks, True, is_empty, None, layout.notes, is_glove)
 
 
 def read_ids(path: Path, reading: Reading) -> Source:
@@ -51,7 +60,7 @@ def read_ids(path: Path, reading: Reading) -> Source:
     with open_bytes(path) as (file, _):
         is_named = is_id_name(next(read_lines(file), "")) and not reading.hash_keys
     first_line = 2 if (is_named if reading.header is None else reading.header) else 1
-    layout = Layout(dialect, [Field("id", "text", "text")], 1, first_line, None, None, [])
+    layout = Layout(dialect, _IDS, 1, first_line, None, None, [])
     return Source(layout.fields, partial(_blocks, path, layout, None), True)
 
 
@@ -145,4 +154,5 @@ def _check_width(record: Record, layout: Layout) -> None:
         raise InvalidArgument(
             f"line {record.line}: expected {width} cells as on line {layout.width_line}, "
             f"but found {len(record.cells)} in {record.text!r:.60}"
+            + ("; save a file of ids with no other column" if layout.fields == _IDS else "")
         )

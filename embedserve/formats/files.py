@@ -1,8 +1,10 @@
 """One file of an import: opened, its keys and rows chosen, and read as chunks of numbers."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +13,7 @@ import numpy as np
 from embedserve import InvalidArgument, TableDefinition
 from embedserve.core.dtypes import DTYPES, Array, Keys, Positions
 from embedserve.formats import csv_file, word2vec_file
-from embedserve.formats.columns import BadCell, Ids, Values, read_keys
+from embedserve.formats.columns import NO_KEYS_ADVICE, BadCell, Ids, Values, read_keys
 from embedserve.formats.selection import advice_on_text, select
 from embedserve.formats.source import (
     Block,
@@ -24,12 +26,14 @@ from embedserve.formats.source import (
     naming,
 )
 
-_AS_WORD2VEC = "with gensim, write its vectors by save_word2vec_format('vectors.vec')"
-_AS_PARQUET = "load it with pandas, and save it by to_parquet('vectors.parquet')"
-_UNREAD_SUFFIXES = dict.fromkeys((".kv", ".model", ".wordvectors"), _AS_WORD2VEC) | dict.fromkeys(
-    (".pkl", ".pickle", ".json", ".jsonl", ".ndjson", ".feather", ".arrow", ".orc", ".xlsx", ".h5"),
-    _AS_PARQUET,
-)
+# By the end of a name that shows no format of ours.
+_REMEDIES = {
+    r"\.(kv|model|wordvectors)": "with gensim, write it by save_word2vec_format('vectors.vec')",
+    r"\.(pkl|pickle|(nd)?jsonl?|feather|arrow|orc|xlsx|h5)": (
+        "load it with pandas, and save it by to_parquet('vectors.parquet')"
+    ),
+    r"\.(zip|bz2|xz|zst|(np[yz]|pth?|safetensors)\.gz)": "unpack it first",
+}
 _FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
 
 
@@ -37,7 +41,7 @@ class Chunk(NamedTuple):
     """A few MiB of a file as numbers, not yet checked against a table."""
 
     keys: Keys | None  # None where the file has none
-    ids: list[str] | None  # the texts that the keys were hashed from
+    ids: list[str] | None  # as `Ids.texts`
     rows: Array
     state: Array | None
     places: Positions  # each row's line, or its number in the file
@@ -87,6 +91,9 @@ class OpenedFile:
             place, column = f"{self.unit} {places[bad.row]}", columns[bad.column]
             place += f", column {column + 1}" if self.format == "csv" else ""
             advice = advice_on_text(self.source.fields, columns, column)
+            if str(bad).endswith(NO_KEYS_ADVICE):
+                whole = [each.name for each in self.source.fields if each.kind == "integer"]
+                advice = f"; the keys could be {listed(whole)}" if whole else ""
             raise InvalidArgument(f"{place}: {bad}{advice}") from None
 
 
@@ -99,18 +106,16 @@ class KeyFile(OpenedFile):
         if len(fields) != 1 or fields[0].shape not in ((), (1,)):
             names = listed(field.name for field in fields)
             raise InvalidArgument(f"{path}: expected one column or array of ids; there are {names}")
+        self.has_text_keys = fields[0].element == "text"
 
     def ids(self) -> Iterator[tuple[int | None, str]]:
-        """Each row's key, or None if the row is skipped, and the text that it was hashed from."""
+        """Each row's key, or None if the row is skipped, and its text as in `Ids`."""
         with naming(self.path):
             for block, places in self._blocks([0]):
                 keys, texts, kept = self._ids(block, places, 0)
-                numbers = iter(keys.astype(np.int64).tolist())
+                entries = zip(keys.astype(np.int64).tolist(), texts or repeat(""), strict=False)
                 for row in range(len(places)):
-                    yield (
-                        next(numbers) if kept is None or kept[row] else None,
-                        texts[row] if texts else "",
-                    )
+                    yield next(entries) if kept is None or kept[row] else (None, "")
 
 
 class File(OpenedFile):
@@ -124,6 +129,9 @@ class File(OpenedFile):
             )
         with naming(self.path):
             self.selection = select(self.source, reading)
+        self.is_key_guessed = reading.keys is None and not reading.no_keys
+        key = self.selection.key
+        self.has_text_keys = key is not None and fields[key].element == "text"
         self.row_fields = [fields[i] for i in self.selection.rows]
         self.dim = sum(field.width for field in self.row_fields)
         self.state_dim = sum(fields[i].width for i in self.selection.state)
@@ -132,18 +140,6 @@ class File(OpenedFile):
         definition = self.source.definition
         if definition and (definition.dtype, self.dtype) == ("bfloat16", "float32"):
             self.dtype = "bfloat16"  # Parquet has none, so our export widened it
-
-    def check_holds_numbers(self) -> None:
-        """Quantized rows are bytes that mean nothing without their scales."""
-        rows = self.row_fields[0]
-        has_scales = any("scale" in field.name.lower() for field in self.source.fields)
-        may_be_packed = self.format == "torch" and rows.element == "uint8"  # as TorchRec's are
-        if may_be_packed or (has_scales and rows.element in ("int8", "uint8")):
-            raise InvalidArgument(
-                f"{self.path}: {rows.name!r} holds {rows.element}, as quantized rows do, and their "
-                "bytes are not their values; save the rows from before quantization, or give "
-                "--dtype to take each byte as a number"
-            )
 
     def check_fits(self, table: TableDefinition) -> None:
         with naming(self.path):
@@ -167,7 +163,7 @@ class File(OpenedFile):
 
     def chunks(self, dtype: str) -> Iterator[Chunk]:
         """Reads the file anew. Numbers in text are read for a table of `dtype`."""
-        key, rows, state = self.selection
+        key, rows, state, _ = self.selection
         keyed = [] if key is None else [key]
         values = Values(self.reading.decimal_comma)
         fields = self.source.fields
@@ -201,9 +197,9 @@ def keep_rows(chunk: Chunk, kept: Array) -> Chunk:
 
 def _open(path: Path, reading: Reading, only_ids: bool) -> tuple[str, Source]:
     name = path.name.lower()
-    if reading.format is None and path.suffix.lower() in _UNREAD_SUFFIXES:
-        remedy = _UNREAD_SUFFIXES[path.suffix.lower()]
-        raise InvalidArgument(f"{path.suffix} files are not imported; {remedy}")
+    for ending, remedy in _REMEDIES.items() if reading.format is None else ():
+        if found := re.search(f"{ending}$", name):
+            raise InvalidArgument(f"{found[0]} files are not imported; {remedy}")
     format = format_of(path, reading.format or ("csv" if name.endswith(".bin.gz") else None))
     if format == "csv" and only_ids:
         return format, csv_file.read_ids(path, reading)

@@ -68,6 +68,7 @@ class ImportPlan:
         progress: Progress = lambda phase, done: None,
     ) -> None:
         from embedserve.formats.batches import Inputs  # loads Arrow
+        from embedserve.formats.doubts import check_not_quantized
 
         if mode not in get_args(ImportMode):
             raise InvalidArgument(f"mode must be create, merge or replace; got {mode!r}")
@@ -79,7 +80,7 @@ class ImportPlan:
         self._inputs = Inputs([Path(path) for path in paths], reading or Reading())
         files = self._inputs.files
         for file in files if dtype is None else ():
-            file.check_holds_numbers()
+            check_not_quantized(file)
         self._settings = _settings(files, self._present, dtype)
         with naming(files[0].path):
             given = {key: value for key, value in self._settings.items() if value is not None}

@@ -28,7 +28,8 @@ _PICKLED = (
 
 
 def read(path: Path, reading: Reading) -> Source:
-    tensors = tensors_in(lambda: path.open("rb"), "rows")
+    with path.open("rb") as file:
+        tensors = tensors_in(file, lambda: path.open("rb"), "rows")
     # Records of scalars, as pandas' `to_records` makes them, have a field for each element.
     is_table = len(tensors) > 1 and all(len(each.shape) == 1 for each in tensors.values())
     return tensor_source(tensors, reading, is_table=is_table)
@@ -54,13 +55,12 @@ def write_header(file: IO[bytes], shape: tuple[int, ...], dtype: DType) -> None:
     npy.write_array_header_1_0(file, header)
 
 
-def tensors_in(opener: Opener, name: str) -> dict[str, Tensor]:
-    """The array under `name`, or each field of its records under its own."""
-    with opener() as file:
-        is_first_version = npy.read_magic(file) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, by_column, dtype = read_header(file)
-        offset = file.tell()
+def tensors_in(start: IO[bytes], opener: Opener, name: str) -> dict[str, Tensor]:
+    """The array under `name`, or each field of its records. `opener` gives `start` anew."""
+    is_first_version = npy.read_magic(start) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, by_column, dtype = read_header(start)
+    offset = start.tell()
     if dtype.hasobject and (dtype.names is not None or name == "rows"):
         raise InvalidArgument(f"it holds {_PICKLED}")
     if any(size < 0 for size in shape):  # it would pass for an array without rows
@@ -77,6 +77,11 @@ def tensors_in(opener: Opener, name: str) -> dict[str, Tensor]:
                     yield array.view(BFLOAT16)
                 else:
                     yield array.astype(array.dtype.newbyteorder("="), copy=False)
+            if file.read(1) or file.tell() > offset + math.prod(shape) * dtype.itemsize:
+                raise InvalidArgument(
+                    f"more bytes follow {name!r}, as when several arrays are saved into one file; "
+                    "save each to a file of its own"
+                )
 
     if dtype.names is None:
         shape = shape or ((1,) if dtype.hasobject else ())  # a pickled dict may hold the ids

@@ -16,16 +16,16 @@ from embedserve.formats.tensors import Tensor, spooled, tensor_source
 
 
 def read(path: Path, reading: Reading) -> Source:
-    with ZipFile(path) as archive:
-        members = archive.namelist()
     tensors: dict[str, Tensor] = {}
     definition = None
-    for member in members:
-        if member == METADATA_KEY:
-            with _opened(path, member) as file:
-                definition = decode_definition(file.read(MIB))
-        elif member.endswith(".npy"):
-            tensors |= tensors_in(partial(_opened, path, member), member.removesuffix(".npy"))
+    with ZipFile(path) as archive:
+        for member in archive.namelist():
+            with archive.open(member) as file:
+                if member == METADATA_KEY:
+                    definition = decode_definition(file.read(MIB))
+                elif member.endswith(".npy"):
+                    name = member.removesuffix(".npy")
+                    tensors |= tensors_in(file, partial(_opened, path, member), name)
     return tensor_source(tensors, reading, definition)
 
 

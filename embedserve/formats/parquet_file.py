@@ -151,9 +151,7 @@ def _field(name: str, sample: pa.Array) -> Field:
         element = "bytes of an unknown type; save them as lists of numbers, or ids as text"
     else:
         element = "text" if kind in _TEXTS else str(kind)
-    is_float = not shape and kind_of(element) == "float" and len(column) > 1
-    is_whole = is_float and all(each.is_integer() for each in np.asarray(column, float).tolist())
-    return Field(name, kind_of(element), element, shape, is_whole=is_whole)
+    return Field(name, kind_of(element), element, shape)
 
 
 def _plain(column: pa.Array) -> pa.Array:

@@ -1,7 +1,7 @@
 """What the formats have in common. Each is a module with a `read` and, but for torch, a `write`.
 
 A reader only lists a file's fields and reads those asked for. `selection` decides which are the
-keys and the rows, and `columns` turns them into numbers.
+keys and the rows, `columns` turns them into numbers, and `doubts` tests the choice against those.
 """
 
 import re
@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, TypeAlias, cast
+from types import ModuleType
+from typing import Any, BinaryIO, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,14 +25,13 @@ Pages: TypeAlias = Iterable[tuple[Array, ...]]  # as a scan gives them
 Kind: TypeAlias = Literal["integer", "float", "text", "other"]
 Role: TypeAlias = Literal["", "index", "unnamed index", "row numbers", "partition"]
 
-FIRST_COLUMN = "column 1"  # as `--keys`, it parts a lone matrix into its ids and its rows
 # What pandas calls an index that has no name, once it is a column.
 PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|index|level_0|__index_level_\d+__")
 
 _RECBOLE_SUFFIXES = (".itememb", ".useremb", ".item", ".user", ".ent", ".rel")
 _SUFFIXES: dict[Format, tuple[str, ...]] = {
     "safetensors": (".safetensors",),
-    "parquet": (".parquet", ".pq"),
+    "parquet": (".parquet", ".pq", ".parquet.gzip"),
     "npz": (".npz",),
     "npy": (".npy",),
     "csv": (".csv", ".tsv", ".txt", ".vec", ".emb", ".w2v", *_RECBOLE_SUFFIXES),
@@ -72,7 +72,6 @@ class Field(NamedTuple):
     shape: tuple[int, ...] = ()  # of one row's share: () for a scalar, (dim,) for a vector
     length: int | None = None  # of an array; a table's columns are all equally long
     role: Role = ""
-    is_whole: bool = False  # its first values are whole, though they are stored as floats
     keys: str | None = None  # the field that the file itself pairs with these rows
 
     @property
@@ -98,6 +97,7 @@ class Source:
     is_empty: bool = False
     definition: TableDefinition | None = None
     notes: list[str] = field(default_factory=list)  # what the reader passed over or assumed
+    is_keyed_first: bool = False  # by the format's own rule, as in GloVe's text
 
 
 @dataclass(frozen=True)
@@ -117,11 +117,6 @@ class Target:
         return page | state if self.with_state else page
 
 
-class Codec(Protocol):
-    def read(self, path: Path, reading: Reading) -> Source: ...
-    def write(self, target: Target, pages: Pages) -> None: ...
-
-
 def format_of(path: Path, given: Format | None) -> Format:
     if given is not None and given not in _SUFFIXES:
         raise InvalidArgument(f"the format must be one of {', '.join(_SUFFIXES)}; got {given!r}")
@@ -134,9 +129,9 @@ def format_of(path: Path, given: Format | None) -> Format:
     return given
 
 
-def codec(format: Format) -> Codec:
+def codec(format: Format) -> ModuleType:
     """Imported on demand: Arrow and torch are slow to load."""
-    return cast(Codec, import_module(f"embedserve.formats.{format}_file"))
+    return import_module(f"embedserve.formats.{format}_file")
 
 
 def kind_of(element: str) -> Kind:

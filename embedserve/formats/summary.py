@@ -1,7 +1,6 @@
 """What an import took from a file, for the user to check."""
 
 import math
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,13 +10,13 @@ import numpy as np
 
 from embedserve import TableDefinition
 from embedserve.core.dtypes import Array
-from embedserve.formats.selection import is_id_name
-from embedserve.formats.source import FIRST_COLUMN, Field, listed
+from embedserve.formats.source import Field, listed
 
 if TYPE_CHECKING:  # it loads Arrow
     from embedserve.formats.files import Chunk, File
 
 _NOT_FINITE = {math.inf: "Infinity", -math.inf: "-Infinity"}
+_TOTALS = ("Total", "TOTAL", "Grand Total", "Sum")
 _ROLES = {"": "", "partition": " (the folder's name)"}
 
 
@@ -31,7 +30,7 @@ class FileSummary:
     keys_from: str = ""
     rows_from: str = ""
     first_key: str | None = None
-    first_id: str | None = None  # the text that it was hashed from
+    first_id: str | None = None  # the text that it was made from, where that differs
     first_row: tuple[int | float | str, ...] = ()
     left_out: tuple[str, ...] = ()  # the names of the columns or arrays that were not taken
     notes: tuple[str, ...] = ()
@@ -39,7 +38,7 @@ class FileSummary:
 
 def summarize(file: "File", table: TableDefinition, key_path: Path | None) -> FileSummary:
     """What is known before any row is read."""
-    fields, (key, chosen, state) = file.source.fields, file.selection
+    fields, (key, chosen, state, _) = file.source.fields, file.selection
     if key is not None:
         keys_from = repr(fields[key].name) + _ROLES.get(fields[key].role, " (the frame's index)")
     else:
@@ -48,7 +47,7 @@ def summarize(file: "File", table: TableDefinition, key_path: Path | None) -> Fi
     rows_from = f"{_span(file.row_fields)}, {file.dim} x {elements}"
     rows_from += f" stored as {table.dtype}" if elements != table.dtype else ""
     taken = {key, *chosen, *state}
-    notes = _doubts(file, table)
+    notes = _caveats(file, table)
     notes += [f"optimizer state from {_span([fields[i] for i in state])}"] if state else []
     return FileSummary(
         str(file.path),
@@ -60,18 +59,18 @@ def summarize(file: "File", table: TableDefinition, key_path: Path | None) -> Fi
     )
 
 
-def including(
-    summary: FileSummary, file: "File", table: TableDefinition, chunk: "Chunk"
-) -> FileSummary:
+def including(summary: FileSummary, table: TableDefinition, chunk: "Chunk") -> FileSummary:
     """The summary once a checked chunk has been added."""
     if not summary.rows and chunk.keys is not None and len(chunk.keys):
         summary = replace(
             summary,
             first_key=str(chunk.keys[0]),
-            first_id=chunk.ids[0] if chunk.ids else None,
+            first_id=chunk.ids[0] or None if chunk.ids else None,
             first_row=tuple(printable(chunk.rows[0].astype(table.numpy_dtype))),
-            notes=(*summary.notes, *_ids_among_elements(file, chunk.rows)),
         )
+    if chunk.done == 1 and chunk.ids and chunk.ids[-1] in _TOTALS:
+        note = f"the last id is {chunk.ids[-1]!r}; if that is a row of totals, remove it"
+        summary = replace(summary, notes=(*summary.notes, note))
     rows, skipped = summary.rows + len(chunk.rows), summary.skipped_rows + chunk.skipped
     return replace(summary, rows=rows, skipped_rows=skipped)
 
@@ -84,7 +83,7 @@ def printable(row: Array) -> list[int | float | str]:
     return [n if math.isfinite(n) else _NOT_FINITE.get(n, "NaN") for n in numbers]
 
 
-def _doubts(file: "File", table: TableDefinition) -> list[str]:
+def _caveats(file: "File", table: TableDefinition) -> list[str]:
     """Where the values may not be what the file's writer meant."""
     first = file.row_fields[0]
     if first.element in ("int8", "uint8", "int16", "uint16"):
@@ -94,25 +93,6 @@ def _doubts(file: "File", table: TableDefinition) -> list[str]:
     if all(field.kind == "integer" for field in file.row_fields) and table.dtype != "int32":
         return [f"{table.dtype} rounds large integers; a table of --dtype int32 keeps them"]
     return []
-
-
-def _ids_among_elements(file: "File", rows: Array) -> list[str]:
-    """`numpy.column_stack([ids, vectors])` leaves no trace but the values."""
-    is_whole = (np.trunc(rows) == rows).all(axis=0)
-    key = file.selection.key
-    is_named = key is not None and is_id_name(file.source.fields[key].name)
-    if len(rows) < 2 or is_whole.all() or is_named or file.reading.keys is not None:
-        return []
-    names = [field.name for field in file.row_fields]
-    if len(names) > 1:
-        ends = [names[end] for end in (0, -1) if is_whole[end]]
-    else:
-        is_lone_matrix = len(file.source.fields) == 1 and not file.source.is_table
-        ends = [FIRST_COLUMN] if is_lone_matrix and is_whole[0] else []
-    return [
-        f"{name!r} holds whole numbers; if those are the ids, give --keys {shlex.quote(name)}"
-        for name in ends
-    ]
 
 
 def _span(fields: Sequence[Field]) -> str:

@@ -1,6 +1,7 @@
 """Files of named arrays: lists them as fields, reads them in blocks, and spools them to write."""
 
 import math
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,6 @@ import numpy as np
 from embedserve import InvalidArgument, TableDefinition
 from embedserve.core.dtypes import Array, DType
 from embedserve.formats.source import (
-    FIRST_COLUMN,
     Block,
     Field,
     Pages,
@@ -23,6 +23,7 @@ from embedserve.formats.source import (
     rows_per_block,
 )
 
+_COLUMN = re.compile(r"column ([1-9]\d*)")
 _RAW_IDS, _SLOTS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping"
 _FREE_SLOT = 2**63 - 1
 
@@ -58,8 +59,8 @@ def tensor_source(
     notes: list[str] = []
     if not reading.no_keys:
         tensors = _with_managed_collisions(tensors, reading, notes)
-    if reading.keys == FIRST_COLUMN:
-        tensors = _with_first_column(tensors)
+    if reading.keys not in tensors and (column := _COLUMN.fullmatch(reading.keys or "")):
+        tensors = _with_column_apart(tensors, int(column[1]), reading.rows)
     fields = [
         Field(
             name,
@@ -124,18 +125,22 @@ def spooled(target: Target, pages: Pages) -> Iterator[dict[str, Spooled]]:
         }
 
 
-def _with_first_column(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Undoes `numpy.column_stack([ids, vectors])`."""
-    if [len(tensor.shape) for tensor in tensors.values()] != [2]:
+def _with_column_apart(
+    tensors: dict[str, Tensor], number: int, rows: str | None
+) -> dict[str, Tensor]:
+    """Undoes `numpy.column_stack([ids, vectors])`. Columns are counted from 1."""
+    names = [
+        name for name, each in tensors.items() if len(each.shape) == 2 and rows in (None, name)
+    ]
+    if len(names) != 1 or number > tensors[names[0]].shape[1]:
         return tensors
-    ((name, matrix),) = tensors.items()
-    count, dim = matrix.shape
-    return {
-        FIRST_COLUMN: Tensor(
-            (count,), matrix.element, lambda n: (b[:, 0] for b in matrix.blocks(n))
+    (count, dim), element, blocks, _ = tensors[names[0]]
+    return tensors | {
+        f"column {number}": Tensor(
+            (count,), element, lambda n: (b[:, number - 1] for b in blocks(n))
         ),
-        name: Tensor(
-            (count, dim - 1), matrix.element, lambda n: (b[:, 1:] for b in matrix.blocks(n))
+        names[0]: Tensor(
+            (count, dim - 1), element, lambda n: (np.delete(b, number - 1, 1) for b in blocks(n))
         ),
     }
 

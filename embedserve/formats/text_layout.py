@@ -9,7 +9,7 @@ from itertools import islice
 
 from embedserve import InvalidArgument
 from embedserve.formats.cells import LOST_CELL, PADDING, is_number, is_vector, text_field
-from embedserve.formats.selection import is_id_name
+from embedserve.formats.names import is_id_name
 from embedserve.formats.source import PANDAS_INDEX, Field, Reading
 from embedserve.formats.text_records import SPACES, Dialect, Record, read_records
 
@@ -17,6 +17,8 @@ _SEPARATORS = ("\t", ";", "|", ",", SPACES)  # the earlier wins a tie
 _SAMPLE_RECORDS = 32
 _SAMPLE_CELLS = 64  # of each, to choose the separator
 _COUNT_LINE = re.compile(r"\d+ \d+\s*")
+_DECIMAL = re.compile(r"(?<![\w.])\d+\.\d+(?![.\d])")  # unlike "v1.2" and "12.03.2024"
+_MISSING = re.compile(r"|n/?a|<na>|null|none|\\N|\[\]", re.IGNORECASE)
 _QUOTED_CELL = re.compile(r'(^| )"[^"]+"( |$)| "\[')
 
 
@@ -50,7 +52,7 @@ def find_layout(lines: list[str], reading: Reading, *, is_word2vec: bool) -> Lay
     above, rows = records[:first], records[first:]
     width = min(len(rows[0].cells), max(len(_filled(row)) for row in rows)) if rows else 0
     # Titles come before the header, and perhaps units after it.
-    header = max(above, key=lambda r: (len(_filled(r)) == width, len(_filled(r))), default=None)
+    header = max(above, key=lambda record: _heads(_filled(record), width), default=None)
     if header and reading.hash_keys and len(_filled(header)) == width:
         above, rows = records[: above.index(header) + 1], records[above.index(header) + 1 :]
     if header and len(_filled(header)) == 1 < width and not (width == 2 and _is_listed(rows[0])):
@@ -64,10 +66,10 @@ def find_layout(lines: list[str], reading: Reading, *, is_word2vec: bool) -> Lay
     notes = [f"line {header.line} is the header"] if header else []
     notes += [f"line {r.line} was passed over: {r.text!r:.60}" for r in above if r is not header]
     fields = _fields(names, rows)
-    # Between spaces there is no doubt: that is GloVe's form and our own, with the key first.
-    may_have_index = not header and not reading.no_keys and dialect.separator != SPACES
-    if may_have_index and _starts_with_row_numbers(rows, width):
-        fields[0] = fields[0]._replace(role="row numbers")
+    if above and reading.header is None:
+        _refuse_damaged_row(header or above[0], width, reading)
+    if not header and reading.keys == "column 2" and _counts_from(0, (r.cells[0] for r in rows)):
+        fields[0] = fields[0]._replace(role="row numbers")  # pandas', before the ids
     repeated = header.text.rstrip() if header and not is_number(header.cells[0]) else None
     first_line = rows[0].line if rows else None
     return Layout(dialect, fields, (header or rows[0]).line, first_line, repeated, None, notes)
@@ -178,6 +180,9 @@ def _first_row(records: list[Record], reading: Reading) -> int:
             if reading.header or _names_columns(records[i:], numbers, reading):
                 continue
             return i
+        is_numbered = len(cells) > 1 and not cells[0] and "".join(cells).isdecimal()
+        if is_numbered and not is_headed and reading.header is None:  # pandas' ",70,9,31"
+            raise _ambiguous(records[i], "the numbers of the columns")
         if _is_row(records[i], len(table[-1])):
             return max(i, int(bool(reading.header)))
     return len(table)
@@ -221,6 +226,24 @@ def _is_row(record: Record, width: int) -> bool:
     return numbers > 0 and (len(cells) == width or 2 * numbers > len(cells))
 
 
+def _heads(cells: list[str], width: int) -> tuple[bool, int, bool]:
+    """How well a line would serve as the header."""
+    return len(cells) == width, len(cells), any(map(is_id_name, cells))
+
+
+def _refuse_damaged_row(record: Record, width: int, reading: Reading) -> None:
+    """A first row without one sound number would pass for the header, or for a title."""
+    first, *rest = [cell.strip(PADDING) for cell in record.cells]
+    # With text ids, any first cell may be an id.
+    is_lost = all(map(_MISSING.fullmatch, rest if reading.hash_keys else [first, *rest]))
+    is_lost = is_lost and not is_id_name(first) and "sep=" not in first
+    if is_lost or len(_DECIMAL.findall(record.text)) >= max(1, width // 2):
+        raise InvalidArgument(
+            f"line {record.line} could be a header or a damaged row: {record.text!r:.60}; "
+            "mend it, or give --header"
+        )
+
+
 def _commented_header(records: list[Record], rows: list[Record], width: int) -> Record | None:
     """`numpy.savetxt` writes its header as a comment."""
     for record in [each for each in records if rows and each.line < rows[0].line][-1:]:
@@ -237,6 +260,8 @@ def _names(header: Record, rows: list[Record], width: int) -> list[str]:
     names = _filled(header)
     if len(names) + 1 != width:
         return names
+    if len(header.cells) == len(rows[0].cells) == width and not header.cells[-1]:
+        return [*names, ""]
     # R leaves the column of row names out of its header. Between spaces, pandas' is an indent.
     is_indented = header.text.startswith(" ") and not rows[0].text.startswith(" ")
     is_numbered = _counts_from(1, (row.cells[0] for row in rows))
@@ -247,7 +272,7 @@ def _fields(names: list[str], rows: list[Record]) -> list[Field]:
     fields = []
     for i, name in enumerate(names):
         cells = [row.cells[i] for row in rows if i < len(row.cells)]
-        name = name or f"Unnamed: {i}"  # as pandas calls it
+        name = name or f"Unnamed: {i}" + ".1" * (f"Unnamed: {i}" in names)  # as pandas calls it
         field = text_field(name, cells) if rows else Field(name, "float", "text")
         if PANDAS_INDEX.fullmatch(name):
             field = field._replace(
@@ -255,17 +280,6 @@ def _fields(names: list[str], rows: list[Record]) -> list[Field]:
             )
         fields.append(field)
     return fields
-
-
-def _starts_with_row_numbers(rows: list[Record], width: int) -> bool:
-    """Whether 0, 1, 2 come first, then whole numbers or text, and then only decimals."""
-    table = [_filled(row) for row in rows]
-    if len(table) < 2 or width < 3 or any(len(cells) != width for cells in table):
-        return False
-    return _counts_from(0, (cells[0] for cells in table)) and all(
-        not re.search("[.,]", cells[1]) and all(re.search("[.,e]", cell) for cell in cells[2:])
-        for cells in table
-    )
 
 
 def _filled(record: Record) -> list[str]:

@@ -41,7 +41,7 @@ def read(path: Path, reading: Reading) -> Source:
             f"install torch {_SAFE_FROM} or later, or give --trust-file if you know who wrote it"
         )
     saved = _load(path)
-    if _is_vectors_by_id(saved):
+    if reading.rows in (None, "values") and _is_vectors_by_id(saved):
         return tensor_source(_stacked(saved), reading)
     tensors = {}
     for name, value in _entries(saved, ()):
@@ -108,14 +108,16 @@ def _ids(values: Any) -> Array:
 def _is_vectors_by_id(saved: object) -> bool:
     if not isinstance(saved, Mapping) or not _are_ids(saved.keys()):
         return False
-    if not all(isinstance(each, torch.Tensor) and each.ndim == 1 for each in saved.values()):
+    if not all(isinstance(each, torch.Tensor) for each in saved.values()):
         return False
-    kinds = {(each.shape, each.dtype) for each in saved.values()}
-    return len(kinds) == 1 and kinds.pop()[1].is_floating_point
+    (shape, dtype), *others = {(each.shape, each.dtype) for each in saved.values()}
+    # A model gives one item's vector as a batch of one.
+    is_vector = len(shape) == 1 or (shape[:-1] == (1,) and len(saved) > 1)
+    return is_vector and dtype.is_floating_point and not others
 
 
 def _stacked(saved: Mapping[Any, torch.Tensor]) -> dict[str, Tensor]:
-    vectors = list(saved.values())
+    vectors = [each.flatten() for each in saved.values()]
 
     def blocks(step: int) -> Iterator[Array]:
         return (_copied(torch.stack(vectors[at : at + step])) for at in range(0, len(saved), step))

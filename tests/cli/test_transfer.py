@@ -24,7 +24,8 @@ def test_the_flags_settle_what_a_file_leaves_open(cli, new_table, tmp_path):
     words = ("import", table.name, path, "--mode", "merge", "--keys", "b", "--rows", "a")
     assert "--format" in cli(*words).complaint
     assert "line 2, column 1" in cli(*words, "--format", "csv").complaint
-    assert "repeated key" in cli(*words, "--format", "csv", "--decimal-comma").text
+    said = cli(*words, "--format", "csv", "--decimal-comma").text
+    assert "repeated key" in said and "with their key replaces, in all: 1" in said
     assert table.get([7]).tolist() == [[2.5]]
 
 

@@ -46,6 +46,8 @@ def test_two_ids_that_collide_are_refused_but_not_one_that_repeats(read):
     with pytest.raises(InvalidArgument, match="hash to the same key") as refusal:
         read("a.parquet", "b.parquet", hash_keys=True)
     assert all(repr(twin) in str(refusal.value) for twin in TWINS)
+    listed().assign(movie_id=["c", "b", "renamed"]).to_parquet("b.parquet")
+    assert len(set(read("a.parquet", "b.parquet", hash_keys=True)[0])) == 4
 
 
 def test_integers_are_hashed_as_their_digits_in_every_format(read):
@@ -111,6 +113,21 @@ def test_columns_after_a_named_id_describe_it(read, path):
     frame.to_parquet("t.parquet")
     frame.to_csv("t.csv")
     assert read(path) == KEYED
+
+
+def test_a_groups_id_is_refused_wherever_it_first_repeats(read):
+    for path, isbns in (("a.parquet", IDS), ("b.parquet", [1, 2, 3])):
+        pd.DataFrame({"shop_id": [4, 5, 6], "isbn": isbns, "v": list(ROWS)}).to_parquet(path)
+    with pytest.raises(InvalidArgument, match=r"'shop_id' repeats.*could be 'shop_id', 'isbn'"):
+        read("a.parquet", "b.parquet")
+    assert read("a.parquet", "b.parquet", keys="isbn")[0] == [*IDS, 1, 2, 3]
+
+
+@pytest.mark.parametrize("first", ["a,,", "a,NA,NA", "a", "a;0.5;1.5"])
+def test_a_damaged_first_row_with_a_text_id_is_no_header(read, first):
+    Path("t.csv").write_text(f"{first}\nb,2.5,3.5\nc,4.5,5.5\n")
+    with pytest.raises(InvalidArgument, match="line 1 could be a header or a damaged row"):
+        read("t.csv", hash_keys=True)
 
 
 def test_an_id_may_repeat_in_a_log_of_updates(read):

@@ -55,6 +55,7 @@ FRAMES = {
     "lists after reset_index": lambda: listed().reset_index(),
     "filtered lists": lambda: listed().set_axis([8, 2, 5]),
     "columns by unnamed index": lambda: pd.DataFrame(ROWS, IDS),
+    "columns after reset_index": lambda: pd.DataFrame(ROWS, IDS).add_prefix("v").reset_index(),
     "columns by named index": lambda: pd.DataFrame(ROWS, pd.Index(IDS, name="film")),
     "columns, and the id last": lambda: pd.DataFrame(ROWS).add_prefix("e").assign(itemId=IDS),
     "columns": wide,
@@ -99,6 +100,13 @@ WRITERS = {
     "torch list.pt": lambda path: torch.save({"ids": IDS, "w": torch.tensor(ROWS)}, path),
     "torch vocabulary.pt": lambda path: torch.save(
         {"item2id": {IDS[row]: row for row in (2, 0, 1)}, "w": torch.tensor(ROWS)}, path
+    ),
+    "torch dict of batches.pt": lambda path: torch.save(
+        dict(zip(IDS, torch.tensor(ROWS)[:, None], strict=True)), path
+    ),
+    "pandas.parquet.gzip": lambda path: listed().to_parquet(path, compression="gzip"),
+    "pandas, saved twice.csv": lambda path: (
+        pd.DataFrame(ROWS, IDS).to_csv(path) or pd.read_csv(path).to_csv(path)
     ),
     "torch dict.pt": lambda path: torch.save(dict(zip(IDS, torch.tensor(ROWS), strict=True)), path),
 }

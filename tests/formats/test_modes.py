@@ -161,3 +161,28 @@ def test_the_last_row_of_a_key_wins_among_overflowed_ones(client, live, files):
     assert contents(live) == {1: 5, 2: float("inf")}
     with refused("INVALID_ARGUMENT", "70000.0; expected a number that is finite in float16$"):
         import_table(client, live.name, files("1,70000"), "merge", reading=reading)
+
+
+def test_state_finds_a_table_that_was_created_for_it(client, new_table, name, files):
+    paths = files("key,v0,state_0\n4,1,2")
+    with refused("INVALID_ARGUMENT", "create the table with its optimizer and give --mode replace"):
+        import_table(client, name, paths)
+    table = new_table(1, optimizer=Adagrad(1))
+    import_table(client, table.name, paths, "replace")
+    assert [each.tolist() for page in table.scan(state=True) for each in page] == [
+        [4],
+        [[1]],
+        [[2]],
+    ]
+    paths = files("key,v0,state_0\n5,3,inf")
+    with refused("INVALID_ARGUMENT", "give --no-state"):
+        import_table(client, table.name, paths, "replace")
+    import_table(client, table.name, paths, "replace", reading=Reading(no_state=True))
+    assert contents(table) == {5: 3}
+
+
+def test_a_total_among_text_ids_is_pointed_out(client, name, files):
+    imported = import_table(
+        client, name, files("a,1\nb,2\nTotal,3"), reading=Reading(hash_keys=True)
+    )
+    assert "a row of totals" in imported.files[0].notes[-1]
