@@ -1,4 +1,4 @@
-"""`embedserve get` and `embedserve digest`."""
+"""`embedserve get`, `digest` and `purge`."""
 
 import re
 from typing import Annotated
@@ -16,27 +16,26 @@ NEGATIVE_KEYS = {"ignore_unknown_options": True}
 
 _KEY = re.compile(r"[+-]?(0x[0-9a-f]{1,32}|[0-9]{1,32})", re.IGNORECASE)
 
+Keys = Annotated[list[str], Argument(metavar="KEY", help="Signed or unsigned, decimal or 0x hex.")]
+Hashed = Annotated[
+    bool, Option("--hash-keys", help="Each KEY is a text id, as for `import --hash-keys`.")
+]
+
 
 @calls_server
 def get(
     server: Server,
     name: TableName,
-    keys: Annotated[
-        list[str], Argument(metavar="KEY", help="Signed or unsigned, decimal or 0x hex.")
-    ],
+    keys: Keys,
     projection: Annotated[
         str | None, Option(metavar="NAME", help="Read this projection of the rows.")
     ] = None,
     missing: Annotated[Missing, Option(help="How a key without a row reads.")] = "initial",
-    hashed: Annotated[
-        bool, Option("--hash-keys", help="Each KEY is a text id, as for `import --hash-keys`.")
-    ] = False,
+    hashed: Hashed = False,
     as_json: AsJson = False,
 ) -> None:
     """Print rows, one a line."""
-    if flag := next((word for word in keys if word.startswith("--")), None):
-        raise InvalidArgument(f"no such option: {flag}")
-    numbers = hash_keys(keys).tolist() if hashed else _parse_keys(name, keys)
+    numbers = _parse_keys(name, keys, hashed)
     with server.connect() as client:
         rows, found = client.table(name).get(
             numbers, missing=missing, projection=projection, return_found=True
@@ -70,7 +69,20 @@ def digest(
         print(fingerprint)
 
 
-def _parse_keys(name: str, words: list[str]) -> list[int]:
+@calls_server
+def purge(server: SlowServer, name: TableName, keys: Keys, hashed: Hashed = False) -> None:
+    """Delete rows for good: from the table, its log and checkpoints, and all snapshots."""
+    numbers = _parse_keys(name, keys, hashed)
+    with server.connect() as client:
+        client.purge(name, numbers)
+    print(f"purged {len(set(numbers))} key(s) of table {name!r}")
+
+
+def _parse_keys(name: str, words: list[str], hashed: bool) -> list[int]:
+    if flag := next((word for word in words if word.startswith("--")), None):
+        raise InvalidArgument(f"no such option: {flag}")
+    if hashed:
+        return list(map(int, hash_keys(words)))
     for word in words:
         if not _KEY.fullmatch(word):
             if name.startswith("--"):

@@ -162,6 +162,7 @@ class Client:
     table = _returning(Table, AsyncClient.table)
     list_tables = _blocking(AsyncClient.list_tables)
     drop_table = _blocking(AsyncClient.drop_table)
+    purge = _blocking(AsyncClient.purge)
     get_many = _blocking(AsyncClient.get_many)
     pool_many = _blocking(AsyncClient.pool_many)
     push_many = _blocking(AsyncClient.push_many)

@@ -18,6 +18,7 @@ from embedserve.core.dtypes import Array
 from embedserve.core.errors import Error, InvalidArgument
 from embedserve.core.gradients import checked_gradients
 from embedserve.core.initializers import Initializer
+from embedserve.core.inputs import as_keys
 from embedserve.core.limits import MAX_TABLES
 from embedserve.core.optimizers import Optimizer
 from embedserve.core.reads import Missing
@@ -28,6 +29,7 @@ from embedserve.v1 import cluster_pb2, snapshots_pb2, tables_pb2
 from embedserve.wire.addresses import DEFAULT_ADDRESS, Address
 from embedserve.wire.credentials import Credentials, Tls
 from embedserve.wire.messages.definitions import decode_table, encode_table
+from embedserve.wire.messages.purges import encode_purge
 from embedserve.wire.messages.reports import decode_report
 from embedserve.wire.runtime.event_loop import LoopRuntime
 from embedserve.wire.runtime.interface import Runtime
@@ -131,6 +133,17 @@ class AsyncClient:
             repeatable=missing_ok,
         )
         self._session.forget(name)
+
+    async def purge(self, table: Any, keys: Any, *, timeout_s: float | None = None) -> None:
+        """Delete rows for good: on return no file of the server holds them, snapshots included.
+
+        `table` is a name or a handle. It costs a checkpoint, so give many keys at once.
+        """
+        name = _named(getattr(table, "name", table)).name
+        request = encode_purge(name, as_keys(TableDefinition(name, 1), keys).reshape(-1))
+        deadline = self._session.deadline(timeout_s)
+        await self._session.require("purge", deadline)
+        await self._session.call("Purge", request, tables_pb2.PurgeResponse, deadline)
 
     async def get_many(
         self,

@@ -91,6 +91,15 @@ class Session:
         data = await self.retry(lambda: self._send(method, request, deadline), deadline)
         return parse(response, data)
 
+    async def require(self, capability: str, deadline: Deadline) -> None:
+        """Refuse a call that this server is too old for."""
+        listed = await self.call("GetShardMap", b"", cluster_pb2.GetShardMapResponse, deadline)
+        if capability not in listed.capabilities:
+            status = await self.call("GetStatus", b"", cluster_pb2.GetStatusResponse, deadline)
+            raise FailedPrecondition(
+                f"the server, of version {status.version}, has no {capability}; upgrade it"
+            )
+
     async def retry(self, attempt: Callable[[], Awaitable[T]], deadline: Deadline) -> T:
         """Repeat `attempt` for as long as its failures may pass, and there is time."""
         retries = Retries(self, deadline)

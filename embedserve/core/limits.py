@@ -28,6 +28,8 @@ WINDOW_BYTES = 64 * MIB
 # What one stream may have under way or unsent before the server stops reading from it.
 STREAM_BACKLOG_BYTES = 16 * MIB
 
+MAX_PURGED_KEYS = 2**20
+
 MAX_SCANS = 32
 SCAN_IDLE_S = 600
 # The rows that a shard keeps for its scans because they changed before these got to them.

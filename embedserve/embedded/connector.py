@@ -18,11 +18,9 @@ from embedserve.engine.settings import EngineSettings
 from embedserve.engine.shard import ShardEngine
 from embedserve.engine.storage.data_directory import DataDirectory
 from embedserve.routing.shard_map import ShardMap
-from embedserve.server.gateway.cluster_service import ClusterService
 from embedserve.server.gateway.coordinator import Coordinator
 from embedserve.server.gateway.registry import ShardRegistry
-from embedserve.server.gateway.snapshot_service import SnapshotService
-from embedserve.server.gateway.table_service import TableService
+from embedserve.server.gateway.services import Services
 from embedserve.server.rpc.method import Handler, parser_for
 from embedserve.server.shard.control import ShardControl
 from embedserve.v1 import rows_pb2
@@ -131,12 +129,10 @@ class LocalConnector:
         coordinator = Coordinator(registry, in_memory=directory is None)
         for shard in registry:
             await coordinator.admit(shard)
-        stack.callback(asyncio.create_task(coordinator.reconcile()).cancel)
-        self._handlers = (
-            TableService(coordinator, deterministic=deterministic).handlers()
-            | ClusterService(coordinator, deterministic=deterministic).handlers()
-            | SnapshotService(coordinator, directory).handlers()
-        )
+        services = Services(coordinator, directory, deterministic=deterministic)
+        stack.callback(services.stop)
+        await services.erasure.resume()
+        self._handlers = services.handlers
 
     async def _serve(self, method: str, data: bytes) -> bytes:
         request, payload = parser_for(method)(data)

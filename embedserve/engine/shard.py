@@ -8,13 +8,14 @@ a long job takes it for one short step at a time.
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import TypeVar
 
 from embedserve.core.catalog import Catalog, CatalogChange, Matrices
 from embedserve.core.definition import TableDefinition, TableRef
-from embedserve.core.dtypes import Array
+from embedserve.core.dtypes import Array, Keys
 from embedserve.core.errors import (
     FailedPrecondition,
     InvalidArgument,
@@ -22,14 +23,16 @@ from embedserve.core.errors import (
     ResourceExhausted,
     Unavailable,
 )
+from embedserve.core.hashing import shard_of
 from embedserve.core.reads import Read, Result
 from embedserve.core.reports import GroupStatus, ShardStatus
 from embedserve.core.scans import Page, ScanRequest
 from embedserve.core.tickets import Push
-from embedserve.core.updates import REMOVALS, Update
-from embedserve.engine.changes import Change, Commit, Install
+from embedserve.core.updates import REMOVALS, Operation, Update
+from embedserve.engine.changes import Change, Commit
 from embedserve.engine.device.interface import Device
 from embedserve.engine.index.hashing import first_foreign
+from embedserve.engine.installer import Installer
 from embedserve.engine.memory_limit import MemoryLimit, limit_bytes_for
 from embedserve.engine.meter import Meter
 from embedserve.engine.ordering.groups import GroupKey
@@ -46,6 +49,7 @@ from embedserve.engine.upkeep import Upkeep
 T = TypeVar("T")
 
 _COMPACTION_HINT_S = 0.1
+_PURGED_KEYS_PER_STEP = 4_096
 # Python's locks are not fair, so a job pauses after each step for a waiting request to get in.
 _PAUSE_AFTER_STEP_S = 0.000_1
 
@@ -61,7 +65,7 @@ class ShardEngine:
         self.memory = MemoryLimit(store, limit_bytes_for(settings, store.device.name))
         self.sequencer = Sequencer(store, self._commit_and_evict, settings.limits.max_writers)
         self.scans = Scans(store, settings.shard, settings.shard_count)
-        self._upkeep = Upkeep(store, settings, self.memory, self.commit)
+        self.upkeep = Upkeep(store, settings, self.memory, self.commit)
         store.dedup.capacity = settings.limits.max_writers
         store.measure_with(Meter())  # a new one, since what recovery replayed is not traffic
 
@@ -73,8 +77,15 @@ class ShardEngine:
         place = (settings.data_dir, settings.shard, settings.shard_count)
         storage = ShardStorage.open(*place, device, settings.fsync, settings.run)
         engine = cls(settings, storage.store, storage)
-        engine._upkeep.evict_due(directly)  # what expired while it was down is never served
+        storage.reserve.fill()
+        engine.upkeep.evict_due(directly)  # what expired while it was down is never served
         return engine
+
+    @property
+    def stored(self) -> ShardStorage:
+        if self.storage is None:
+            raise FailedPrecondition("an in-memory shard has no snapshots")
+        return self.storage
 
     def close(self) -> None:
         """Sync and unlock. Raises if acknowledged writes could not be synced."""
@@ -140,11 +151,16 @@ class ShardEngine:
         """None if all that was committed may be acknowledged now; else what to wait for."""
         return self.storage.durable() if self.storage else None
 
+    def sync(self) -> None:
+        """Wait for `durable`."""
+        if syncing := self.durable():
+            syncing.result()
+
     def scan(self, request: ScanRequest) -> Page:
         with self.lock:
             return self.scans.page(request)
 
-    # The catalog.
+    # The catalog. `Installer` explains each step of a change.
 
     def catalog(self) -> tuple[Catalog, Matrices]:
         with self.lock:
@@ -153,51 +169,15 @@ class ShardEngine:
     def prepare(
         self, later: Catalog | CatalogChange, matrices: Matrices, snapshot: str | None
     ) -> None:
-        """Do the slow or fallible part of an install, while serving the present catalog.
-
-        `install` or `abort` must follow, also if this raises.
-        """
-        with self.lock:
-            if later.version <= self.store.catalog.version:
-                raise Unavailable("the catalog has changed meanwhile")
-            catalog = self._whole(later)
-            self.abort()
-            self.sequencer.switching = self._check_modes(catalog)
-        if snapshot:
-            self._stored().prepare_restore(snapshot, catalog, self.step, self.memory.check_rows)
-        with self.lock:
-            self.memory.check_projections(matrices)
-            tables = self.store.prepare_tables(Install(catalog, matrices))
-        for table_id in {table_id for table_id, _ in matrices}:
-            while not self.step(tables[table_id].build):
-                pass
+        Installer(self).prepare(later, matrices, snapshot)
 
     def install(
         self, later: Catalog | CatalogChange, matrices: Matrices, *, lost: bool = False
     ) -> None:
-        """Switch to a later catalog, durably. If `lost`, its tables had rows here that are gone."""
-        store = self.store
-        with self.lock:
-            if later.version > store.catalog.version:
-                catalog = self._whole(later)
-                if self.settings.shard == 0:  # it decides, and may have restarted since `prepare`
-                    self._check_modes(catalog)
-                changed = catalog.since(store.catalog).changed
-                self.commit(Install(catalog, matrices))
-                if lost:
-                    store.lost.update(catalog.by_id)
-                self.sequencer.switching = frozenset()
-                self.sequencer.release_orphans()
-                self._upkeep.adopt(store.tables[table.id] for table in changed)
-        self._sync()
+        Installer(self).install(later, matrices, lost)
 
     def abort(self) -> None:
-        """Undo `prepare`, once it is sure that shard 0 has not installed that catalog."""
-        with self.lock:
-            self.store.discard_prepared()
-            self.sequencer.switching = frozenset()
-            if self.storage:
-                self.storage.discard_restore()
+        Installer(self).abort()
 
     # Whole tables, and their groups.
 
@@ -220,7 +200,25 @@ class ShardEngine:
         return total
 
     def save_snapshot(self, folder: str) -> None:
-        self._stored().save_snapshot(folder, self.step)
+        self.stored.save_snapshot(folder, self.step)
+
+    def purge(self, doomed: Mapping[int, Keys], all_keys: Sequence[Keys]) -> None:
+        """Delete this shard's share of the keys, by table id, and let go of all earlier files.
+
+        `all_keys` also has those of dropped tables, which may still be in the files.
+        """
+        shard, shard_count = self.settings.shard, self.settings.shard_count
+
+        def delete(table_id: int, keys: Keys) -> None:
+            update = Update(self.store.catalog.by_id[table_id], Operation.DELETE, keys)
+            self._commit_and_evict(Commit(self.store.clock.now_ms(), [update]))
+
+        for table_id, keys in doomed.items():
+            own = keys[shard_of(keys, shard_count) == shard]
+            for start in range(0, len(own), _PURGED_KEYS_PER_STEP):
+                self.step(partial(delete, table_id, own[start : start + _PURGED_KEYS_PER_STEP]))
+        if self.storage and any((shard_of(keys, shard_count) == shard).any() for keys in all_keys):
+            self.storage.checkpoint(self.step)
 
     def groups(self, table: TableDefinition) -> list[GroupStatus]:
         with self.lock:
@@ -229,7 +227,7 @@ class ShardEngine:
     def drop_group(self, table: TableDefinition, name: str) -> None:
         with self.lock:
             self.sequencer.drop_group(GroupKey(table.id, name))
-        self._sync()
+        self.sync()
 
     def status(self, node: str = "") -> ShardStatus:
         store, storage = self.store, self.storage
@@ -255,16 +253,17 @@ class ShardEngine:
     def sweep(self) -> None:
         """Evict and compact what is due, and end the scans and groups' waits that timed out."""
         with self.lock:
-            self._upkeep.follow_clock()
+            self.upkeep.follow_clock()
             self.scans.end_idle()
             self.sequencer.waiting.expire()
             self.store.meter.count_histograms()
-        self._upkeep.evict_due(self.step)
-        self._upkeep.compact(self.step)
+        self.upkeep.evict_due(self.step)
+        self.upkeep.compact(self.step)
 
     def checkpoint_if_due(self) -> None:
         if self.storage and self.storage.checkpoint_due:
             self.storage.checkpoint(self.step)
+            self.storage.reserve.fill()
 
     def step(self, step: Callable[[], T], /) -> T:
         """Run one short step of a long job."""
@@ -278,7 +277,7 @@ class ShardEngine:
         try:
             self.commit(change)
         except ResourceExhausted as error:
-            if error.limit == "max_shard_memory_bytes" and self._upkeep.will_free_memory:
+            if error.limit == "max_shard_memory_bytes" and self.upkeep.will_free_memory:
                 raise Overloaded(
                     "a shard is giving back the memory of deleted rows",
                     limit=error.limit,
@@ -289,43 +288,11 @@ class ShardEngine:
             for update in change.updates:
                 if update.table.evicts or update.operation in REMOVALS:
                     table = self.store.tables[update.table.id]
-                    self._upkeep.evict([table], len(update.keys))
-                    self._upkeep.note(table)
-
-    def _whole(self, later: Catalog | CatalogChange) -> Catalog:
-        if isinstance(later, Catalog):
-            return later
-        if later.base_version != self.store.catalog.version:
-            raise Unavailable(f"catalog {later.base_version} has not reached this shard yet")
-        return self.store.catalog.after(later)
-
-    def _check_modes(self, later: Catalog) -> frozenset[int]:
-        """The ids of the tables that switch mode and keep their rows. None may have a group."""
-        present = self.store.catalog
-        switching = {
-            table.id: table
-            for table in later.since(present).changed
-            if table.restored_version <= present.version
-            and table.deterministic != present.by_id.get(table.id, table).deterministic
-        }
-        for table_id, name in self.store.groups:
-            if table := switching.get(table_id):
-                raise FailedPrecondition(
-                    f"{table} cannot switch mode while group {name!r} is open on it"
-                )
-        return frozenset(switching)
-
-    def _sync(self) -> None:
-        if syncing := self.durable():
-            syncing.result()
+                    self.upkeep.evict([table], len(update.keys))
+                    self.upkeep.note(table)
 
     def _table_now(self, table: TableDefinition) -> Table:
         return self.store.table(self.store.catalog.resolve(TableRef(table.name, table.id)))
-
-    def _stored(self) -> ShardStorage:
-        if self.storage is None:
-            raise FailedPrecondition("an in-memory shard has no snapshots")
-        return self.storage
 
     def _check_owned(self, batches: Sequence[Update | Read]) -> None:
         shard, shard_count = self.settings.shard, self.settings.shard_count

@@ -26,6 +26,7 @@ class Store:
         self.groups = Groups()
         # Ids of the tables whose rows went with an earlier run of an in-memory shard.
         self.lost: set[int] = set()
+        self.removal_count = 0  # of installs that dropped or replaced a table
         # By id, the tables that an install will put in place for the definitions it restores.
         self.restored: dict[int, Table] = {}
         # By id, the tables that the next install changes, with its new projections begun.
@@ -159,6 +160,7 @@ class Store:
             self.meter.rows.pop(id_, None)
         self.detached.update(self.tables[id_] for id_ in replaced)
         gone = {*change.dropped, *replaced}
+        self.removal_count += bool(gone)
         self.groups = Groups({k: g for k, g in self.groups.items() if k.table_id not in gone})
         self.lost = (self.lost - gone) | {id_ for id_, table in tables.items() if table in lost}
         for definition in change.changed:

@@ -284,3 +284,19 @@ class DropGroupRequest(_message.Message):
 class DropGroupResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class PurgeRequest(_message.Message):
+    __slots__ = ("payload", "table", "keys", "packed_keys")
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    PACKED_KEYS_FIELD_NUMBER: _ClassVar[int]
+    payload: bytes
+    table: _common_pb2.TableRef
+    keys: _containers.RepeatedScalarFieldContainer[int]
+    packed_keys: _common_pb2.Packed
+    def __init__(self, payload: _Optional[bytes] = ..., table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., keys: _Optional[_Iterable[int]] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ...) -> None: ...
+
+class PurgeResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

@@ -95,6 +95,11 @@ class TableServiceStub(object):
                 request_serializer=embedserve_dot_v1_dot_tables__pb2.DropGroupRequest.SerializeToString,
                 response_deserializer=embedserve_dot_v1_dot_tables__pb2.DropGroupResponse.FromString,
                 _registered_method=True)
+        self.Purge = channel.unary_unary(
+                '/embedserve.v1.TableService/Purge',
+                request_serializer=embedserve_dot_v1_dot_tables__pb2.PurgeRequest.SerializeToString,
+                response_deserializer=embedserve_dot_v1_dot_tables__pb2.PurgeResponse.FromString,
+                _registered_method=True)
 
 
 class TableServiceServicer(object):
@@ -179,6 +184,15 @@ class TableServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Purge(self, request, context):
+        """Deletes rows, and answers once no file of the data directory holds them, their optimizer state or
+        their updates, named snapshots included. It may be repeated. If it is interrupted, the server
+        finishes it by itself.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TableServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -241,6 +255,11 @@ def add_TableServiceServicer_to_server(servicer, server):
                     servicer.DropGroup,
                     request_deserializer=embedserve_dot_v1_dot_tables__pb2.DropGroupRequest.FromString,
                     response_serializer=embedserve_dot_v1_dot_tables__pb2.DropGroupResponse.SerializeToString,
+            ),
+            'Purge': grpc.unary_unary_rpc_method_handler(
+                    servicer.Purge,
+                    request_deserializer=embedserve_dot_v1_dot_tables__pb2.PurgeRequest.FromString,
+                    response_serializer=embedserve_dot_v1_dot_tables__pb2.PurgeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -568,6 +587,33 @@ class TableService(object):
             '/embedserve.v1.TableService/DropGroup',
             embedserve_dot_v1_dot_tables__pb2.DropGroupRequest.SerializeToString,
             embedserve_dot_v1_dot_tables__pb2.DropGroupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Purge(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/embedserve.v1.TableService/Purge',
+            embedserve_dot_v1_dot_tables__pb2.PurgeRequest.SerializeToString,
+            embedserve_dot_v1_dot_tables__pb2.PurgeResponse.FromString,
             options,
             channel_credentials,
             insecure,

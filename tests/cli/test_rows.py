@@ -1,7 +1,10 @@
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from embedserve import Normal
+from embedserve import Normal, hash_keys
 
 
 def values_of(outcome):
@@ -63,3 +66,15 @@ def test_digest(cli, new_table):
     table.set([1], [[1]])
     assert cli("digest", table.name).text == table.digest() + "\n"
     assert cli("digest", table.name, "--json").json["digest"] == table.digest()
+
+
+def test_purge_erases_keys_and_text_ids(cli, server, client, new_table):
+    table, rows = new_table(dim=4), np.random.default_rng(1).random((3, 4), np.float32)
+    table.set([-5, *hash_keys(["ann"]), 6], rows)
+    assert cli("purge", table.name, -5, 9).text == f"purged 2 key(s) of table {table.name!r}\n"
+    assert cli("purge", table.name, "ann", "--hash-keys").text
+    assert table.count() == 1
+    assert "no table 'nobody'" in cli("purge", "nobody", 1).complaint
+    root = Path(re.findall(r"data in (\S+);", server.log)[0])
+    files = [path.read_bytes() for path in root.rglob("*") if path.is_file()]
+    assert [any(row.tobytes() in data for data in files) for row in rows] == [False, False, True]

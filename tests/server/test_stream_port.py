@@ -42,7 +42,7 @@ def packed_lookup(table, keys, request_id=1):
 
 
 def test_the_server_announces_it(client, raw):
-    assert client.capabilities() == {"stream_port", "fencing"}
+    assert client.capabilities() >= {"stream_port", "fencing"}
     assert all(shard.stream_port for shard in raw.cluster.GetShardMap(GetShardMapRequest()).shards)
 
 

@@ -62,8 +62,7 @@ def owned(rows: Iterable[Rows], shard: int, shard_count: int) -> Iterator[Rows]:
         if mine.all():
             yield some
         elif mine.any():
-            arrays = {name: array[mine] for name, array in some.arrays.items()}
-            yield Rows(some.table, some.keys[mine], arrays)
+            yield some.take(mine)
 
 
 def _merged(pieces: Iterable[Chunk]) -> Iterator[Chunk]:

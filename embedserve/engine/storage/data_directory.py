@@ -1,10 +1,11 @@
 """A server's hold on its data directory."""
 
 import re
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from embedserve.core.errors import DataLoss, FailedPrecondition
+from embedserve.core.catalog import Catalog
+from embedserve.core.errors import DataLoss, Error, FailedPrecondition, NotFound
 from embedserve.core.limits import MAX_SHARDS
 from embedserve.core.scalars import as_integer
 from embedserve.engine.storage.disk import REAL_DISK, Disk, make_durable_folder, writing
@@ -16,6 +17,7 @@ from embedserve.engine.storage.layout import (
     Layout,
 )
 from embedserve.engine.storage.locks import Lock
+from embedserve.engine.storage.purges import Purges, erase_from_snapshot, read_purges, write_purges
 from embedserve.engine.storage.records import UNFINISHED_SUFFIX, read_manifest, write_manifest
 from embedserve.engine.storage.shard_folder import ShardFolder
 from embedserve.engine.storage.snapshots import Snapshots
@@ -61,6 +63,33 @@ class DataDirectory(Snapshots):
             directory._remove_unfinished()
             on_failure.pop_all()
         return directory
+
+    def read_purges(self) -> Purges:
+        return read_purges(self._disk, self.root)
+
+    def write_purges(self, purges: Purges) -> None:
+        write_purges(self._disk, self.root, purges)
+
+    def saved_catalogs(self) -> list[Catalog]:
+        """Those of the snapshots that can be read."""
+        catalogs = []
+        for id_ in self._survey()[0]:
+            with suppress(Error):
+                catalogs.append(self._folder(id_).catalog())
+        return catalogs
+
+    def erase_from_snapshots(self, purges: Purges) -> list[str]:
+        """Returns what is wrong with those that no second try would mend. None may be under way."""
+        with writing(self._shelf):
+            self._remove_unfinished()
+            self._disk.sync_folder(self._shelf)
+        whole, faults = self._survey()
+        for id_ in whole:
+            try:
+                erase_from_snapshot(self._disk, self._folder(id_), purges)
+            except (DataLoss, FailedPrecondition, NotFound) as error:
+                faults.append(str(error))
+        return faults
 
     def close(self) -> None:
         self._lock.close()

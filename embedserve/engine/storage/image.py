@@ -8,7 +8,7 @@ from typing import Any
 
 from embedserve.core.catalog import CHANGEABLE_SETTINGS, FIXED_SETTINGS, Catalog, Matrices
 from embedserve.core.definition import Projection, TableDefinition, define_table
-from embedserve.core.dtypes import Array, Keys
+from embedserve.core.dtypes import Array, Keys, Mask
 from embedserve.core.limits import MIB
 from embedserve.engine.index.stamps import shifted_stamps
 from embedserve.engine.ordering.dedup import Position
@@ -74,6 +74,10 @@ class Rows:
     table: int
     keys: Keys
     arrays: dict[str, Array]
+
+    def take(self, kept: Mask) -> "Rows":
+        arrays = {name: array[kept] for name, array in self.arrays.items()}
+        return Rows(self.table, self.keys[kept], arrays)
 
     def later_by(self, shift_ms: int) -> "Rows":
         """The same rows, as if each had been written so much later."""

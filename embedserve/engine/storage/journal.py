@@ -113,6 +113,11 @@ class Journal:
             except Error as error:
                 logger.warning("the log is synced, but its length is not noted: %s", error)
 
+    def resume(self) -> None:
+        """Take writes again, if the disk was too full for that at the start."""
+        if self._recovered:
+            self._resume(self._recovered)
+
     def _resume(self, recovered: LogReader) -> None:
         """Go on in a new segment, out of reach of an earlier owner that is still alive."""
         recovered.sync_tail()
@@ -124,8 +129,7 @@ class Journal:
 
     def _make_room(self, row_bytes: int) -> None:
         folder = self._folder
-        if self._recovered:
-            self._resume(self._recovered)
+        self.resume()
         kept = [*self.restore_files, *([self._next.ref] if self._next else [])]
         if folder.strays(kept):  # from a job that failed
             folder.publish()

@@ -6,6 +6,7 @@ from pathlib import Path
 from embedserve.engine.storage.encoding import stored
 
 ROOT_MANIFEST = "embedserve.manifest"
+PURGE_MANIFEST = "purge.manifest"
 SERVER_LOCK = "server.lock"
 SNAPSHOTS = "snapshots"
 GENERATION_PREFIX = "generation-"

@@ -13,6 +13,8 @@ _SURPLUS_RATIO = 2
 MIN_UPDATES = 20_000
 _ROW_BYTES_AN_UPDATE = 8 * KIB
 MAX_SEGMENTS = 64
+# How long the files keep a table that is gone, so that many drops share one checkpoint.
+REMOVED_TABLE_KEPT_S = 60.0
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 8.0
 
 

@@ -1,9 +1,11 @@
 """One shard's store, with everything that keeps it on disk."""
 
+import logging
 import math
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +14,14 @@ from typing import Literal
 from embedserve.core.catalog import Catalog
 from embedserve.core.clock import now_ms
 from embedserve.core.definition import TableDefinition
-from embedserve.core.errors import Error, FailedPrecondition, NotFound, Overloaded, Unavailable
+from embedserve.core.errors import (
+    Error,
+    FailedPrecondition,
+    NotFound,
+    Overloaded,
+    ResourceExhausted,
+    Unavailable,
+)
 from embedserve.engine.changes import Change, Commit, Install
 from embedserve.engine.device.interface import Device
 from embedserve.engine.index.snapshot_cursor import Chunk
@@ -26,14 +35,21 @@ from embedserve.engine.storage.layout import ROOT_MANIFEST, SERVER_LOCK, Layout,
 from embedserve.engine.storage.locks import token_in
 from embedserve.engine.storage.records import UNFINISHED_SUFFIX, making_sense_of, read_manifest
 from embedserve.engine.storage.recovery import Recovery, replay_cost
+from embedserve.engine.storage.reserve import RESERVE_BYTES, Reserve
 from embedserve.engine.storage.saved_rows import saved_rows
-from embedserve.engine.storage.schedule import Backoff, allowed_surplus_bytes, row_bytes
+from embedserve.engine.storage.schedule import (
+    REMOVED_TABLE_KEPT_S,
+    Backoff,
+    allowed_surplus_bytes,
+    row_bytes,
+)
 from embedserve.engine.storage.shard_folder import ShardFolder
 from embedserve.engine.storage.snapshots import SnapshotFolder
 from embedserve.engine.store import Store
 from embedserve.engine.table.table import Table
 
 _CATCH_UP_S = 0.02
+_log = logging.getLogger(__name__)
 
 
 class ShardStorage:
@@ -54,6 +70,10 @@ class ShardStorage:
         # Where pushes wait, so that they cannot outrun checkpoints. Known once someone takes those.
         self._log_bound_bytes = math.inf
         self._sized_at, self._row_bytes = -1, 0  # the rows' size as of that log record
+        # The store's `removal_count` at the last checkpoint, and when a rise calls for the next.
+        self._removals_saved, self._removals_due_at = 0, math.inf
+        self.reserve = Reserve(folder.disk, folder.path)
+        self._is_refusing = False
         self._backoff = Backoff()
         self._jobs = Jobs(self._check_running)
         self._closing = False
@@ -123,11 +143,21 @@ class ShardStorage:
         spent_restores = len(journal.restore_files) > (self._restore is not None)
         if journal.log.broken or spent_restores or self._checkpoint_failure:
             return True
+        if self.store.removal_count > self._removals_saved:
+            now_s = time.monotonic()
+            self._removals_due_at = min(self._removals_due_at, now_s + REMOVED_TABLE_KEPT_S)
+            if now_s >= self._removals_due_at or self._is_nearly_full:
+                return True
         if self._sized_at != journal.log.written:  # the sum goes through every table
             self._sized_at, self._row_bytes = journal.log.written, row_bytes(self.store)
         usage = journal.usage(self._row_bytes)
         self._log_bound_bytes = usage.row_bytes + 2 * allowed_surplus_bytes(usage.row_bytes)
         return usage.calls_for_checkpoint
+
+    @property
+    def _is_nearly_full(self) -> bool:
+        free_bytes = self._folder.disk.free_bytes(self._folder.path)
+        return free_bytes < RESERVE_BYTES or self._is_refusing
 
     def log(self, change: Change) -> None:
         """Append a change that is about to be applied. `durable` comes before its answer."""
@@ -135,6 +165,8 @@ class ShardStorage:
         if isinstance(change, Install):
             self._append(change)
             self._restore = None
+        elif self.reserve.is_lent:
+            raise Overloaded("the disk is full, and room is being made", retry_after_s=_CATCH_UP_S)
         elif self.log_bytes > self._log_bound_bytes and not self._checkpoint_failure:
             raise Overloaded("the log is waiting for a checkpoint", retry_after_s=_CATCH_UP_S)
         else:
@@ -160,14 +192,29 @@ class ShardStorage:
     def checkpoint(self, exclusively: Exclusively) -> None:
         """Write the store as it is at one moment, and let the log up to there go."""
         try:
-            with self._job(exclusively) as guarded:
+            removal_count = self.store.removal_count
+            with (
+                self._room_if(removal_count > self._removals_saved),
+                self._job(exclusively) as guarded,
+            ):
                 self._checkpoint(guarded)
+                self._folder.disk.sync_folder(self._folder.path)  # so that what went stays gone
         except Error as error:
             self._checkpoint_failure = str(error)
             self._backoff.failed()
             raise
         self._checkpoint_failure = None
+        self._removals_saved, self._removals_due_at = removal_count, math.inf
         self._backoff.succeeded()
+
+    @contextmanager
+    def room_to_drop(self, exclusively: Exclusively) -> Iterator[None]:
+        """A drop that is logged in this block goes through on a full disk."""
+        with self._room_if(True):
+            if self._journal.log.broken:
+                with self._job(exclusively):
+                    self._journal.resume()
+            yield
 
     def save_snapshot(self, folder: str, exclusively: Exclusively) -> None:
         """Write this shard's part of the named snapshot that was begun in `folder`."""
@@ -251,11 +298,25 @@ class ShardStorage:
 
     def _append(self, change: Change) -> None:
         entry = entry_of(change, self.store.catalog)
-        self._journal.append(entry, replay_cost(change), must_sync=not isinstance(change, Commit))
+        try:
+            self._journal.append(
+                entry, replay_cost(change), must_sync=not isinstance(change, Commit)
+            )
+        except ResourceExhausted as error:
+            if not self._is_refusing:
+                _log.error("the disk is full or failing, so writes are refused: %s", error)
+            self._is_refusing = True
+            raise
+        if self._is_refusing and isinstance(change, Commit):
+            _log.info("the disk takes writes again")
+            self._is_refusing = False
         try:
             self._folder.lock.check(cached=True)  # every sync makes the full check
         except BaseException as fault:
             raise self.halt(fault) from fault
+
+    def _room_if(self, may_borrow: bool) -> AbstractContextManager[None]:
+        return self.reserve.lent() if may_borrow and self._is_nearly_full else nullcontext()
 
     def _check_running(self) -> None:
         if self._halted or self._closing:

@@ -1,6 +1,7 @@
 """Named snapshots: a folder each, with an image from every shard and a manifest."""
 
 import logging
+import re
 import secrets
 import threading
 import time
@@ -29,6 +30,7 @@ from embedserve.engine.storage.records import FileRef, read_manifest, write_mani
 logger = logging.getLogger(__name__)
 
 _MANIFEST = "manifest"
+_IMAGE = re.compile(r"shard-\d{4}")
 # Marks a folder that is being written or removed. One that a user is copying in never has it.
 _UNLISTED = ".unlisted-"
 
@@ -62,6 +64,24 @@ class SnapshotFolder:
 
     def image(self, ref: FileRef) -> ImageReader:
         return ImageReader(self._disk, self.path / shard_name(ref.number), ref)
+
+    def catalog(self) -> Catalog:
+        with closing(self.image(self.manifest().images[0])) as image:
+            return image.summary.head.catalog
+
+    def publish(self, manifest: SnapshotManifest) -> None:
+        """Replace the manifest of a listed snapshot. Its images must have been synced."""
+        self._disk.sync_folder(self.path)
+        write_manifest(self._disk, self.path / _MANIFEST, manifest)
+
+    def remove_strays(self) -> None:
+        """Remove, durably, the images that the manifest does not name."""
+        self._disk.sync_folder(self.path)  # so that this manifest is the one that lasts
+        named = {shard_name(ref.number) for ref in self.manifest().images}
+        for name in self._disk.names(self.path):
+            if _IMAGE.fullmatch(name) and name not in named:
+                self._disk.remove(self.path / name)
+        self._disk.sync_folder(self.path)
 
     def report(self) -> Snapshot:
         """Raises unless every file is there in full, as it is not while it is being copied."""

@@ -4,14 +4,12 @@ import asyncio
 
 from embedserve.engine.storage.data_directory import DataDirectory
 from embedserve.server.config import Config
-from embedserve.server.gateway.cluster_service import ClusterService
 from embedserve.server.gateway.coordinator import Coordinator
 from embedserve.server.gateway.metrics_endpoint import MetricsEndpoint
 from embedserve.server.gateway.registry import ShardRegistry
 from embedserve.server.gateway.routes import Routes
 from embedserve.server.gateway.rows import GatewayRows
-from embedserve.server.gateway.snapshot_service import SnapshotService
-from embedserve.server.gateway.table_service import TableService
+from embedserve.server.gateway.services import Services
 from embedserve.server.rpc.access import Access
 from embedserve.server.rpc.context import ServerContext
 from embedserve.server.rpc.grpc_port import GrpcPort
@@ -40,25 +38,21 @@ class Gateway:
             in_memory=directory is None,
             max_tables=config.max_tables,
         )
-        handlers = (
-            TableService(coordinator, deterministic=config.deterministic).handlers()
-            | ClusterService(coordinator, deterministic=config.deterministic).handlers()
-            | SnapshotService(coordinator, directory).handlers()
-        )
+        self._services = Services(coordinator, directory, deterministic=config.deterministic)
         rows = GatewayRows(coordinator, self._routes, context)
-        self._port = GrpcPort(row_methods(rows) + methods_of(handlers), context)
+        self._port = GrpcPort(row_methods(rows) + methods_of(self._services.handlers), context)
         self.metrics = MetricsEndpoint(config.metrics_listen, coordinator, context)
-        self._reconciling = asyncio.create_task(coordinator.reconcile())
 
     async def start(self) -> Address:
         return await self._port.start(self._listen)
 
     async def declare_ready(self) -> None:
+        await self._services.erasure.resume()
         await self._port.set_healthy(True)
         self.metrics.is_ready = True
 
     async def stop(self) -> None:
         self.metrics.is_ready = False
-        self._reconciling.cancel()
+        self._services.stop()
         await asyncio.gather(self._port.stop(), self.metrics.close())
         await self._routes.close()

@@ -1,6 +1,7 @@
 """What the gateway asks of a shard apart from rows. In a cluster, these calls travel by Ray."""
 
 import asyncio
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,7 @@ from prometheus_client import Metric
 
 from embedserve.core.catalog import Catalog, CatalogChange, Matrices
 from embedserve.core.definition import TableDefinition
+from embedserve.core.dtypes import Keys
 from embedserve.core.reports import GroupStatus, ShardAddress, ShardStatus
 from embedserve.engine.settings import EngineSettings
 from embedserve.server.metrics.engine import engine_metrics
@@ -66,6 +68,9 @@ class ShardControl:
     async def digest(self, table: TableDefinition, with_state: bool) -> int:
         async with self._digests:
             return await asyncio.to_thread(self.engine.digest, table, with_state)
+
+    async def purge(self, doomed: Mapping[int, Keys], all_keys: Sequence[Keys]) -> None:
+        await asyncio.to_thread(self.engine.purge, doomed, all_keys)
 
     async def groups(self, table: TableDefinition) -> list[GroupStatus]:
         return await asyncio.to_thread(self.engine.groups, table)

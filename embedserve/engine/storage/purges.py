@@ -1,0 +1,125 @@
+"""The record of the purges that have begun, and their work on named snapshots."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from embedserve.core.catalog import Catalog
+from embedserve.core.dtypes import Keys
+from embedserve.core.hashing import shard_of
+from embedserve.core.limits import MAX_SHARDS
+from embedserve.engine.storage.disk import Disk, writing
+from embedserve.engine.storage.encoding import stored
+from embedserve.engine.storage.image import ImageReader, Rows, write_image
+from embedserve.engine.storage.layout import PURGE_MANIFEST, shard_name
+from embedserve.engine.storage.records import (
+    UNFINISHED_SUFFIX,
+    FileRef,
+    making_sense_of,
+    read_manifest,
+    write_manifest,
+)
+from embedserve.engine.storage.snapshots import SnapshotFolder
+
+
+@stored("Purge")
+@dataclass(frozen=True)
+class Purge:
+    """Keys to erase from every table that has this `name`, or whose rows had one of these `ids`."""
+
+    name: str
+    ids: tuple[int, ...]
+    keys: Keys
+
+    def widened(self, catalogs: Sequence[Catalog]) -> "Purge":
+        """With the ids that the same rows had before a rename put them in another table's place."""
+        ids, count = set(self.ids), -1
+        while len(ids) > count:
+            count = len(ids)
+            tables = (each.by_id[id_] for each in catalogs for id_ in ids & each.by_id.keys())
+            ids |= {table.adopted_id for table in tables if table.adopted_id}
+        return replace(self, ids=tuple(sorted(ids)))
+
+
+@stored("Purges")
+@dataclass(frozen=True)
+class Purges:
+    unfinished: tuple[Purge, ...] = ()
+
+    def keys_by_table(self, catalog: Catalog) -> dict[int, Keys]:
+        """By id, what to erase from the tables of a live or a saved catalog."""
+        found: dict[int, Keys] = {}
+        for purge in self.unfinished:
+            for table in catalog.tables:
+                if table.name == purge.name or {table.id, table.adopted_id} & {*purge.ids}:
+                    found[table.id] = np.union1d(found.get(table.id, purge.keys), purge.keys)
+        return found
+
+
+def read_purges(disk: Disk, root: Path) -> Purges:
+    path = root / PURGE_MANIFEST
+    return read_manifest(disk, path, Purges) if disk.exists(path) else Purges()
+
+
+def write_purges(disk: Disk, root: Path, purges: Purges) -> None:
+    path = root / PURGE_MANIFEST
+    with writing(path):
+        if purges.unfinished:
+            write_manifest(disk, path, purges)
+        else:
+            disk.remove(path.with_name(path.name + UNFINISHED_SUFFIX))
+            disk.remove(path)
+            disk.sync_folder(root)
+
+
+def erase_from_snapshot(disk: Disk, snapshot: SnapshotFolder, purges: Purges) -> None:
+    """Write the images that hold such rows anew. The snapshot is whole at every moment."""
+    manifest = snapshot.manifest()
+    doomed = purges.keys_by_table(snapshot.catalog())
+    owners = {
+        int(s) for keys in doomed.values() for s in np.unique(shard_of(keys, len(manifest.images)))
+    }
+    with writing(snapshot.path), making_sense_of(snapshot.path):
+        snapshot.remove_strays()  # of a purge that was interrupted
+        for shard in sorted(owners):
+            if ref := _rewritten(disk, snapshot, manifest.images[shard], doomed):
+                images = (*manifest.images[:shard], ref, *manifest.images[shard + 1 :])
+                manifest = replace(manifest, images=images)
+                snapshot.publish(manifest)
+                snapshot.remove_strays()
+
+
+def _rewritten(
+    disk: Disk, snapshot: SnapshotFolder, ref: FileRef, doomed: dict[int, Keys]
+) -> FileRef | None:
+    """A copy of the image without the doomed keys, or None if it has none of them."""
+    erased: Counter[int] = Counter()
+    has_any = False
+    with closing(snapshot.image(ref)) as image:
+        for rows in image.rows:
+            if rows.table in doomed and (
+                count := int(np.isin(rows.keys, doomed[rows.table]).sum())
+            ):
+                has_any = True
+                erased[rows.table] += count if "rows" in rows.arrays else 0
+    if not has_any:
+        return None
+    number = (ref.number + MAX_SHARDS) % (2 * MAX_SHARDS)  # the name that it does not have now
+    with closing(snapshot.image(ref)) as image:
+        head = image.summary.head
+        counts = zip(head.catalog.tables, head.row_counts, strict=False)
+        head = replace(head, row_counts=tuple(count - erased[table.id] for table, count in counts))
+        summary, path = replace(image.summary, head=head), snapshot.path / shard_name(number)
+        return write_image(disk, path, number, summary, _spared(image, doomed))
+
+
+def _spared(image: ImageReader, doomed: dict[int, Keys]) -> Iterator[Rows]:
+    for rows in image.rows:
+        if rows.table not in doomed:
+            yield rows
+        elif (kept := ~np.isin(rows.keys, doomed[rows.table])).any():
+            yield rows.take(kept)

@@ -1,0 +1,33 @@
+"""Every call but those for rows, as both the gateway and `embedserve.open()` serve them."""
+
+import asyncio
+
+from embedserve.engine.storage.data_directory import DataDirectory
+from embedserve.server.gateway.cluster_service import ClusterService
+from embedserve.server.gateway.coordinator import Coordinator
+from embedserve.server.gateway.erasure import Erasure
+from embedserve.server.gateway.snapshot_service import SnapshotService
+from embedserve.server.gateway.table_service import TableService
+
+
+class Services:
+    """Make it on a running event loop. It works in the background until `stop`."""
+
+    def __init__(
+        self, coordinator: Coordinator, directory: DataDirectory | None, *, deterministic: bool
+    ) -> None:
+        self.erasure = Erasure(coordinator, directory)
+        self.handlers = (
+            TableService(coordinator, deterministic=deterministic).handlers()
+            | ClusterService(coordinator, deterministic=deterministic).handlers()
+            | SnapshotService(coordinator, directory).handlers()
+            | self.erasure.handlers()
+        )
+        self._tasks = [
+            asyncio.create_task(work)
+            for work in (coordinator.reconcile(), self.erasure.keep_resuming())
+        ]
+
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
