@@ -22,6 +22,11 @@ def check_tensors(**tensors: Tensor) -> None:
             raise TypeError(f"{name} must be a torch tensor, got {type(tensor).__name__}")
         if tensor.layout != torch.strided:
             raise TypeError(f"{name} must be dense, got layout {tensor.layout}")
+        if not tensor.data_ptr() and tensor.numel() and not tensor.is_meta:
+            raise TypeError(
+                f"{name} has no memory of its own, as a wrapper such as a DTensor has none: "
+                "pass the plain tensor that holds its elements"
+            )
         if device is None:
             device = tensor.device
         elif tensor.device != device:
@@ -60,7 +65,7 @@ def check_shape(name: str, tensor: Tensor, expected: Sequence[int]) -> None:
 
 
 def check_range(indices: Tensor, size: int, base: int = 0, name: str = "indices") -> None:
-    if indices.is_cpu and _cpu_range_test()(indices, base, base + size):
+    if indices.is_cpu and _cpu_range_test()(plain(indices), base, base + size):
         return
     wide = indices.long()
     for place in ((wide < base) | (wide >= base + size)).nonzero()[:1].tolist():
@@ -115,6 +120,15 @@ def viewed(tensor: Tensor, *shape: int) -> Tensor:
     return tensor if tensor.shape == shape else tensor.view(shape)
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy, whose memory holds its elements in order.
+
+    Kernels read that memory. In a view such as `z.conj().imag`, torch has only noted the sign.
+    """
+    dense = tensor.contiguous()
+    return dense.resolve_neg() if dense.is_neg() else dense
+
+
 def output(
     out: Tensor | None, source: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -128,13 +142,13 @@ def output(
 
 
 class Writing:
-    """Gives a written tensor and its inputs as a backend needs them: contiguous and apart.
+    """Gives a written tensor and its inputs as a backend needs them: `plain` and apart.
 
     Whatever is not is copied, and the written tensor copied back.
     """
 
     def __init__(self, written: Tensor, *inputs: Tensor) -> None:
-        self._written, self._dense, self._inputs = written, written.contiguous(), inputs
+        self._written, self._dense, self._inputs = written, plain(written), inputs
         if self._dense is not written and _overlaps_itself(written):
             raise ValueError(
                 "cannot write to a tensor whose elements may share memory, such as an expanded "
@@ -146,7 +160,7 @@ class Writing:
         end = start + self._dense.nbytes
         tensors = [self._dense]
         for given in self._inputs:
-            tensor = given.contiguous()
+            tensor = plain(given)
             overlaps = start - tensor.nbytes < tensor.data_ptr() < end
             tensors.append(tensor.clone() if overlaps else tensor)
         return tensors

@@ -30,9 +30,10 @@ class Rule(NamedTuple):
 class Backend(Protocol):
     """One device's kernels.
 
-    Nothing is checked here. Tensors are contiguous, on the backend's device, and do not overlap.
-    Indices are one-dimensional, int32 or int64, and in range. Inputs may be empty, and their memory
-    may be read-only. `unique=True` promises that no index repeats.
+    Nothing is checked here. Tensors are contiguous, not lazily negated (`Tensor.is_neg`), on the
+    backend's device, and do not overlap. Indices are one-dimensional, int32 or int64, and in range.
+    Inputs may be empty, and their memory may be read-only. `unique=True` promises that no index
+    repeats.
 
     Arithmetic widens a row to float32, folds its updates into it with each product and sum rounded
     to float32, and rounds the row once to its own type. int32 wraps. `deterministic=True` folds in

@@ -60,7 +60,7 @@ def pool_rows(
 
 def _bounds(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
     """Where each bag starts and the last one ends, as int64. NumPy checks them the faster."""
-    starts = offsets.cpu().numpy()
+    starts = offsets.numpy(force=True)
     if not len(starts) and (count or include_last_offset):
         raise ValueError("offsets must start with 0, but is empty")
     if len(starts):

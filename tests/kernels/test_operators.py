@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import embedserve_kernels as kernels
+from tests.kernels.negated import CALLS, check_negated, every_argument
 
 
 def numbers(*shape):
@@ -96,6 +97,20 @@ def test_strided_tensors():
     assert torch.equal(whole, expected)
 
 
+def test_the_imaginary_part_of_a_conjugate_keeps_its_sign():
+    values = torch.tensor([1 + 2j]).conj().imag
+    assert kernels.index_add_(torch.zeros(1), torch.tensor([0]), values).item() == -2
+
+
+@every_argument
+def test_a_negated_view_is_read_and_written_as_torch_sees_it(operator, argument):
+    check_negated(operator, argument)
+
+
+def test_every_operator_is_given_negated_views():
+    assert set(CALLS) == {name for name in kernels.__all__ if name.islower()} - {"backend_for"}
+
+
 def test_inputs_that_overlap_the_output_are_read_as_they_were():
     table, square, indices = numbers(8, 300), numbers(300, 300), torch.arange(1, 8)
     expected = table.index_add(0, indices, table[:7])
@@ -148,6 +163,7 @@ REFUSALS = {
     "indices must be torch.int32 or": lambda t: kernels.index_add_(t, TWO.short(), ROWS),
     "must be a torch tensor, got list": lambda t: kernels.index_add_(t, [1, 2], ROWS),
     "must be dense": lambda t: kernels.index_add_(t, TWO, ROWS.to_sparse()),
+    "values has no memory": lambda t: kernels.index_add_(t, TWO, torch._efficientzerotensor(2, 3)),
     "values is on meta": lambda t: kernels.index_add_(t, TWO, ROWS.to("meta")),
     "not for meta": lambda t: kernels.gather_rows(t.to("meta"), TWO.to("meta")),
     "values requires grad": lambda t: kernels.index_add_(t, TWO, ROWS.clone().requires_grad_()),

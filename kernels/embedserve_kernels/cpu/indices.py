@@ -31,8 +31,8 @@ def index_at(indices: Indices, position: int) -> int:
 
 
 def all_within(tensor: Tensor, start: int, stop: int) -> bool:
-    dense = tensor.contiguous()
-    return _all_within(indices_of(dense), start, stop)
+    """`tensor` is contiguous."""
+    return _all_within(indices_of(tensor), start, stop)
 
 
 @kernel

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import embedserve_kernels as kernels
+from tests.kernels.negated import check_negated, every_argument
 
 from .counting import counted
 
@@ -13,7 +14,8 @@ INDICES = torch.tensor([7, 0, 4], dtype=torch.int32)
 
 @pytest.fixture(autouse=True)
 def as_on_an_npu(backend, monkeypatch):
-    monkeypatch.setattr("embedserve_kernels.operators.backend_for", lambda device: backend)
+    for module in ("operators", "optimizers", "pooling"):
+        monkeypatch.setattr(f"embedserve_kernels.{module}.backend_for", lambda device: backend)
     monkeypatch.setattr("embedserve_kernels.arguments._cpu_range_test", lambda: lambda *_: False)
 
 
@@ -40,6 +42,11 @@ def test_unique_indices_make_a_deterministic_add_atomic(unique, last):
         kernels.index_add_(table, indices, values, alpha=0.3, deterministic=True, unique=unique)
     assert work.launches[-len(last) :] == last
     assert work.kernels[0].bytes_loaded_from(table) == (0 if unique else values.nbytes)
+
+
+@every_argument
+def test_a_negated_view_is_read_and_written_as_torch_sees_it(operator, argument):
+    check_negated(operator, argument)
 
 
 def test_a_masked_scatter_is_one_launch(backend):
