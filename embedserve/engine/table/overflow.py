@@ -23,6 +23,8 @@ _ROUNDED = 1.01
 # Squares of gradients above the first are not finite in float32. Below the second, they may be 0.
 _LARGEST_GRADIENT, _SMALLEST_GRADIENT = 1e18, 1e-18
 _LARGEST_SUM = 1e38
+# Added to the root of a second moment, it makes up for squares that were too small for float32.
+_LEAST_ROOT = 1e-12
 _COPIES = (Operation.SET, Operation.SET_ELEMENTS, Operation.SET_STATE)
 
 
@@ -35,6 +37,8 @@ class OverflowCounter:
         self._bound = 0.0
         # On every gradient and first moment so far. Infinite if the state could give a NaN.
         self._gradient_bound = 0.0
+        # On each of Adam's first moments, over the root of its second plus `_LEAST_ROOT`.
+        self._moment_ratio = 0.0
         self._rows_reread = 0
 
     def seeded(self, initial: Array) -> None:
@@ -78,6 +82,8 @@ class OverflowCounter:
                 return _ROUNDED * total if total < _LARGEST_SUM else math.inf
             case Operation.MUL if size <= 1:
                 return max(bound, 1)
+            case Operation.MUL if repeats * math.log(_ROUNDED * size) < math.log(_LARGEST_SUM):
+                return max(bound, 1) * math.pow(_ROUNDED * size, repeats)
             case Operation.TRANSFORM:
                 return bound * max(1, _ROUNDED * table.dim * size)
         return math.inf
@@ -94,10 +100,19 @@ class OverflowCounter:
             return math.inf
         self._gradient_bound = max(self._gradient_bound, gradient)
         if isinstance(optimizer, Adam):
-            ratio = self._gradient_bound / optimizer.eps / (1 - optimizer.betas[0])
+            self._moment_ratio = max(self._moment_ratio, self._next_moment_ratio(*optimizer.betas))
+            by_moments = self._moment_ratio * (1 + _LEAST_ROOT / optimizer.eps)
+            ratio = min(by_moments, self._gradient_bound / optimizer.eps) / (1 - optimizer.betas[0])
         else:  # Adagrad divides by at least the gradient's root mean square
             ratio = math.sqrt(table.dim) * (1 + _SMALLEST_GRADIENT / optimizer.eps)
         return optimizer.lr * ratio if ratio < _LARGEST_SUM else math.inf
+
+    def _next_moment_ratio(self, beta1: float, beta2: float) -> float:
+        """After a step with any gradient, by Cauchy-Schwarz. It levels off if beta1² < beta2."""
+        if beta2 < 0.5:  # rounding could cancel the whole second moment
+            return math.inf
+        kept = (beta1 + 1e-5) * self._moment_ratio / math.sqrt(beta2)  # with room for rounding
+        return math.hypot(kept, _ROUNDED * (1 - beta1) / math.sqrt(1 - beta2))
 
     def _note_state(self, table: TableDefinition, state: Array) -> None:
         """All but Adam's first moments are sums of squares or counts, whose roots are taken."""
@@ -105,6 +120,9 @@ class OverflowCounter:
         is_sound = largest(state) < _LARGEST_GRADIENT**2 and state[:, signed:].min() >= 0
         moments = largest(state[:, :signed]) if is_sound else math.inf
         self._gradient_bound = max(self._gradient_bound, moments)
+        if signed and is_sound:
+            roots = np.sqrt(state[:, signed : 2 * signed], dtype=float) + _LEAST_ROOT
+            self._moment_ratio = max(self._moment_ratio, largest(state[:, :signed] / roots))
 
 
 def largest(values: Array) -> float:

@@ -84,6 +84,33 @@ def check_counts(definition, steps):
     return expected
 
 
+@pytest.mark.parametrize(
+    ("operation", "size"), [(Operation.GRADIENTS, 1), (Operation.MUL, 1.05)], ids=str
+)
+def test_adam_and_small_factors_reread_nothing_in_float16(operation, size):
+    definition = TableDefinition("t", DIM, "float16", optimizer=Adam())
+    npu, table = on_npu(definition)
+    for _ in range(100):
+        table.apply(Update(definition, operation, np.arange(2), np.full((2, DIM), size, "f4")))
+    assert npu.rereads == 0
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "state", "sizes"),
+    [
+        (Adam(100), [1, 1e-12, 5000], [0]),
+        (Adam(10, betas=(0.999, 0.5)), [0, 0, 5000], [1] + [0] * 60),
+        (Adam(10, betas=(0.9, 0)), [0, 0, 5000], [1, 0]),
+        (Adam(10, eps=1e-30), [0, 0, 5000], [1e-25]),
+    ],
+    ids=["a loaded state", "a first moment that outlasts", "no second moment", "an underflow"],
+)
+def test_adams_steps_far_beyond_its_rate_are_counted(optimizer, state, sizes):
+    steps = [(Operation.SET_STATE, [0], np.repeat(state, [DIM, DIM, 1]))]
+    steps += [(Operation.GRADIENTS, [0], size) for size in sizes]
+    assert check_counts(TableDefinition("t", DIM, "float16", optimizer=optimizer), steps) > 0
+
+
 def test_a_bound_that_has_drifted_is_measured_anew():
     definition = TableDefinition("t", 2**14, "float16")  # so wide that its array has few rows
     (npu, table), waits = on_npu(definition), []
