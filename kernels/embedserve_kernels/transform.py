@@ -1,4 +1,4 @@
-"""`transform_rows_` for a backend whose product may not overwrite its own input."""
+"""`transform_rows_` for rows too long for a backend's product to hold while it overwrites them."""
 
 import torch
 from torch import Tensor

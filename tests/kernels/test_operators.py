@@ -1,5 +1,7 @@
 """The public operators, against torch and the operator designs' worked examples."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -117,6 +119,20 @@ def test_inputs_that_overlap_the_output_are_read_as_they_were():
     assert torch.equal(kernels.index_add_(table, indices, table[:7]), expected)
     expected[indices] = expected[indices] @ square
     assert torch.equal(kernels.gather_matmul_scatter(table, square, indices, out=table), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("width", "is_in_place"), [(1, True), (70, True), (256, True), (257, False)]
+)
+def test_a_transform_builds_nothing_unless_its_rows_are_long(dtype, width, is_in_place):
+    rows, matrix = numbers(3000, width).to(dtype), numbers(width, width).to(dtype)
+    indices, expected = torch.arange(2999, 0, -2), rows.clone()
+    expected[indices] = (rows[indices].float() @ matrix.float()).to(dtype)
+    with mock.patch.object(rows, "new_empty", wraps=rows.new_empty) as allocate:
+        kernels.backend_for(rows.device).transform_rows_(rows, indices, matrix)
+    assert torch.equal(rows, expected)
+    assert allocate.called != is_in_place
 
 
 def test_autograd_notices_an_update_under_no_grad():

@@ -9,7 +9,7 @@ from embedserve_kernels.cpu.count_nonfinite_rows import count_nonfinite_rows
 from embedserve_kernels.cpu.fold import ADD, OPERATIONS, fold_
 from embedserve_kernels.cpu.formats import FORMATS
 from embedserve_kernels.cpu.gather_elements import gather_elements
-from embedserve_kernels.cpu.gather_matmul_scatter import gather_matmul_scatter
+from embedserve_kernels.cpu.gather_matmul_scatter import can_overwrite, gather_matmul_scatter
 from embedserve_kernels.cpu.gather_rows import gather_rows
 from embedserve_kernels.cpu.masked_scatter import masked_scatter_
 from embedserve_kernels.cpu.pool_rows import pool_rows
@@ -32,7 +32,6 @@ class CpuBackend:
     count_nonfinite_rows = staticmethod(count_nonfinite_rows)
     pool_rows = staticmethod(pool_rows)
     apply_gradients_ = staticmethod(apply_gradients_)
-    transform_rows_ = transform_in_blocks
 
     def index_add_(
         self,
@@ -71,6 +70,12 @@ class CpuBackend:
         deterministic: bool = False,
     ) -> bool:
         return fold_(target, indices, values, ADD, alpha=alpha, index_base=index_base)
+
+    def transform_rows_(self, target: Tensor, indices: Tensor, matrix: Tensor) -> None:
+        if can_overwrite(len(matrix)):
+            gather_matmul_scatter(target, matrix, indices, target, unique=True)
+        else:
+            transform_in_blocks(self, target, indices, matrix)
 
     def warm_up(self) -> None:
         indices = torch.zeros(1, dtype=torch.int64, device="cpu")

@@ -73,6 +73,11 @@ def gather_matmul_scatter(
     run_parts(multiply_part, parts)
 
 
+def can_overwrite(width: int) -> bool:
+    """Whether `out` may be `a`, for a square `b`: one sweep then reads and writes whole rows."""
+    return width <= _BLOCK_SIDE
+
+
 @kernel
 def _multiply(
     form: Format,
@@ -142,6 +147,7 @@ def _sweep(
     sources, targets, lines, zeros, spare, widened, packed, sums = scratch
     size, depth, last = size_of(form), read.width, len(rows) - 1
     panels = -(-written.width // TILE_COLUMNS)
+    copies_rows = size < 4 or read.address == written.address
     for step in range(min(_FAR_ROWS, len(rows))):
         _prefetch_starts(read, written, rows[step])
     for top in range(0, len(rows), TILE_ROWS):
@@ -156,7 +162,7 @@ def _sweep(
             index = rows[min(step, last)]  # a ragged tile repeats the last row
             sources[row] = read.address + index * read.stride
             targets[row] = written.address + index * written.stride
-            if size < 4:
+            if copies_rows:
                 widen(form, widened + 4 * row * depth, sources[row], depth)
                 sources[row] = widened + 4 * row * depth
         share = -(-listed // panels)
