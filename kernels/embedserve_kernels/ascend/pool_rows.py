@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .chips import Chip
 from .language import (
+    INDEX_BLOCK,
     element,
     extent,
     load_row,
@@ -68,21 +69,24 @@ def pool_bags(
     column_begin, column_end = my_columns(width, column_parts)
     for column in range(column_begin, column_end, COLUMNS):
         columns = extent(column, column_end, COLUMNS)
-        for bag in range(first_bag, last_bag):
-            begin, end = tl.load(offsets + bag), tl.load(offsets + bag + 1)
-            total = sum_bag(
-                source + column,
-                width,
-                indices,
-                weights,
-                weighted,
-                begin,
-                end,
-                columns,
-                ROWS,
-                COLUMNS,
-            )
-            store_row(out + bag * width + column, columns, total)
+        # A block's last offset only ends a bag, so the next block starts with it.
+        for first in range(first_bag, last_bag, INDEX_BLOCK - 1):
+            count = extent(first, last_bag, INDEX_BLOCK - 1)
+            bounds = load_row(offsets + first, count + 1, INDEX_BLOCK)
+            for i in range(count):
+                total = sum_bag(
+                    source + column,
+                    width,
+                    indices,
+                    weights,
+                    weighted,
+                    element(bounds, i),
+                    element(bounds, i + 1),
+                    columns,
+                    ROWS,
+                    COLUMNS,
+                )
+                store_row(out + (first + i) * width + column, columns, total)
 
 
 def pool_rows(

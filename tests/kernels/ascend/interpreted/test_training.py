@@ -29,6 +29,14 @@ def test_pooling_equals_the_cpu_backend_bit_for_bit(chip, count, width):
     assert torch.equal(got, expected)
 
 
+def test_bag_offsets_come_in_blocks():
+    source, indices = torch.randn(11, 8), torch.randint(11, (3 * 130,))
+    offsets, out = torch.arange(len(indices) + 1), torch.empty(len(indices), 8)
+    AscendBackend(SMALL, "cpu").pool_rows(source, indices, offsets, out)
+    assert torch.equal(out, source[indices])
+    assert recent_launches[-1].transfers("offsets", "read") == 2 * SMALL.vector_cores
+
+
 @pytest.mark.parametrize("kind", get_args(Optimizer))
 def test_steps_on_rows_of_several_tiles_are_the_same_on_any_chip(kind):
     width, indices = 2 * 2048 + 70, torch.tensor([2, 0, 2, 3, 2, 2])
