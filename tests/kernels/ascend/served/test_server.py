@@ -1,5 +1,6 @@
 """A whole server, Ray and storage included, whose shards run the interpreted kernels."""
 
+import json
 import os
 import re
 import signal
@@ -13,6 +14,8 @@ import pytest
 from embedserve import Normal, ResourceExhausted, Unavailable
 from embedserve.cluster.local import LocalServer
 from embedserve.cluster.ray_session import private_ray
+from tests.deploy.tools import DEPLOY
+from tests.support.checks import Scrape
 from tests.support.model import ModelTable
 
 from .serve import COMMAND
@@ -29,6 +32,16 @@ def test_each_shard_has_an_npu_of_its_own(server, client):
         time.sleep(0.1)
     assert len(set(npus)) == 2
     assert set(npus) <= {"0", "1", "2"}
+
+
+def test_the_npu_dashboard_shows_series_that_each_shard_has(server):
+    scrape = Scrape(server)
+    for panel in json.loads((DEPLOY / "grafana/npu.json").read_text())["panels"]:
+        (target,) = panel["targets"]
+        assert target["legendFormat"] == "{{shard}}"
+        for name in re.findall(r"(\w+){", target["expr"]):
+            samples = scrape.samples(name.removeprefix("embedserve_"))
+            assert [sample.labels for sample in samples] == [{"shard": "0"}, {"shard": "1"}]
 
 
 def test_more_shards_than_npus_are_refused():
