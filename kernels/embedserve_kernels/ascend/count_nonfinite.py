@@ -45,7 +45,7 @@ def count_nonfinite_rows(chip: Chip, source: Tensor, indices: Tensor) -> int:
     count_full_exponents.launch(
         plan.cores,
         bits(source),
-        indices,
+        indices.long(),
         counts,
         _EXPONENT_BITS[source.dtype],
         count,

@@ -18,6 +18,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
+from embedserve_kernels.ascend.chips import CHIPS
+
 BISHENGIR = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile-a5"
 # The last step, from IR to a binary, is part of CANN. Reaching it is success.
 REACHED_CODE_GENERATOR = "Cannot find hivmc-a5"
@@ -86,15 +88,14 @@ def recorded_launches():
         yield launches
 
 
-def compile_for(variant, chips):
-    """A Compiled for each chip. Only the vendor's part depends on the chip."""
-    lowered = lower(variant, chips[0])
-    return [Compiled(*_run_bishengir(variant, lowered, c)) for c in chips]
+def compile_for(variant, chip=CHIPS[0]):
+    return Compiled(*_run_bishengir(variant, lower(variant), chip))
 
 
 @functools.cache
-def lower(variant, chip):
-    target = GPUTarget("npu", chip.name, 0)
+def lower(variant):
+    """Triton-Ascend's part, which is the same for every 950."""
+    target = GPUTarget("npu", CHIPS[0].name, 0)
     backend = ascend.AscendBackend(target)
     options = ascend.NPUOptions(**ON_A_950, **dict(variant.options))
     metadata = {"target": target, **vars(options)}

@@ -19,8 +19,6 @@ import pytest
 import torch
 import triton
 
-from embedserve_kernels.ascend.chips import CHIPS
-
 from ..cores import Cores
 from .compiler import lower, variant_of
 
@@ -85,7 +83,7 @@ def linalg_of(variant):
     """The kernel's IR, with standard operations in place of the vendor's gather and barrier."""
     if variant.is_simt:
         raise RunsAsThreads(variant.name)
-    source = re.sub(r" \{input_precis[^}]*}", "", lower(variant, CHIPS[0]))
+    source = re.sub(r" \{input_precis[^}]*}", "", lower(variant))
     source = re.sub(r"func.func private @triton_gather.*", "", source)
     source = _GATHER_CALL.sub(
         lambda call: call.expand(_GATHER).replace("ELEMENT", call[4].split("x")[-1][:-1]), source
@@ -97,7 +95,8 @@ def linalg_of(variant):
 class Program:
     def __init__(self, variant, source):
         _load_runtime()
-        lowered = _pipe(source, "mlir-opt", *(f"--{step}" for step in _LOWERING))
+        steps = (f"--{step}" for step in _LOWERING)
+        lowered = _pipe(source, "mlir-opt", "--mlir-disable-threading", *steps)
         module = llvm.parse_assembly(_pipe(lowered, "mlir-translate", "--mlir-to-llvmir"))
         features = llvm.get_host_cpu_features().flatten()
         machine = llvm.Target.from_default_triple().create_target_machine(features=features, opt=0)

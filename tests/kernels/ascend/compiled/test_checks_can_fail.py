@@ -23,7 +23,7 @@ def final_ir(function, decorator, *arguments):
     with recorded_launches() as launches:
         decorator(function).launch(1, *arguments)
     ((variant, _),) = launches
-    return compile_for(variant, CHIPS[:1])[0].final
+    return compile_for(variant).final
 
 
 @pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: chip.name)
@@ -32,7 +32,7 @@ def test_an_oversized_tile_is_rejected(chip):
         AscendBackend(chip, device="cpu").index_add_(ROWS, INDICES, ROWS)
     oversized = dataclasses.replace(launches[0][0], constants=(("ROWS", 1024), ("COLUMNS", 64)))
     with pytest.raises(Rejected, match="ub overflow"):
-        compile_for(oversized, [chip])
+        compile_for(oversized, chip)
 
 
 def test_the_mask_that_a_2d_indirect_load_loses_is_noticed():
@@ -79,7 +79,7 @@ from tests.kernels.ascend.compiled.compiler import compile_for, recorded_launche
 rows, indices = torch.zeros(4, 64), torch.zeros(4, dtype=torch.int64)
 with recorded_launches() as launches:
     AscendBackend(CHIPS[0], "cpu").index_add_(rows, indices, rows, deterministic=True)
-compile_for(launches[0][0], CHIPS[:1])
+compile_for(launches[0][0])
 """
 
 

@@ -19,7 +19,7 @@ from embedserve_kernels.ascend.launch import Kernel, tile_kernel
 from embedserve_kernels.ascend.samples import sample_calls
 
 from . import reading
-from .compiler import compile_for, recorded_launches
+from .compiler import Compiled, compile_for, recorded_launches
 
 INDEX_TYPES = (torch.int64, torch.int32)
 
@@ -54,7 +54,7 @@ def compilations(request):
     chosen = (getattr(item, "callspec", None) for item in request.session.items)
     wanted = dict.fromkeys(c.params["variant"] for c in chosen if c and "variant" in c.params)
     pool = ThreadPoolExecutor(os.cpu_count())
-    yield {variant: pool.submit(compile_for, variant, CHIPS) for variant in wanted}
+    yield {variant: pool.submit(compile_for, variant) for variant in wanted}
     pool.shutdown(cancel_futures=True)
 
 
@@ -119,20 +119,28 @@ def call_every_operator(backend, rows, index_type):
 
 @each([variant for variant in VARIANTS if not variant.is_simt])
 def test_tile_kernel_fits_the_ub_keeps_its_masks_and_needs_no_workspace(variant, compiled):
-    for chip, result in zip(CHIPS, compiled, strict=True):
-        assert f'"VECTOR_CORE_COUNT", {chip.vector_cores} ' in result.final
-        assert f'"CUBE_CORE_COUNT", {chip.cube_cores} ' in result.final
-        assert result.ub_bytes <= chip.ub_bytes
-        whole = ["4"] if variant.name == "fill_where_true" else []  # a core's own count
-        assert reading.unmasked_transfers(result.final) == whole
-        assert not reading.uses_workspace(result.final)
+    assert all(compiled.ub_bytes <= chip.ub_bytes for chip in CHIPS)
+    whole = ["4"] if variant.name == "fill_where_true" else []  # a core's own count
+    assert reading.unmasked_transfers(compiled.final) == whole
+    assert not reading.uses_workspace(compiled.final)
+
+
+@each(list({variant.name: variant for variant in VARIANTS}.values()))
+def test_the_other_chip_gets_the_same_code(variant, compiled):
+    """So the other tests compile for one. Only `auto-blockify`, which is off, reads core counts."""
+    first, other = CHIPS
+    expected = compiled.final.replace(first.name, other.name)
+    for kind, cores in (("AI", "cube_cores"), ("CUBE", "cube_cores"), ("VECTOR", "vector_cores")):
+        old, new = (f'"{kind}_CORE_COUNT", {getattr(chip, cores)} ' for chip in CHIPS)
+        assert old in expected
+        expected = expected.replace(old, new)
+    assert compile_for(variant, other) == Compiled(expected, compiled.log)
 
 
 @each([variant for variant in VARIANTS if variant.is_simt])
 def test_simt_kernel_runs_as_threads_and_keeps_its_masks(variant, compiled):
-    for result in compiled:
-        assert f"launch_func @{variant.name}_vf_simt threads" in result.final
-        assert not reading.unguarded_simt_accesses(result.final)
+    assert f"launch_func @{variant.name}_vf_simt threads" in compiled.final
+    assert not reading.unguarded_simt_accesses(compiled.final)
 
 
 def is_atomic_add(call):
@@ -144,53 +152,50 @@ def is_atomic_add(call):
 
 @each(variants_of(call for call in CALLS if is_atomic_add(call)))
 def test_fast_add_is_atomic(compiled):
-    assert all(reading.has_atomic(result.final) for result in compiled)
+    assert reading.has_atomic(compiled.final)
 
 
 @each(variants_of(call for call in CALLS if not is_atomic_add(call)))
 def test_deterministic_add_and_everything_else_has_no_atomic(compiled):
-    assert not any(reading.has_atomic(result.final) for result in compiled)
+    assert not reading.has_atomic(compiled.final)
 
 
 @each(named("add_rows", "scatter_unique_rows"))
 def test_updates_arrive_in_double_buffered_2d_loads(variant, compiled):
     constants = dict(variant.constants)
     item_bytes = 2 if "16" in dict(variant.types)["values"] else 4
-    for result in compiled:
-        loads = re.findall(r"call @load_gm_to_ubuf_(\dd)", result.final)
-        assert sorted(loads) == ["1d", "2d"], "a block of indices, and a tile of updates"
-        assert result.ub_bytes >= 2 * constants["ROWS"] * constants["COLUMNS"] * item_bytes
+    loads = re.findall(r"call @load_gm_to_ubuf_(\dd)", compiled.final)
+    assert sorted(loads) == ["1d", "2d"], "a block of indices, and a tile of updates"
+    assert compiled.ub_bytes >= 2 * constants["ROWS"] * constants["COLUMNS"] * item_bytes
 
 
 @each(named("add_groups", "pool_bags"))
 def test_product_and_sum_cannot_be_contracted(compiled):
-    assert not any(reading.can_fuse_multiply_and_add(result.final) for result in compiled)
+    assert not reading.can_fuse_multiply_and_add(compiled.final)
 
 
 @each(named("reduce_groups"))
 def test_a_mean_avoids_the_inexact_division(compiled):
-    assert not any("intr.hivm.vdiv." in result.final for result in compiled)
+    assert "intr.hivm.vdiv." not in compiled.final
 
 
 @each(named("multiply_rows"))
 def test_the_fused_kernel_is_one_mixed_kernel_that_keeps_its_operands_on_the_chip(compiled):
-    for result in compiled:
-        entries = reading.entry_points(result.final)
-        assert set(entries) == {"multiply_rows_mix_aic", "multiply_rows_mix_aiv"}
-        cube, vector = entries["multiply_rows_mix_aic"], entries["multiply_rows_mix_aiv"]
-        assert "call @copy_ubuf_to_cbuf" in vector
-        assert "call @set_l1_2d" in cube, "the padding of b is no longer zeroed"
-        assert "call @mma_tile" in cube
-        assert "_to_2d_ubuf(" in cube
-        assert vector.count("call @store_ubuf_to_gm") == 2, "the zeros and the product"
+    entries = reading.entry_points(compiled.final)
+    assert set(entries) == {"multiply_rows_mix_aic", "multiply_rows_mix_aiv"}
+    cube, vector = entries["multiply_rows_mix_aic"], entries["multiply_rows_mix_aiv"]
+    assert "call @copy_ubuf_to_cbuf" in vector
+    assert "call @set_l1_2d" in cube, "the padding of b is no longer zeroed"
+    assert "call @mma_tile" in cube
+    assert "_to_2d_ubuf(" in cube
+    assert vector.count("call @store_ubuf_to_gm") == 2, "the zeros and the product"
 
 
 @each(named("multiply_rows", "fill_where_true"))
 def test_the_barrier_waits_for_stores_and_has_a_flag_to_itself(compiled):
-    for result in compiled:
-        uses = [line for line in result.final.splitlines() if "flag = 15" in line]
-        assert [re.search(r"sync_block_(\w+)", line)[1] for line in uses] == ["set", "wait"]
-        assert all("<PIPE_MTE3>" in line and "INTER_BLOCK" in line for line in uses)
+    uses = [line for line in compiled.final.splitlines() if "flag = 15" in line]
+    assert [re.search(r"sync_block_(\w+)", line)[1] for line in uses] == ["set", "wait"]
+    assert all("<PIPE_MTE3>" in line and "INTER_BLOCK" in line for line in uses)
 
 
 def test_options_are_passed_where_the_release_has_them(monkeypatch):

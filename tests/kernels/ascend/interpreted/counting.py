@@ -25,6 +25,10 @@ class _TorchOperators(TorchDispatchMode):
         super().__init__()
         self._work = work
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # or the first operator imports all of torch.compile
+
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         name = operator.overloadpacket.__name__
         if not operator.is_view and name not in _ALLOCATIONS:
