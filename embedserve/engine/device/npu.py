@@ -1,6 +1,6 @@
 """Rows on an Ascend NPU. A shard sees one NPU, and queues all its work on that NPU's one stream."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
@@ -10,11 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embedserve.core.dtypes import Array, DType
+from embedserve.core.bags import Bags
+from embedserve.core.dtypes import Array, DType, Positions
+from embedserve.core.histogram import Histogram
 from embedserve.core.limits import MIB
 from embedserve.engine.device.host import as_array, as_tensor
 from embedserve.engine.device.interface import TORCH_DTYPES, Column, DeviceMemory, RowType, Step
+from embedserve.engine.device.npu_joining import Held, Joinable, Parts, joined
 from embedserve_kernels.ascend.self_check import self_check
+from embedserve_kernels.ascend.tiles import is_narrow
 from embedserve_kernels.backend import ExtendedBackend
 from embedserve_kernels.dispatch import backend_for
 
@@ -104,7 +108,7 @@ class TorchNpu:
 
 class NpuDevice:
     """Steps are held until `wait`, so that however many there are, they share one copy in, one copy
-    out and one wait. Events on the stream time them.
+    out and one wait, and those that are alike one launch. Events on the stream time them.
     """
 
     name = "npu"
@@ -116,7 +120,7 @@ class NpuDevice:
         self._table_limit_bytes = max(0, runtime.free_bytes() - WORKING_BYTES)
         self._batching = False
         self._staged = False  # something was uploaded, and its kernels have not been waited for
-        self._held: list[tuple[Step, Array | None]] = []  # with the array that each is to fill
+        self._held: list[Held] = []
         self._afterwards: list[Callable[[], None]] = []
 
     def check(self) -> None:
@@ -127,15 +131,20 @@ class NpuDevice:
         return _NpuColumn(self, self._runtime, width, dtype)
 
     def run(self, steps: Sequence[Step]) -> bool:
-        self._held += [(step, None) for step in steps]
+        self._held += map(_held, steps)
         self._wait_unless_batching()
         return True
 
     def collect(self, step: Step, count: int, row: RowType) -> Array:
         out = np.empty((count, row.width), row.dtype)
-        self._held.append((step, out))
+        self._held.append(_held(step, out))
         self._wait_unless_batching()
         return out
+
+    def offer_to_join(self, table: Joinable) -> None:
+        """Describe the latest step, if that is still held."""
+        if self._held:
+            self._held[-1].joinable = table
 
     def then(self, function: Callable[[Array], None], collected: Array) -> None:
         if self._held:
@@ -154,7 +163,7 @@ class NpuDevice:
 
     def stage(self, *arrays: Array) -> list[Tensor]:
         self._finish_held()
-        return self._upload(arrays)
+        return self._upload([(array,) for array in arrays])
 
     def fetch(self, tensor: Tensor) -> Array:
         pinned = self._runtime.download(tensor)
@@ -175,36 +184,36 @@ class NpuDevice:
             self._finish_held()
 
     def _finish_held(self) -> None:
-        held, afterwards, runtime = self._held, self._afterwards, self._runtime
-        if not held:
+        if not self._held:
             return
+        steps, afterwards, runtime = list(joined(self._held)), self._afterwards, self._runtime
         self._held, self._afterwards = [], []
-        inputs = {id(array): array for step, _ in held for array in step.arrays}
+        inputs = {_identity(parts): parts for step in steps for parts in step.inputs}
         staged = dict(zip(inputs, self._upload(list(inputs.values())), strict=True))
-        outputs = [out for _, out in held if out is not None]
+        outputs = [step.output for step in steps if step.output]
         starts, size_bytes = _layout(outputs)
         results = torch.empty(size_bytes, dtype=torch.uint8, device=runtime.device)
         unfilled = iter(_views(results, outputs, starts))
         events = [runtime.record()]
-        for step, out in held:
-            arguments = [staged[id(array)] for array in step.arrays]
-            step.launch(*arguments, *([] if out is None else [next(unfilled)]))
+        for step in steps:
+            arguments = [staged[_identity(parts)] for parts in step.inputs]
+            step.launch(*arguments, *([next(unfilled)] if step.output else []))
             events.append(runtime.record())
         fetched = runtime.download(results) if size_bytes else torch.empty(0, dtype=torch.uint8)
         self._synchronize()
-        for out, start in zip(outputs, starts, strict=True):
-            _bytes_of(out)[:] = fetched.numpy()[start : start + out.nbytes]
-        for (step, _), (began, ended) in zip(held, pairwise(events), strict=True):
+        for own, packed in _paired_bytes(fetched, outputs, starts):
+            own[:] = packed
+        for step, (began, ended) in zip(steps, pairwise(events), strict=True):
             if step.seconds:
                 step.seconds.observe(began.elapsed_time(ended) / 1000)
         for function in afterwards:
             function()
 
-    def _upload(self, arrays: Sequence[Array]) -> list[Tensor]:
+    def _upload(self, arrays: Sequence[Parts]) -> list[Tensor]:
         starts, size_bytes = _layout(arrays)
         pinned = self._runtime.pinned(size_bytes)
-        for array, start in zip(arrays, starts, strict=True):
-            pinned.numpy()[start : start + array.nbytes] = _bytes_of(array)
+        for own, packed in _paired_bytes(pinned, arrays, starts):
+            packed[:] = own
         self._staged = True
         return _views(self._runtime.upload(pinned), arrays, starts)
 
@@ -222,7 +231,7 @@ class _NpuColumn(Column):
 
     def __init__(self, device: NpuDevice, runtime: Runtime, width: int, dtype: DType) -> None:
         super().__init__(device, RowType(width, dtype))
-        self._runtime = runtime
+        self._npu, self._runtime = device, runtime
         self._row_bytes = width * dtype.itemsize
         self._rows: Tensor | Array = np.empty((0, width), dtype)  # an array while on the host
 
@@ -245,6 +254,36 @@ class _NpuColumn(Column):
             self._park_on_host()
         self._move(wanted)
 
+    def lookup(self, slots: Positions, seconds: Histogram | None = None) -> Array:
+        rows = super().lookup(slots, seconds)
+        self._offer_to_join("lookup")
+        return rows
+
+    def pool(self, slots: Positions, bags: Bags, seconds: Histogram) -> Array:
+        sums = super().pool(slots, bags, seconds)
+        # Cores share bags by number, so long ones among short ones would all fall to a few cores.
+        length_class = (len(slots) // max(1, len(bags))).bit_length()
+        self._offer_to_join("pool", length_class, has_bags=True)
+        return sums
+
+    def add(
+        self,
+        slots: Positions,
+        values: Array,
+        alpha: float,
+        deterministic: bool,
+        unique: bool,
+        seconds: Histogram,
+    ) -> bool:
+        may_overflow = super().add(slots, values, alpha, deterministic, unique, seconds)
+        self._offer_to_join("add", alpha, deterministic, unique)
+        return may_overflow
+
+    def _offer_to_join(self, *call: Hashable, has_bags: bool = False) -> None:
+        if not is_narrow(self.row.width):  # those go by element, through other kernels
+            address = self.tensor.data_ptr()
+            self._npu.offer_to_join(Joinable((*call, self.row), address, self._row_bytes, has_bags))
+
     def _park_on_host(self) -> None:
         parked = np.empty(self.tensor.shape, self.row.dtype)
         as_tensor(parked).copy_(self.tensor)
@@ -263,22 +302,43 @@ class _NpuColumn(Column):
         return new
 
 
-def _layout(arrays: Sequence[Array]) -> tuple[list[int], int]:
+def _held(step: Step, *output: Array) -> Held:
+    return Held([(array,) for array in step.arrays], step.launch, step.seconds, output)
+
+
+def _identity(parts: Parts) -> tuple[int, ...]:
+    return tuple(map(id, parts))
+
+
+def _layout(arrays: Sequence[Parts]) -> tuple[list[int], int]:
     """Where each array starts when they are packed into one buffer, and that buffer's size."""
-    padded = (array.nbytes + -array.nbytes % _ALIGNMENT_BYTES for array in arrays)
+    padded = (size + -size % _ALIGNMENT_BYTES for size in map(_size_bytes, arrays))
     *starts, size_bytes = accumulate(padded, initial=0)
     return starts, size_bytes
 
 
-def _views(buffer: Tensor, arrays: Sequence[Array], starts: Sequence[int]) -> list[Tensor]:
+def _views(buffer: Tensor, arrays: Sequence[Parts], starts: Sequence[int]) -> list[Tensor]:
     return [
-        buffer[start : start + array.nbytes].view(_torch_type(array.dtype)).view(array.shape)
-        for array, start in zip(arrays, starts, strict=True)
+        buffer[start : start + _size_bytes(parts)]
+        .view(_torch_type(parts[0].dtype))
+        .view(sum(map(len, parts)), *parts[0].shape[1:])
+        for parts, start in zip(arrays, starts, strict=True)
     ]
 
 
-def _bytes_of(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
+def _paired_bytes(
+    buffer: Tensor, arrays: Sequence[Parts], starts: Sequence[int]
+) -> Iterator[tuple[Array, Array]]:
+    """Each part's own bytes, and their place in a buffer on the host."""
+    packed = buffer.numpy()
+    for parts, start in zip(arrays, starts, strict=True):
+        for part in parts:
+            yield part.reshape(-1).view(np.uint8), packed[start : start + part.nbytes]
+            start += part.nbytes
+
+
+def _size_bytes(parts: Parts) -> int:
+    return sum(part.nbytes for part in parts)
 
 
 def _torch_type(dtype: DType) -> torch.dtype:

@@ -27,6 +27,9 @@ class AscendBackend:
     Without arguments it runs on the current NPU. Under Triton's interpreter, name a `chip` and
     the device "cpu". An empty call launches nothing. The arithmetic operators never read their
     results back, so for a float target they cannot rule out an overflow.
+
+    On 2-D tables whose rows are not narrow, `index_add_`, `gather_rows` and `pool_rows` do not use
+    the table's length: an index may name a row of another table, further up in memory.
     """
 
     name = "ascend"
@@ -145,7 +148,7 @@ class AscendBackend:
         if not indices.numel() or not matrix.numel():
             return
         if plan := plan_transform(self.chip, len(indices), len(matrix), target.element_size()):
-            launch_product(plan, plan.cores, target, matrix, indices, target)
+            launch_product(plan, plan.cores, target, matrix, indices.long(), target)
         else:
             transform_in_blocks(self, target, indices, matrix)
 

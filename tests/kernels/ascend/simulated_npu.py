@@ -9,6 +9,23 @@ import torch
 
 from embedserve.engine.device.npu import WORKING_BYTES
 
+_arrays = weakref.WeakValueDictionary()  # by address
+
+
+def within_reach_of(tensor):
+    """A table on a simulated NPU stands for those like it that lie whole rows further up."""
+    table = _arrays.get(tensor.data_ptr())
+    if table is None or table.shape != tensor.shape:
+        return []
+    row_bytes = table.shape[1] * table.element_size()
+    return [
+        other
+        for address, other in list(_arrays.items())
+        if (other.dtype, other.shape[1]) == (table.dtype, table.shape[1])
+        and address > table.data_ptr()
+        and (address - table.data_ptr()) % row_bytes == 0
+    ]
+
 
 class SimulatedNpu:
     """A `Runtime`. Tables have room for `table_bytes`."""
@@ -30,6 +47,7 @@ class SimulatedNpu:
         array = torch.full((rows, width), -1, dtype=dtype)
         self._count(size_bytes)
         weakref.finalize(array.untyped_storage(), self._count, -size_bytes)
+        _arrays[array.data_ptr()] = array
         return array
 
     def pinned(self, size_bytes):

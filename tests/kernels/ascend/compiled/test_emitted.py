@@ -2,6 +2,7 @@
 
 import faulthandler
 import functools
+import mmap
 import multiprocessing
 import signal
 
@@ -21,6 +22,7 @@ from .host import RunsAsThreads, launch_fenced, launching_with, needs_mlir, prog
 
 pytestmark = needs_mlir
 
+NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE, so that 8 GiB can be mapped on a small host
 SIDES = ("start", "end")
 MAY_RUN_AS_THREADS = ("index_add_", "add_elements_", "apply_gradients_")
 MAY_RUN_AS_THREADS += ("scatter_rows_", "scatter_elements_", "gather_rows")
@@ -37,6 +39,24 @@ def test_conformance(case):
     except RunsAsThreads:
         narrow = case.operator in MAY_RUN_AS_THREADS and is_narrow(case.setting.width)
         assert narrow or case.operator == "gather_elements"
+
+
+@pytest.mark.parametrize("unique", [False, True])
+def test_an_index_reaches_a_table_that_is_over_32_bits_of_elements_further_up(unique):
+    def launch(variant, cores, arguments):
+        flat = [given.data_ptr() if torch.is_tensor(given) else given for given in arguments]
+        program_of(variant).run(cores, flat)
+
+    backend, far = AscendBackend(CHIPS[0], device="cpu"), 2**32 // 16 + 1
+    memory = mmap.mmap(-1, (far + 1) * 32, mmap.MAP_PRIVATE | NO_RESERVE)
+    rows = torch.frombuffer(memory, dtype=torch.float16).view(-1, 16)
+    indices, ones, sums = torch.tensor([far]), torch.ones(1, 16).half(), torch.empty(1, 16)
+    found = torch.empty_like(ones)
+    with launching_with(launch):
+        backend.index_add_(rows[:1], indices, ones, unique=unique)
+        backend.gather_rows(rows[:1], indices, found)
+        backend.pool_rows(rows[:1], indices, torch.arange(2), sums)
+    assert rows[far:].tolist() == found.tolist() == sums.tolist() == ones.tolist()
 
 
 @tile_kernel

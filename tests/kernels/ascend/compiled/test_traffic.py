@@ -53,7 +53,7 @@ def designed_bytes(chip, a, b, indices, out):
 @every_chip
 @pytest.mark.parametrize("dtype", matmul.DTYPES, ids=str)
 def test_the_fused_operator_is_within_a_tenth_of_its_design(chip, dtype, record_property):
-    run, ratios = AscendBackend(chip, "cpu").gather_matmul_scatter, {}
+    run, ratios, unzeroed = AscendBackend(chip, "cpu").gather_matmul_scatter, {}, []
     for count, k, n in product(*matmul.GRID):
         height = TABLE_BYTES // (max(k, n) * dtype.itemsize)
         a, b, out = (torch.empty(s, dtype=dtype) for s in ((height, k), (k, n), (height, n)))
@@ -63,6 +63,10 @@ def test_the_fused_operator_is_within_a_tenth_of_its_design(chip, dtype, record_
         assert launch.bytes["a", "load"] >= count * a[0].nbytes
         assert launch.bytes["b", "load"] >= b.nbytes
         assert launch.busy_cores >= min(-(-count // 128) * -(-n // 128), chip.cube_cores)
-        ratios[count, k, n] = launch.bytes.total() / designed_bytes(chip, *operands)
+        moved, designed = launch.bytes.total(), designed_bytes(chip, *operands)
+        ratios[count, k, n] = moved / designed
+        unzeroed.append((moved - out.nbytes) / (designed - out.nbytes))
     record_property("bytes against the design", (min(ratios.values()), max(ratios.values())))
     assert not {shape: ratio for shape, ratio in ratios.items() if ratio > 1.1}
+    # Zeroing is most of those bytes, and would hide any waste in the rest.
+    assert max(unzeroed) <= {torch.float16: 1.7, torch.float32: 2.2}[dtype]

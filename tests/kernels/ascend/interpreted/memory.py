@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 import numpy as np
 import torch
 
+from ..simulated_npu import within_reach_of
+
 
 class OutOfBounds(Exception):
     pass
@@ -23,6 +25,11 @@ class Traffic:
             for name, value in arguments.items()
             if torch.is_tensor(value)
         }
+        self._reachable = list(self._spans.items()) + [
+            (name, (table.data_ptr(), table.data_ptr() + table.nbytes))
+            for name in self._spans
+            for table in within_reach_of(arguments[name])
+        ]
         self._accesses = defaultdict(list)  # since the last barrier
         self._elements, self._transfers = Counter(), Counter()
         self._item_bytes = {name: arguments[name].element_size() for name in self._spans}
@@ -34,7 +41,7 @@ class Traffic:
         if not addresses.size:
             return
         first, last = int(addresses.min()), int(addresses.max())
-        for name, (start, end) in self._spans.items():
+        for name, (start, end) in self._reachable:
             if start <= first and last < end:
                 self._accesses[name, kind].append((core, addresses))
                 self._elements[name, kind] += addresses.size

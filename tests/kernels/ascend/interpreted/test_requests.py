@@ -60,7 +60,7 @@ class Shard:
 
     def push(self, operation, keys, values=VALUES, **more):
         push = Push([Update(table, operation, keys, values, **more) for table in self.tables])
-        cost, _ = self._cost_of(self.engine.push, push)
+        cost, _ = self.cost_of(self.engine.push, push)
         kernels = self.kernels
         self.on_cpu.push(push)
         self.read(UNIQUE, projection="p" if self.tables[0].projections else "")
@@ -69,14 +69,14 @@ class Shard:
 
     def read(self, keys, **options):
         reads = [Read(table, keys, **options) for table in self.tables]
-        cost, results = self._cost_of(self.engine.read, reads)
+        cost, results = self.cost_of(self.engine.read, reads)
         for got, expected in zip(results, self.on_cpu.read(reads), strict=True):
             np.testing.assert_allclose(
                 got.rows.astype(float), expected.rows.astype(float), 1e-3, 1e-5
             )
         return cost
 
-    def _cost_of(self, call, request):
+    def cost_of(self, call, request):
         npu = self.npu
         npu.uploads = npu.downloads = npu.waits = 0
         with counted() as work:
@@ -120,6 +120,7 @@ def test_a_lookup_is_one_of_each(dtype, options, kernel):
         ({"deterministic": True}, ADD, "add_rows", "add_groups"),
         ({"dtype": "float16"}, ADD, "add_groups", "add_groups"),
         ({"dtype": "bfloat16"}, ADD, "add_groups", "add_groups"),
+        ({}, Operation.MAX, "reduce_groups", "reduce_groups"),
         ({}, Operation.SET, "scatter_unique_rows", "scatter_tail_rows"),
         *(
             (settings, GRADIENTS, "step_groups", "step_groups")
@@ -130,6 +131,7 @@ def test_a_lookup_is_one_of_each(dtype, options, kernel):
                 {"optimizer": Adagrad(0.1)},
                 {"optimizer": RowwiseAdagrad(0.1)},
                 {"optimizer": Adam()},
+                {"optimizer": Adam(), "dtype": "float16"},
             )
         ),
     ],
@@ -158,17 +160,66 @@ def test_a_transform_is_one_launch():
     assert cost == Cost(1, ["multiply_rows"], 0, 1)
 
 
-def test_26_tables_share_their_copies_and_their_wait():
-    shard = Shard(26)
-    assert shard.push(ADD, REPEATED) == Cost(1, ["add_rows"] * 26, 0, 1)
-    assert shard.read(REPEATED, bags=BAGS, mean=True) == Cost(1, ["pool_bags"] * 26, 1, 1)
+def test_values_of_another_type_than_the_kernel_takes_are_converted_first():
+    shard = Shard(dtype="float16", optimizer=Adam())
+    cast = "torch._to_copy"
+    assert shard.push(Operation.SET, UNIQUE) == Cost(1, [cast, "scatter_unique_rows"], 0, 1)
+    halves = VALUES.astype(np.float16)
+    assert shard.push(GRADIENTS, UNIQUE, halves) == Cost(1, [cast, "step_groups"], 0, 1)
+
+
+def test_26_like_tables_cost_what_one_does_but_for_steps():
+    shard = Shard(26, optimizer=SGD(0.5))
+    assert shard.push(ADD, REPEATED) == Cost(1, ["add_rows"], 0, 1)
+    assert shard.kernels[0].bytes_moved() == 26 * (REPEATED.nbytes + 2 * VALUES.nbytes)
+    assert shard.read(REPEATED) == Cost(1, ["gather_row_tiles"], 1, 1)
+    for options in ({"bags": BAGS, "mean": True}, {"bags": WEIGHTED}):
+        assert shard.read(REPEATED, **options) == Cost(1, ["pool_bags"], 1, 1)
+    assert shard.push(GRADIENTS, REPEATED) == Cost(1, ["add_rows"] * 26, 0, 1)
+
+
+@pytest.mark.parametrize("settings", [{"deterministic": True}, {"dtype": "bfloat16"}], ids=str)
+def test_like_tables_share_their_sort(settings):
+    assert Shard(3, **settings).push(ADD, REPEATED) == Cost(1, ["torch.sort", "add_groups"], 0, 1)
+
+
+def test_long_bags_do_not_share_a_launch_with_short_ones():
+    shard = Shard(4)
+    bags = [BAGS, Bags(np.arange(13))] * 2
+    reads = [Read(table, UNIQUE, bags=each) for table, each in zip(shard.tables, bags, strict=True)]
+    assert shard.cost_of(shard.engine.read, reads)[0].launches == ["pool_bags"] * 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_mixture_of_tables_and_operations_gives_the_cpus_bytes(seed):
+    """Rows of 24 elements lie whole rows apart in some pairs of tables, and not in others."""
+    random = np.random.default_rng(seed)
+    layouts = [(24, "float32"), (24, "float32"), (24, "int32"), (16, "float16"), (4, "float32")] * 2
+    tables = tuple(TableDefinition(f"t{n}", *each, id=n) for n, each in enumerate(layouts, 1))
+    updates, reads = [], []
+    for table in random.choice(tables, 30):
+        keys = random.integers(0, 6, random.integers(1, 5))
+        values = random.integers(-4, 5, (len(keys), table.dim)).astype(table.numpy_dtype)
+        operation = ADD if random.random() < 0.85 else Operation.SET
+        updates.append(Update(table, operation, keys, values, alpha=int(random.choice([1, 1, 2]))))
+        bags = Bags(np.array([0, 1, len(keys)]))
+        is_pooled = table.dtype != "int32" and random.random() < 0.5
+        reads.append(Read(table, keys, bags=bags if is_pooled else None))
+    results = []
+    for device in (NpuDevice(SimulatedNpu(AscendBackend(SMALL, "cpu"))), CpuDevice()):
+        engine = ShardEngine.open(EngineSettings(), device)
+        engine.install(Catalog(version=1, tables=tables, last_id=len(tables)), {})
+        for _ in range(2):
+            engine.push(Push(updates))
+        results.append([result.rows.tobytes() for result in engine.read(reads)])
+    assert results[0] == results[1]
 
 
 def test_each_kernel_is_timed_by_events():
     shard = Shard(3, projected=True)
     shard.push(ADD, REPEATED)
     seconds = shard.engine.store.meter.kernel_seconds["fast"]
-    for operator, calls in {"index_add": 3, "gather_matmul_scatter": 6, "gather_rows": 3}.items():
+    for operator, calls in {"index_add": 3, "gather_matmul_scatter": 6, "gather_rows": 1}.items():
         assert sum(seconds[operator].counts) == calls
         assert seconds[operator].total == pytest.approx(calls / 1000)
 
