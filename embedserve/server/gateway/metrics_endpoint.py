@@ -2,17 +2,19 @@
 
 import asyncio
 from collections.abc import Iterable
-from functools import partial
-from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+from concurrent.futures import ThreadPoolExecutor
+from wsgiref.types import StartResponse, WSGIEnvironment
 
-from prometheus_client import CollectorRegistry, Metric, make_wsgi_app, start_http_server
+from prometheus_client import CollectorRegistry, Metric, make_wsgi_app
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from embedserve.core.errors import FailedPrecondition
 from embedserve.server.gateway.coordinator import Coordinator
+from embedserve.server.gateway.http_port import HttpPort, respond
 from embedserve.server.rpc.context import ServerContext
 from embedserve.wire.addresses import Address
+
+_SCRAPES_AT_ONCE = 2
 
 
 class MetricsEndpoint(Collector):
@@ -23,31 +25,30 @@ class MetricsEndpoint(Collector):
         self._loop = asyncio.get_running_loop()
         registry = CollectorRegistry()
         registry.register(self)
-        try:
-            self._server, _ = start_http_server(address.port, address.host, registry)
-        except OSError as error:
-            raise FailedPrecondition(f"cannot listen on {address}: {error.strerror}") from None
-        self.address = Address(address.host, self._server.server_port)
+        self._metrics = make_wsgi_app(registry)
+        # Writing out many tables' metrics takes too long for the event loop.
+        self._threads = ThreadPoolExecutor(_SCRAPES_AT_ONCE, "embedserve-metrics")
+        self._port = HttpPort(address, self._answer)
+        self.address = self._port.address
         self.is_ready = False
-        self._server.set_app(partial(self._route, make_wsgi_app(registry)))
 
     def collect(self) -> Iterable[Metric]:
         return asyncio.run_coroutine_threadsafe(self._gather(), self._loop).result()
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._server.shutdown)
-        self._server.server_close()
+        await self._port.close()
+        await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
 
-    def _route(
-        self, metrics: WSGIApplication, request: WSGIEnvironment, respond: StartResponse
-    ) -> Iterable[bytes]:
+    async def _answer(self, request: WSGIEnvironment) -> bytes:
+        if request["PATH_INFO"] in ("/live", "/ready"):
+            return respond(self._probe, request)
+        return await self._loop.run_in_executor(self._threads, respond, self._metrics, request)
+
+    def _probe(self, request: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
         """Kubernetes's own gRPC probe cannot speak TLS."""
-        path = request["PATH_INFO"]
-        if path not in ("/live", "/ready"):
-            return metrics(request, respond)
-        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop).result()  # the loop turns
-        status = "200 OK" if self.is_ready or path == "/live" else "503 Service Unavailable"
-        respond(status, [("Content-Type", "text/plain")])
+        is_well = self.is_ready or request["PATH_INFO"] == "/live"
+        status = "200 OK" if is_well else "503 Service Unavailable"
+        start(status, [("Content-Type", "text/plain")])
         return [f"{status}\n".encode()]
 
     async def _gather(self) -> Iterable[Metric]:
