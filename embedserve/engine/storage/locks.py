@@ -1,5 +1,6 @@
 """Lock files. Each holds its owner's token, so that an owner can tell when it has been replaced."""
 
+import errno
 import secrets
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from embedserve.engine.storage.disk import Disk
 WAIT_S = 30.0
 _POLL_S = 0.02
 _TOKEN_BYTES = 16
+_OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 
 class Lock:
@@ -47,7 +49,7 @@ class Lock:
         `cached` spares a round trip to a file server, and then sees what the last full check saw.
         """
         try:
-            held = self._file.is_in_place(self._content, cached=cached)
+            held = self._is_held(cached)
         except OSError as error:
             raise Unavailable(f"the lock {self.path} is lost: {error.strerror}") from None
         if not held:
@@ -55,6 +57,15 @@ class Lock:
 
     def close(self) -> None:
         self._file.close()
+
+    def _is_held(self, cached: bool) -> bool:
+        try:
+            return self._file.is_in_place(self._content, cached=cached)
+        except OSError as error:
+            if error.errno not in _OUT_OF_DESCRIPTORS:
+                raise
+        # Taking the lock again needs no descriptor, and also makes NFS ask its server.
+        return self.try_take() and self._file.is_in_place(self._content, cached=True)
 
 
 def token_in(disk: Disk, path: Path) -> str:

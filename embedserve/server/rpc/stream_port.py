@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from embedserve.core.errors import DeadlineExceeded, Error, FailedPrecondition
 from embedserve.server.rpc.context import ServerContext
+from embedserve.server.rpc.descriptors import connections_per_port
 from embedserve.server.rpc.method import Method, RequestScope
 from embedserve.server.rpc.stream import DRAIN_S, RowStream, stream_error
 from embedserve.wire.addresses import DESCRIPTORS, PATHS, Address
@@ -81,9 +82,12 @@ class StreamPort:
                 await asyncio.sleep(_AFTER_FAILED_ACCEPT_S)
                 continue
             is_failing = False
-            if len(self._poller.connections) >= self._context.most_connections:
-                self._close_an_idle_connection()
-            self._adopt(peer)
+            most = min(self._context.most_connections, connections_per_port())
+            if len(self._poller.connections) < most or self._close_an_idle_connection():
+                self._adopt(peer)
+            else:
+                peer.close()
+            await asyncio.sleep(0)  # or a flood of connections would keep requests waiting
 
     def _adopt(self, peer: socket.socket) -> None:
         try:
@@ -95,10 +99,11 @@ class StreamPort:
             return
         Connection(peer, self._poller, self._accept_stream, self._context.most_read_bytes)
 
-    def _close_an_idle_connection(self) -> None:
-        """The oldest without a stream. Streams are limited, so at the limit there are many such."""
+    def _close_an_idle_connection(self) -> bool:
+        """The oldest without a stream. Returns whether there was one."""
         if idle := next((each for each in self._poller.connections if not each.streams), None):
             idle.close()
+        return idle is not None
 
     def _accept_stream(self, stream: Stream, request: dict[str, str]) -> Handler | Fields:
         method = self._methods.get(request[":path"])
