@@ -74,6 +74,20 @@ def serve(
             help="Sync the log within a second, or before each acknowledgement.",
         ),
     ] = None,
+    spare: Annotated[
+        bool | None,
+        Option(
+            "--spare/--no-spare",
+            show_default="on CPUs, unless in memory",
+            help="Keep a warm process on each node, for a shard that dies.",
+        ),
+    ] = None,
+    frozen_after_s: Annotated[
+        int | None,
+        Option(
+            metavar="SECONDS", show_default="60", help="Restart a shard that is silent so long."
+        ),
+    ] = None,
     log_format: Annotated[
         str | None, Option(metavar="text|json", show_default="text", help="One line an event.")
     ] = None,

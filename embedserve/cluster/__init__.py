@@ -1,1 +1,1 @@
-"""Runs shards as Ray actors. Ray places and restarts them; rows never pass through it."""
+"""Runs shards as Ray actors. Ray places them; rows never pass through it."""

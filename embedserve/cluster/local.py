@@ -1,5 +1,6 @@
 """Runs `embedserve serve` as a child process, for the demo, the benchmarks and the tests."""
 
+import os
 import re
 import subprocess
 import sys
@@ -18,7 +19,10 @@ _STOP_TIMEOUT_S = 90.0
 
 
 class LocalServer:
-    """A server on free loopback ports, unless `flags` name others. It is ready once made."""
+    """A server on free loopback ports, unless `flags` name others. It is ready once made.
+
+    It keeps no spare process, unless `flags` or `environment` ask for one.
+    """
 
     def __init__(
         self,
@@ -32,7 +36,10 @@ class LocalServer:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=environment,
+            env={
+                "EMBEDSERVE_SPARE": "false",
+                **(os.environ if environment is None else environment),
+            },
             text=True,
         )
         try:

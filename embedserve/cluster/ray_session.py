@@ -1,17 +1,18 @@
 """Joins a Ray cluster, or starts a private one that talks to nothing but loopback."""
 
+import asyncio
 import logging
 import os
 import secrets
 import site
 import socket
-import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from embedserve.cluster.private_home import private_home
 from embedserve.core.errors import Unavailable
 from embedserve.core.limits import MIB
 from embedserve.wire.addresses import Address
@@ -19,6 +20,12 @@ from embedserve.wire.addresses import Address
 # Only matrices pass through the object store.
 _OBJECT_STORE_BYTES = 256 * MIB
 _REACH_TIMEOUT_S = 5.0
+_NODE_POLL_S = 2.0
+# Ray's own waits suit a network. On one machine, a process that refuses connections is dead.
+_QUICK_TO_NOTICE = {
+    "RAY_health_check_period_ms": "1000",  # five in a row must fail
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
+}
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -45,8 +52,8 @@ def private_environment(home: Path) -> dict[str, str]:
 def private_ray(shard_count: int, resources: Mapping[str, float]) -> Iterator[None]:
     """Its processes die with this one, however that ends."""
     with (
-        tempfile.TemporaryDirectory(prefix="embedserve-", dir=_short_temp_dir()) as home,
-        _environment(private_environment(Path(home))),
+        private_home() as home,
+        _environment(private_environment(home) | _QUICK_TO_NOTICE),
         _connected(
             "local",  # or Ray would join whichever cluster was last started on this machine
             include_dashboard=False,
@@ -54,7 +61,7 @@ def private_ray(shard_count: int, resources: Mapping[str, float]) -> Iterator[No
             num_gpus=0,
             resources=dict(resources),
             object_store_memory=_OBJECT_STORE_BYTES,
-            _temp_dir=home,
+            _temp_dir=str(home),
         ),
     ):
         yield
@@ -72,6 +79,21 @@ def joined_ray(address: str) -> Iterator[None]:
         yield
 
 
+async def watch_own_node() -> NoReturn:
+    """Raises once Ray has lost this process's node, after which no shard can be started.
+
+    If it is Ray's head that has gone, Ray itself ends this process, with status 1.
+    """
+    import ray
+
+    own = ray.get_runtime_context().get_node_id()
+    while True:
+        await asyncio.sleep(_NODE_POLL_S)
+        nodes = await asyncio.to_thread(ray.nodes)
+        if not any(node["NodeID"] == own and node["Alive"] for node in nodes):
+            raise Unavailable("Ray's raylet on this machine has died; start the server again")
+
+
 @contextmanager
 def _connected(address: str, **options: Any) -> Iterator[None]:
     """Ray starts on a thread, where no signal interrupts it and it takes over no signal handler.
@@ -81,7 +103,11 @@ def _connected(address: str, **options: Any) -> Iterator[None]:
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # or Ray warns at each start
     # With its native handler in place, a SIGTERM prints a stack and aborts the process 3 s later.
     os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
+    # Under `uv run`, Ray would upload the working folder and build an environment for each shard.
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     with ThreadPoolExecutor(1, "embedserve-ray") as thread:
+        # A signal while the pool makes its thread would leave one that the pool does not wait for.
+        thread.submit(lambda: None).result()
         try:
             thread.submit(_connect, address, options).result()
             yield
@@ -113,8 +139,3 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
     finally:
         os.environ.clear()
         os.environ.update(before)
-
-
-def _short_temp_dir() -> str:
-    """Ray's sockets lie under it, and a socket's path is limited to 107 bytes."""
-    return folder if len(folder := tempfile.gettempdir()) <= 16 else "/tmp"

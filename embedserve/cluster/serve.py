@@ -6,12 +6,12 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import cast
+from typing import Any, cast
 
 import uvloop
 
 from embedserve.cluster.devices import DeviceChoice, choose_here, choose_in_cluster
-from embedserve.cluster.ray_session import joined_ray, private_ray
+from embedserve.cluster.ray_session import joined_ray, private_ray, watch_own_node
 from embedserve.cluster.signals import STOP_SIGNALS, exit_on_stop_signals
 from embedserve.core.allocator import tune_allocator
 from embedserve.core.errors import FailedPrecondition, ResourceExhausted
@@ -20,6 +20,7 @@ from embedserve.engine.storage.data_directory import DataDirectory
 from embedserve.server.config import Config
 from embedserve.server.gateway.gateway import Gateway
 from embedserve.server.rpc.access import Access, load_access
+from embedserve.server.rpc.descriptors import raise_open_file_limit
 from embedserve.server.rpc.grpc_port import check_port
 from embedserve.server.shard.control import ShardControl, ShardSettings
 from embedserve.wire.addresses import Address
@@ -40,6 +41,7 @@ def serve(
     os.environ.pop("EMBEDSERVE_TOKENS", None)  # or every process of Ray would inherit it
     check_port(config.listen)
     check_port(config.metrics_listen)
+    raise_open_file_limit(config.max_streams)
     exit_on_stop_signals()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         if config.ray_address:
@@ -49,6 +51,8 @@ def serve(
         _log.info("device: %s (%s)", device.name, device.why)
         shard_count = config.shards or device.npu_count or _default_shard_count()
         _check_npus(config.shards or 0, device)  # before any repartitioning
+        if config.spare and device.npu_count:
+            raise FailedPrecondition("--spare is for CPUs: a spare process would hold an NPU idle")
         directory = None
         if not config.in_memory:
             directory = DataDirectory.open(config.data_dir, config.shards, shard_count)
@@ -74,10 +78,12 @@ async def _run(
     for number in STOP_SIGNALS:  # first, since Ray does not survive an interrupt in its calls
         asyncio.get_running_loop().add_signal_handler(number, lambda: working.cancel())
     # Ray may be imported only once its environment is set.
-    from embedserve.cluster.actor import RemoteShard
+    from embedserve.cluster.remote_shard import RemoteShard
+    from embedserve.cluster.spares import Spares
     from embedserve.cluster.supervisor import start_shards, supervise
 
-    shards = [RemoteShard(each, device) for each in settings]
+    spares = Spares(device, wanted=_wants_spares(config, device))
+    shards = [RemoteShard(each, device, spares, config.frozen_after_s) for each in settings]
     controls = cast(list[ShardControl], shards)
     gateway = Gateway(config, controls, directory, settings[0].access, toward_shards)
     coordinator = gateway.coordinator
@@ -93,12 +99,15 @@ async def _run(
             *(supervise(shards[entry.id], entry, coordinator) for entry in coordinator.shards)
         )
 
-    working: asyncio.Task[None] = asyncio.create_task(work())
+    tasks = asyncio.create_task(work()), asyncio.create_task(watch_own_node())
+    working: asyncio.Future[Any] = asyncio.gather(*tasks)
     try:
         await working
     except asyncio.CancelledError:
         _log.info("stopping")
     finally:
+        for task in tasks:
+            task.cancel()
         await gateway.stop()
         unflushed = await _stop_shards([entry.control for entry in coordinator.shards if entry.up])
         for number in STOP_SIGNALS:  # all is flushed, and a second signal would only leave litter
@@ -135,6 +144,13 @@ def _settings(
         shards_on_machine=1 if config.ray_address else shard_count,
     )
     return ShardSettings(engine, Address(host, port), stream_port, access)
+
+
+def _wants_spares(config: Config, device: DeviceChoice) -> bool:
+    """By default, only where a shard has rows to come back with."""
+    if config.spare is None:
+        return not config.in_memory and not device.npu_count
+    return config.spare
 
 
 def _check_npus(shard_count: int, device: DeviceChoice) -> None:

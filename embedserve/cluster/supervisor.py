@@ -1,10 +1,10 @@
-"""Brings shards into service: at the start, and each time Ray has restarted one."""
+"""Brings shards into service: at the start, and each time that one has died or frozen."""
 
 import asyncio
 import logging
 from collections.abc import Sequence
 
-from embedserve.cluster.actor import RemoteShard
+from embedserve.cluster.remote_shard import RemoteShard
 from embedserve.core.errors import Error, Unavailable
 from embedserve.server.gateway.coordinator import Coordinator
 from embedserve.server.gateway.registry import ShardEntry
@@ -24,6 +24,7 @@ async def start_shards(shards: Sequence[RemoteShard], coordinator: Coordinator) 
 async def supervise(shard: RemoteShard, entry: ShardEntry, coordinator: Coordinator) -> None:
     """Pass on a running shard's log, and bring it back whenever it dies. Never returns."""
     while True:
+        shard.keep_a_spare()  # only now, since warming one up would slow the shard's own start
         try:
             event = await shard.next_event()
             _log.log(event.level, "shard %d: %s", entry.id, event.text)

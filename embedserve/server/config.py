@@ -66,6 +66,8 @@ class Config(BaseModel):
     data_dir: Location = Path("embedserve-data")
     in_memory: bool = False
     fsync: Literal["interval", "always"] = "interval"
+    spare: bool | None = None
+    frozen_after_s: Annotated[Integer, Field(ge=2)] = 60
     log_format: Literal["text", "json"] = "text"
 
     tls_cert: Location | None = None

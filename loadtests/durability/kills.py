@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from loadtests.durability.batches import DIM, fill
-from loadtests.durability.victim import Victim
+from loadtests.durability.victim import Victim, wait_until
 from loadtests.durability.writers import Writers
 from loadtests.report import Report
 
 _SERVER_KILL_PERIOD = 25
+_WARM = "a spare process is ready"
+_UNTIL_SYNCED_S = 2.0  # the log then leaves the page cache, so that all of it is read from the disk
 
 
 def kills(report: Report, folder: Path, count: int = 200, seed: int = 0) -> None:
@@ -20,7 +22,7 @@ def kills(report: Report, folder: Path, count: int = 200, seed: int = 0) -> None
     chance = random.Random(seed)
     killed = {"shard": 0, "serve": 0}
     with (
-        Victim("--shards", "2", "--data-dir", folder) as victim,
+        Victim("--shards", "2", "--data-dir", folder, "--spare") as victim,
         Writers(victim.address, "kills", seed) as writers,
     ):
         with suppress(KeyboardInterrupt):
@@ -44,19 +46,34 @@ def kills(report: Report, folder: Path, count: int = 200, seed: int = 0) -> None
 
 
 def recovery(report: Report, folder: Path, rows: int = 1_000_000) -> None:
-    """From the kill to the first answered lookup: after one pass over the rows, then three."""
-    results = []
-    with Victim("--shards", "1", "--data-dir", folder) as victim:
+    """From the kill to the first answered lookup, after each of three passes over the rows."""
+    spared, cold = (_returns(folder / flag, flag, rows) for flag in ("--spare", "--no-spare"))
+    report.table(
+        f"seconds until a killed shard of {rows:,} rows of dim {DIM} answers",
+        [
+            {"log MB": log_bytes / 1e6, "with a spare": seconds, "without": cold_s}
+            for (log_bytes, seconds), (_, cold_s) in zip(spared, cold, strict=True)
+        ],
+    )
+    report.at_most("seconds with a spare, after one pass", spared[0][1], 3)
+    report.at_most("seconds in any case", max(seconds for _, seconds in spared + cold), 10)
+
+
+def _returns(folder: Path, flag: str, rows: int) -> list[tuple[int, float]]:
+    """The log's size and the seconds, for each pass."""
+    results: list[tuple[int, float]] = []
+    with Victim("--shards", "1", "--data-dir", folder, flag) as victim:
         table = victim.client.create_table("recovery", DIM)
-        for passes in (1, 2, 3):
+        for _ in range(3):
             fill(table, rows)
+            if flag == "--spare":
+                wait_until(lambda: victim.server.log.count(_WARM) > len(results), _WARM)
             digest, (shard,) = table.digest(), victim.shards()
+            time.sleep(_UNTIL_SYNCED_S)
             killed_s = time.perf_counter()
             victim.kill_shards(0)
             table.get(np.arange(16), missing="error")
-            seconds = time.perf_counter() - killed_s
+            results.append((shard.log_bytes, time.perf_counter() - killed_s))
             if table.digest() != digest:
                 raise AssertionError("the shard came back with other rows")
-            results.append({"passes": passes, "log MB": shard.log_bytes / 1e6, "seconds": seconds})
-    report.table(f"a killed shard of {rows:,} rows of dim {DIM}", results)
-    report.at_most("seconds until it serves again", max(row["seconds"] for row in results), 10)
+    return results

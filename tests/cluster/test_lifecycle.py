@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from embedserve.cluster.local import ANY_PORTS, SERVE
@@ -38,16 +39,21 @@ def last_words(serve):
     return line
 
 
+def names_in(serve):
+    session = session_of(serve)
+    return [p.info["name"] or "" for p in psutil.process_iter(["name"]) if p.pid in session]
+
+
 def it_is_importing(serve):
     return "uvloop" in Path(f"/proc/{serve.pid}/maps").read_text()
 
 
 def ray_is_starting(serve):
-    return len(session_of(serve)) > 1
+    return "gcs_server" in names_in(serve)
 
 
 def a_shard_is_starting(serve):
-    return any(os.getpgid(pid) != serve.pid for pid in session_of(serve))  # as Ray's workers do
+    return any(name.startswith("ray::Shard") for name in names_in(serve))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from embedserve import (
     Unavailable,
 )
 from embedserve.core.hashing import shard_of
-from loadtests.durability.victim import wait_until
+from tests.faults.pushes import half_applied
 from tests.support.checks import Scrape
 from tests.support.system import frozen
 
@@ -49,19 +49,24 @@ def shards_up(victim):
 
 
 def test_nothing_hangs_on_it_and_retry_finishes_what_it_never_got(victim, tables):
-    pid = victim.shards()[1].pid
+    pid, writers = victim.shards()[1].pid, [table.writer() for table in tables]
+    (manifest,) = victim.flag("--data-dir").glob("generation-*/shard-0001/manifest")
     with frozen(pid):
         assert shards_up(victim) == ([True, False], [True, False])
         for table in tables:
             for call in (table.count, table.digest, lambda t=table, **short: t.get(KEYS, **short)):
                 with pytest.raises(DeadlineExceeded):
                     call(**SHORT)
-        failures = [unfinished_push(table) for table in tables]
-        wait_until(lambda: (tables[1].get(ON_SHARD_0) == 2).all(), "shard 0 has applied both")
+        failures = [
+            half_applied(writer, KEYS, lambda n=count: (tables[1].get(ON_SHARD_0) == n).all())
+            for count, writer in enumerate(writers, 1)
+        ]
+        aside = manifest.rename(manifest.with_name("aside"))  # which keeps it from coming back
         os.kill(pid, signal.SIGKILL)
     assert shards_up(victim) == ([True, False], [True, False])
     with pytest.raises((Unavailable, DeadlineExceeded)):
         tables[0].get(KEYS, **SHORT)
+    aside.rename(manifest)
     rows = tables[0].get(KEYS)[:, 0]
     assert (rows == 2 * np.isin(KEYS, ON_SHARD_0)).all()
     for failure in 2 * failures:

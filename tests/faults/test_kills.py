@@ -6,11 +6,13 @@ import signal
 import numpy as np
 import pytest
 
-from embedserve import Incomplete, Normal, OutcomeUnknown
+from embedserve import Normal, OutcomeUnknown
 from embedserve.core.hashing import shard_of
 from loadtests.durability.victim import wait_until
 from loadtests.durability.writers import Writers
-from tests.support.system import assert_nothing_is_left_of, frozen
+from tests.cluster.processes import ray_home
+from tests.faults.pushes import half_applied
+from tests.support.system import frozen, session_of
 
 FLAGS = {"--shards": "2"}
 KEYS = np.arange(300)
@@ -42,10 +44,11 @@ def test_four_writers_lose_and_double_nothing_through_kills(victim, name):
     with Writers(victim.address, name, seed=1) as writers:
         before = everything(victim.client, table)
         writers.await_progress()
+        home = ray_home(victim.server.process)
         victim.kill()
         killed = victim.server.process
+        wait_until(lambda: not (session_of(killed) or home.exists()), "all is gone", timeout_s=15)
         victim.start("--fsync", "interval")
-        assert_nothing_is_left_of(killed)
         for shard in (0, 1):
             writers.await_progress()
             victim.kill_shards(shard)
@@ -72,17 +75,15 @@ def test_another_shard_count_keeps_the_digest_but_cannot_place_a_retry(victim, n
     table, counts = furnish(client, name), client.create_table(f"{name}-counts", 1)
     before, ones = everything(client, table), np.ones((len(KEYS), 1))
     reached = shard_of(KEYS, 2) == 0
-    pid = victim.shards()[1].pid
+    pid, writer = victim.shards()[1].pid, counts.writer()
     with frozen(pid):
-        with pytest.raises(Incomplete) as caught:
-            counts.add(KEYS, ones, timeout_s=0.2)
-        wait_until(lambda: counts.contains(KEYS[reached]).all(), "shard 0 has applied its share")
+        failure = half_applied(writer, KEYS, lambda: counts.contains(KEYS[reached]).all())
         os.kill(pid, signal.SIGKILL)
     assert victim.server.stop() == 0
     victim.start("--shards", "3")
     assert len(victim.shards()) == 3
     with pytest.raises(OutcomeUnknown):
-        caught.value.retry()
+        failure.retry()
     assert everything(client, table) == before
     counts.add(KEYS, ones)
     assert (counts.get(KEYS)[:, 0] == 1 + reached).all()

@@ -53,6 +53,7 @@ def test_a_file_as_people_write_it(load):
         ('data_dir = ""', "data_dir: expected a path"),
         ('data_dir = "a"\ndata-dir = "b"', "data-dir is also given as data_dir"),
         ('data_dir = "a"\nin_memory = true', "not both"),
+        ("frozen_after_s = 0", "frozen_after_s: input should be greater than or equal to 2"),
         ("shards: 2", "line 1"),
         ("shards = 2".encode("utf-16"), "not UTF-8"),
     ],
