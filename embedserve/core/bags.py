@@ -67,10 +67,14 @@ class Bags:
         sizes = self.sizes
         return Bags(self.offsets, np.repeat(1 / np.maximum(sizes, 1).astype(FLOAT32), sizes))
 
-    def sum_in_order(self, rows: Array) -> Array:
-        """Pool one row a key, with the bits that a shard's kernel gives for a whole bag."""
+    def sum_in_order(self, rows: Array, sums: Array | None = None) -> Array:
+        """Pool one row a key, with the bits that a shard's kernel gives for a whole bag.
+
+        Given `sums`, (bags, dim) float32, it goes on from those, in place.
+        """
         dim, bags = rows.shape[1], self.of_keys()
-        sums, step = np.zeros((len(self), dim), FLOAT32), max(1, _BLOCK_ELEMENTS // dim)
+        sums = np.zeros((len(self), dim), FLOAT32) if sums is None else sums
+        step = max(1, _BLOCK_ELEMENTS // dim)
         with np.errstate(all="ignore"):
             for start in range(0, len(rows), step):
                 block = slice(start, start + step)

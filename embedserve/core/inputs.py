@@ -42,7 +42,8 @@ def as_keys(table: TableDefinition, given: Any) -> Keys:
     if table.key_limit is not None and keys.size:
         unsigned, limit = keys.view(np.uint64), np.uint64(table.key_limit)
         if unsigned.max() >= limit:
-            place = _first(table, "keys", np.asarray(given, object), unsigned >= limit)
+            as_given = array if array.dtype.kind in "iu" else np.asarray(given, object)
+            place = _first(table, "keys", as_given, unsigned >= limit)
             raise InvalidArgument(f"{place}; expected a key in [0, {table.key_limit})")
     return keys
 

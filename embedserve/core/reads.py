@@ -83,6 +83,17 @@ class Read:
     def reply_bytes(self) -> int:
         return self.row_count * self.reply_bytes_per_row
 
+    @property
+    def counted_bytes(self) -> int:
+        """Against `max_reply_bytes`."""
+        return max(self.touched_bytes, self.reply_bytes) if self.plain else self.touched_bytes
+
+    def empty_result(self) -> "Result":
+        """For its parts to be copied into or, with bags, added to."""
+        rows = (np.empty if self.bags is None else np.zeros)((self.row_count, self.dim), self.dtype)
+        found = np.empty(len(self.keys), np.bool_) if self.needs_found else None
+        return Result(rows, found, self.projection_version)
+
     def between(self, rows: slice) -> "Read":
         """The read of some rows of the result. Missing keys and means are left to the whole."""
         if rows == slice(0, self.row_count) and self.missing != "error" and not self.mean:

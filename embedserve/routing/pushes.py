@@ -6,6 +6,8 @@ from functools import partial
 
 import numpy as np
 
+from embedserve.core.bags import Bags
+from embedserve.core.dtypes import Positions
 from embedserve.core.errors import Error, ResourceExhausted
 from embedserve.core.hashing import part_of, positions_by_owner, shard_of
 from embedserve.core.limits import (
@@ -24,6 +26,7 @@ _BATCHES_PER_PART = MAX_BATCHES_PER_MESSAGE // 2
 # Every part of a transform carries its matrix, so a part takes at least this many times the
 # matrix's size in rows.
 _ROW_BYTES_PER_MATRIX_BYTE = 8
+_COPIED_GRADIENT_BYTES = 4 * PART_BYTES
 
 
 def split_into_parts(updates: Sequence[Update], shard_count: int) -> list[list[Update]]:
@@ -54,23 +57,53 @@ def send_push(
     shard_map: ShardMap, push: Push, deadline: float | None, done: Callable[[Error | None], None]
 ) -> None:
     """Send each endpoint its share, as `Endpoint.push` does. `done` gets the worst answer."""
-    endpoints, updates, ticket = shard_map.endpoints, push.updates, push.ticket
-    if len(endpoints) == 1:
-        endpoints[0].push(push, deadline, done)
-        return
+    if len(shard_map.endpoints) == 1:
+        shard_map.endpoints[0].push(push, deadline, done)
+    else:
+        send_shares(shard_map, shares_of(shard_map, push), deadline, done)
+
+
+def shares_of(shard_map: ShardMap, push: Push) -> dict[int, Push]:
+    """By shard, for those that it must go to. Any thread may call it."""
+    updates, ticket = push.updates, push.ticket
+    if len(shard_map.endpoints) == 1:
+        return {0: push}
     shares = [
-        [update.take(own) for update, own in zip(updates, positions, strict=True) if len(own)]
+        [_share(update, own) for update, own in zip(updates, positions, strict=True) if len(own)]
         for positions in shard_map.split([update.keys for update in updates])
     ]
     to_all = ticket is not None and ticket.pipelined  # so that each shard can notice a gap
     targets = [shard for shard, share in enumerate(shares) if share or to_all] or [0]
-    # A group's other shards may hold the push for long, so one refusal is answer enough.
-    collector = ReplyCollector(len(targets), done, fail_fast=bool(ticket and ticket.membership))
     for shard in targets:
-        share = shares[shard]
-        if len(updates) > 1:
-            share += _empty_updates(updates, share)
-        endpoints[shard].push(Push(share, ticket), deadline, partial(collector.add, shard))
+        # A member's ticket names its table already.
+        if len(updates) > 1 or not (shares[shard] or (ticket and ticket.membership)):
+            shares[shard] += _empty_updates(updates, shares[shard])
+    return {shard: Push(shares[shard], ticket) for shard in targets}
+
+
+def send_shares(
+    shard_map: ShardMap,
+    shares: dict[int, Push],
+    deadline: float | None,
+    done: Callable[[Error | None], None],
+) -> None:
+    ticket = next(iter(shares.values())).ticket
+    # A group's other shards may hold the push for long, so one refusal is answer enough.
+    collector = ReplyCollector(len(shares), done, fail_fast=bool(ticket and ticket.membership))
+    for shard, share in shares.items():
+        shard_map.endpoints[shard].push(share, deadline, partial(collector.add, shard))
+
+
+def _share(update: Update, positions: Positions) -> Update:
+    """Every shard may have a key in every bag. So the gradients of very many are not copied."""
+    bags, values = update.bags, update.values
+    if bags is None or values is None or values.nbytes <= _COPIED_GRADIENT_BYTES:
+        return update.take(positions)
+    if len(positions) * values[0].nbytes <= bags.offsets.nbytes:
+        return update.take(positions)
+    weights = None if bags.weights is None else bags.weights[positions]
+    all_bags = Bags(positions.searchsorted(bags.offsets), weights)
+    return replace(update, keys=update.keys[positions], bags=all_bags)
 
 
 def _empty_updates(whole: Sequence[Update], some: Sequence[Update]) -> list[Update]:

@@ -128,7 +128,7 @@ async def _gather(
                 results[share.of] = part
                 continue
             if share.of not in results:
-                results[share.of] = _empty_result(reads[share.of])
+                results[share.of] = reads[share.of].empty_result()
             _fill(results[share.of], share, part.expanded())
 
     for shares in zip_longest(*map(_in_messages, _share_out(shard_map, reads)), fillvalue=()):
@@ -188,12 +188,6 @@ def _cost_per_row(read: Read) -> int:
             int(read.bags.sizes.max()) * read.bytes_per_row // _LARGEST_BAG_BYTES_PER_REPLY_BYTE
         )
     return min(STREAMED_REPLY_BYTES, read.bytes_per_row + max(share, largest))
-
-
-def _empty_result(read: Read) -> Result:
-    rows = (np.empty if read.bags is None else np.zeros)((read.row_count, read.dim), read.dtype)
-    found = np.empty(len(read.keys), np.bool_) if read.needs_found else None
-    return Result(rows, found, read.projection_version)
 
 
 def _fill(whole: Result, share: _Share, part: Result) -> None:

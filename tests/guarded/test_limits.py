@@ -113,7 +113,7 @@ def test_tables(new_table, reaching):
 
 def test_memory_stops_only_new_rows(table, reaching):
     rows, start = np.ones((500, 1024), np.float32), 0
-    with reaching("max_shard_memory_bytes"), refused("RESOURCE_EXHAUSTED", "delete rows") as caught:
+    with reaching("max_shard_memory_bytes"), refused("RESOURCE_EXHAUSTED", "drop tables") as caught:
         for start in range(1000, 20_000, 500):
             table.add(np.arange(start, start + 500), rows)
     assert 7000 < table.count() < 8200

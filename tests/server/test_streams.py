@@ -1,6 +1,10 @@
 """How a stream pushes back, whichever port it is on."""
 
 import asyncio
+import gc
+import weakref
+
+import numpy as np
 
 from embedserve import Overloaded
 from embedserve.core.limits import MIB, STREAM_BACKLOG_BYTES, Limits
@@ -8,6 +12,7 @@ from embedserve.server.rpc.access import Access
 from embedserve.server.rpc.context import ServerContext
 from embedserve.server.rpc.method import Deferred, Method
 from embedserve.server.rpc.stream import RowStream, stream_error
+from embedserve.wire.messages.bulky import field_header
 
 
 class Peer:
@@ -52,7 +57,7 @@ class Peer:
 
 def test_a_client_that_does_not_read_is_not_read_from():
     async def main():
-        peer = Peer([bytes(MIB)] * 100, lambda _: [[bytes(MIB)]])
+        peer = Peer([field_header(1, MIB) + bytes(MIB)] * 100, lambda _: [[bytes(MIB)]])
         await peer.settle(reading=False)
         assert 100 - len(peer.requests) <= STREAM_BACKLOG_BYTES // MIB + 2
         assert peer.context.memory.used >= STREAM_BACKLOG_BYTES
@@ -93,3 +98,22 @@ def test_stopping_answers_what_was_taken_but_does_not_wait_for_a_group():
         assert (context.memory.used, context.calls.used, context.metrics.unanswered) == (0, 0, 0)
 
     asyncio.run(main())
+
+
+def test_a_refused_request_is_freed_without_a_collection():
+    async def refuse(request):
+        raise Overloaded("no")
+
+    async def main():
+        request = np.zeros(8, np.uint8)
+        peer = Peer([request.data], lambda data: Deferred(refuse(data), 0))
+        freed = weakref.ref(request)
+        del request
+        await peer.settle(reading=True)
+        assert (len(peer.replies), freed()) == (1, None)
+
+    gc.disable()
+    try:
+        asyncio.run(main())
+    finally:
+        gc.enable()

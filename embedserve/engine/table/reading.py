@@ -15,6 +15,8 @@ from embedserve.engine.table.projection import ProjectedRows
 from embedserve.engine.table.repeats import FEWEST_SLOTS, without_repeats
 from embedserve.engine.table.short_cut import find_and_gather
 
+_INITIAL_ELEMENTS = 2**22
+
 
 def can_read_into(read: Read) -> bool:
     return (
@@ -88,9 +90,14 @@ class ReadableTable:
         """Fill in the `absent` ones of a read's gathered `rows`, and pool them if it has bags."""
         device, initializer = self._device, self.definition.initializer
         assert initializer
-        (initial,) = device.stage(initial_rows(initializer, read.keys[absent], self.definition.dim))
-        initial = initial.to(self._rows.tensor.dtype)
-        rows[absent] = device.fetch(projected.of(initial) if projected else initial)
+        # In blocks, since a projection may be far narrower than the rows that it is made from.
+        dim, positions = self.definition.dim, absent.nonzero()[0]
+        step = max(1, _INITIAL_ELEMENTS // dim)
+        for start in range(0, len(positions), step):
+            block = positions[start : start + step]
+            (initial,) = device.stage(initial_rows(initializer, read.keys[block], dim))
+            initial = initial.to(self._rows.tensor.dtype)
+            rows[block] = device.fetch(projected.of(initial) if projected else initial)
         if read.bags is None:
             return rows
         return pool(device, device.stage(rows)[0], np.arange(len(rows)), read.bags)

@@ -1,24 +1,29 @@
 """The gateway's hot path: check a call whole, then route it as the Python client would."""
 
 import asyncio
+import secrets
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from embedserve.core.deadline import Backoff, Deadline
 from embedserve.core.definition import TableDefinition, TableRef
 from embedserve.core.errors import Error, StaleTable, Unavailable
-from embedserve.core.limits import MAX_WAITING_BYTES
+from embedserve.core.limits import MAX_WAITING_BYTES, STREAM_BACKLOG_BYTES
 from embedserve.core.reads import Read
-from embedserve.routing.pushes import send_push
+from embedserve.core.tickets import Push
+from embedserve.routing.pushes import send_shares, shares_of
 from embedserve.routing.reads import read_rows
 from embedserve.server.gateway.coordinator import Coordinator
 from embedserve.server.gateway.routes import Routes
 from embedserve.server.rpc.context import Budget, ServerContext
-from embedserve.server.rpc.method import OVERHEAD_BYTES, Answer, Deferred
+from embedserve.server.rpc.large_reads import LARGE_REQUEST_BYTES, decoded, held_bytes, replies_to
+from embedserve.server.rpc.method import HEAVY_BYTES, OVERHEAD_BYTES, Answer, Deferred
 from embedserve.v1 import rows_pb2
 from embedserve.wire.addresses import PATHS
 from embedserve.wire.messages.lookups import LookupFields, decode_lookup
-from embedserve.wire.messages.pushes import decode_push
-from embedserve.wire.messages.replies import encode_id, encode_replies
+from embedserve.wire.messages.pushes import PushFields, decode_push
+from embedserve.wire.messages.replies import encode_id
 
 # Long enough for a change of the catalog to reach every shard.
 _SETTLING_S = 2.0
@@ -30,19 +35,73 @@ class GatewayRows:
 
     def __init__(self, coordinator: Coordinator, routes: Routes, context: ServerContext) -> None:
         self._coordinator, self._routes = coordinator, routes
-        self._limits, self._memory = context.limits, context.memory
+        self._limits = context.limits
         # Groups' batches, which the shards' waiting rooms bound once they get there.
         waiting_bytes = 2 * MAX_WAITING_BYTES * len(coordinator.shards)
         self._waiting = Budget("max_bytes_in_flight", waiting_bytes)
 
-    def push(
-        self, request: rows_pb2.PushRequest, payload: memoryview, deadline: float | None
+    def push(self, request: PushFields, payload: memoryview, deadline: float | None) -> Answer:
+        shard_map, most = self._routes.shard_map, self._limits.max_message_bytes
+
+        def share_out() -> tuple[Push, dict[int, Push]]:
+            push = decode_push(request, payload, self._as_named, most)
+            return push, shares_of(shard_map, push)
+
+        async def share_out_on_a_thread() -> Answer:
+            return self._send(request.id, *await asyncio.to_thread(share_out), deadline)
+
+        if request.tensor_bytes < HEAVY_BYTES:
+            return self._send(request.id, *share_out(), deadline)
+        # As a whole backlog, so that no later push of its stream overtakes it.
+        copied_bytes = 2 * min(request.tensor_bytes, most)
+        return Deferred(share_out_on_a_thread(), STREAM_BACKLOG_BYTES, copied_bytes)
+
+    def look_up(
+        self,
+        request: LookupFields,
+        payload: memoryview,
+        deadline: float | None,
+        streamed: bool = True,
     ) -> Answer:
-        push = decode_push(request, payload, self._as_named, self._limits.max_message_bytes)
-        shard_map, size_bytes, request_id = self._routes.shard_map, push.size_bytes, request.id
+        is_large = request.tensor_bytes > LARGE_REQUEST_BYTES
+        reads = None if is_large else self._decode_reads(request, payload)
+        size_bytes = held_bytes(request, reads, self._limits.max_reply_bytes)
+        answer = self._read(request, payload, reads, deadline, streamed)
+        return Deferred(answer, size_bytes, size_bytes)
+
+    def scan(self, request: rows_pb2.ScanRequest, _: memoryview, deadline: float | None) -> Answer:
+        channel = self._routes.channel(request.cursor.shard)
+
+        # A caller that gave no id and gets no first page cannot end its scan, so this does.
+        is_unnamed = not (request.scan_id or request.cursor.scan or request.abandon)
+        if is_unnamed:
+            request.scan_id = secrets.randbits(52) + 1
+
+        async def call() -> bytes:
+            return await channel.call(PATHS["Scan"], request.SerializeToString(), _PAGE_TIMEOUT_S)
+
+        async def abandon() -> None:
+            request.abandon = True
+            with suppress(Error):  # the shard will time it out
+                await call()
+
+        async def page() -> Answer:
+            try:
+                return [[await call()]]
+            except BaseException:
+                if is_unnamed:
+                    self._routes.runtime.spawn(abandon())
+                raise
+
+        return Deferred(page(), 0)
+
+    def _send(
+        self, request_id: int, push: Push, shares: dict[int, Push], deadline: float | None
+    ) -> Answer:
+        size_bytes = push.size_bytes
         waiting_bytes = size_bytes + OVERHEAD_BYTES if push.ticket and push.ticket.membership else 0
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        deferred = Deferred(answer, None if waiting_bytes else size_bytes)
+        deferred = Deferred(answer, None if waiting_bytes else size_bytes, size_bytes)
         if waiting_bytes:
             self._waiting.take(waiting_bytes)
 
@@ -55,51 +114,30 @@ class GatewayRows:
                     [[encode_id(request_id)]]
                 )
 
-        send_push(shard_map, push, deadline, done)
+        send_shares(self._routes.shard_map, shares, deadline, done)
         return deferred
-
-    def look_up(
-        self,
-        request: LookupFields,
-        payload: memoryview,
-        deadline: float | None,
-        streamed: bool = True,
-    ) -> Answer:
-        reads = self._decode_reads(request, payload)
-        size_bytes = sum(read.touched_bytes for read in reads)
-        return Deferred(self._read(request, payload, reads, deadline, streamed), size_bytes)
-
-    def scan(self, request: rows_pb2.ScanRequest, _: memoryview, deadline: float | None) -> Answer:
-        channel = self._routes.channel(request.cursor.shard)
-
-        async def page() -> Answer:
-            return [
-                [await channel.call(PATHS["Scan"], request.SerializeToString(), _PAGE_TIMEOUT_S)]
-            ]
-
-        return Deferred(page(), 0)
 
     async def _read(
         self,
         request: LookupFields,
         payload: memoryview,
-        reads: list[Read],
+        reads: list[Read] | None,
         deadline: float | None,
         streamed: bool,
     ) -> Answer:
         # Every shard is asked for one version, so no result mixes two matrices, or two restores.
         routes, settling, backoff = self._routes, Deadline(_SETTLING_S), Backoff()
         while True:
+            reads = reads or await decoded(request, partial(self._decode_reads, request, payload))
             try:
-                with self._memory.holding(sum(read.touched_bytes for read in reads)):
-                    results = await read_rows(routes.runtime, routes.shard_map, reads, deadline)
-                    return encode_replies(request.id, reads, results, streamed=streamed)
+                read_some = partial(read_rows, routes.runtime, routes.shard_map, deadline=deadline)
+                return await replies_to(request.id, reads, read_some, streamed=streamed)
             except (StaleTable, Unavailable):
                 pause_s = backoff.next_pause_s(settling.left_s)
                 if pause_s is None or not self._coordinator.shards.all_up:
                     raise
             await asyncio.sleep(pause_s)
-            reads = self._decode_reads(request, payload)
+            reads = None
 
     def _decode_reads(self, request: LookupFields, payload: memoryview) -> list[Read]:
         resolve = self._coordinator.resolve

@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from prometheus_client import Metric
@@ -41,14 +40,6 @@ class Budget:
     def refusal(self) -> Overloaded:
         message = f"the server is at its {self._limit} of {self.capacity}"
         return Overloaded(message, limit=self._limit, retry_after_s=0.05)
-
-    @contextmanager
-    def holding(self, amount: int) -> Iterator[None]:
-        self.take(amount)
-        try:
-            yield
-        finally:
-            self.release(amount)
 
 
 class ServerContext:

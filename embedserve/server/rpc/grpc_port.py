@@ -1,6 +1,7 @@
 """The port that grpcio serves: every method, with TLS, health and reflection."""
 
 import asyncio
+import io
 import socket
 import time
 from collections import deque
@@ -14,8 +15,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from embedserve.core.errors import Error, FailedPrecondition, InvalidArgument
+from embedserve.core.limits import MIB
 from embedserve.server.rpc.context import ServerContext
-from embedserve.server.rpc.method import OVERHEAD_BYTES, Deferred, Method, RequestScope
+from embedserve.server.rpc.method import HEAVY_BYTES, OVERHEAD_BYTES, Deferred, Method, RequestScope
 from embedserve.server.rpc.stream import DRAIN_S, RowStream, stream_error
 from embedserve.wire.addresses import DESCRIPTORS, SERVER_OPTIONS, Address
 from embedserve.wire.messages.errors import DETAILS_KEY, as_status
@@ -81,9 +83,7 @@ class GrpcPort:
         await self._admit(method, call)
         scope = RequestScope(method, self._context, time.monotonic())
         try:
-            if (request := await call.read()) is grpc.aio.EOF:
-                raise InvalidArgument(f"{method.name} was called without a request")
-            answer = scope.begin(request, _deadline_of(call))
+            answer = scope.begin(await _only_request(method, call), _deadline_of(call))
             while isinstance(answer, Deferred):
                 scope.defer(answer)
                 answer = await answer.answer
@@ -93,7 +93,7 @@ class GrpcPort:
                 raise
         else:
             scope.end()
-            return b"".join(answer[0])
+            return await _joined(answer[0])
         finally:
             self._context.calls.release(1)
         return await _abort(call, error)
@@ -118,7 +118,7 @@ class _StreamCall:
     def __init__(self, method: Method, context: ServerContext, call: Any) -> None:
         self.unsent_bytes = 0
         self._call, self._stream = call, RowStream(method, context, self, _deadline_of(call))
-        self._outbox: deque[bytes] = deque()
+        self._outbox: deque[Encoded] = deque()
         self._may_read, self._may_write = asyncio.Event(), asyncio.Event()
         self._may_read.set()
         self._is_finished = False
@@ -137,8 +137,8 @@ class _StreamCall:
         return self._error
 
     def send(self, reply: Encoded) -> None:
-        self._outbox.append(b"".join(reply))
-        self.unsent_bytes += len(self._outbox[-1]) + OVERHEAD_BYTES
+        self._outbox.append(reply)
+        self.unsent_bytes += sum(map(len, reply)) + OVERHEAD_BYTES
         self._may_write.set()
 
     def send_now(self, reply: Encoded) -> bool:
@@ -175,8 +175,8 @@ class _StreamCall:
                     self._may_write.clear()
                     await self._may_write.wait()
                     continue
-                await self._call.write(self._outbox[0])
-                self.unsent_bytes -= len(self._outbox.popleft()) + OVERHEAD_BYTES
+                await self._call.write(b"".join(self._outbox[0]))
+                self.unsent_bytes -= sum(map(len, self._outbox.popleft())) + OVERHEAD_BYTES
                 self._stream.advance()
 
 
@@ -189,6 +189,26 @@ def check_port(address: Address) -> None:
             probe.bind(address)
     except OSError as error:
         raise FailedPrecondition(f"cannot listen on {address}: {error.strerror}") from None
+
+
+async def _only_request(method: Method, call: Any) -> Any:
+    if (request := await call.read()) is grpc.aio.EOF:
+        raise InvalidArgument(f"{method.name} was called without a request")
+    return request
+
+
+async def _joined(reply: Encoded) -> bytes:
+    """A large one is copied on a thread, in steps, since a copy holds the interpreter."""
+
+    def join() -> bytes:
+        whole = io.BytesIO()
+        for piece in reply:
+            for start in range(0, len(piece), MIB):
+                whole.write(memoryview(piece)[start : start + MIB])
+                time.sleep(0)
+        return whole.getvalue()
+
+    return await asyncio.to_thread(join) if sum(map(len, reply)) > HEAVY_BYTES else b"".join(reply)
 
 
 def _deadline_of(call: Any) -> float | None:

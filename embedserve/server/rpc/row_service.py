@@ -1,21 +1,25 @@
 """RowService, which the gateway and the shards serve alike."""
 
+from collections.abc import Awaitable
 from functools import partial
 from typing import Protocol
 
 from embedserve.server.rpc.method import Answer, Deferred, Method, parser_for
 from embedserve.v1 import rows_pb2
-from embedserve.wire.messages.lookups import LookupFields, lookup_fields, parse_lookup
-from embedserve.wire.messages.payload import parse
-from embedserve.wire.messages.pushes import parse_push
+from embedserve.wire.messages.lookups import (
+    LookupFields,
+    contains_fields,
+    lookup_fields,
+    parse_lookup,
+)
+from embedserve.wire.messages.pushes import PushFields, parse_push, push_fields
+from embedserve.wire.messages.replies import encode_found
 
 
 class RowServer(Protocol):
     """A `deadline` is on the monotonic clock."""
 
-    def push(
-        self, request: rows_pb2.PushRequest, payload: memoryview, deadline: float | None
-    ) -> Answer:
+    def push(self, request: PushFields, payload: memoryview, deadline: float | None) -> Answer:
         """The next push of its stream is not applied before it."""
 
     def look_up(
@@ -34,10 +38,10 @@ class RowServer(Protocol):
 
 def row_methods(server: RowServer) -> list[Method]:
     return [
-        Method("Push", parse_push, server.push),
-        Method("PushStream", parse_push, server.push),
-        Method("Lookup", parse_lookup, partial(server.look_up, streamed=False)),
-        Method("LookupStream", parse_lookup, server.look_up),
+        Method("Push", parse_push, server.push, push_fields),
+        Method("PushStream", parse_push, server.push, push_fields),
+        Method("Lookup", parse_lookup, partial(server.look_up, streamed=False), lookup_fields),
+        Method("LookupStream", parse_lookup, server.look_up, lookup_fields),
         Method("Scan", parser_for("Scan"), server.scan),
         Method("Contains", parser_for("Contains"), partial(_contains, server)),
     ]
@@ -49,19 +53,13 @@ def _contains(
     payload: memoryview,
     deadline: float | None,
 ) -> Answer:
-    read = rows_pb2.Read(
-        table=request.table, keys=request.keys, packed_keys=request.packed_keys, omit_rows=True
-    )
-    lookup = lookup_fields(rows_pb2.LookupRequest(reads=[read]))
-    return Deferred(_as_found(server.look_up(lookup, payload, deadline, streamed=False)), 0)
+    return _as_found(server.look_up(contains_fields(request), payload, deadline, streamed=False))
 
 
-async def _as_found(answer: Answer) -> Answer:
-    while isinstance(answer, Deferred):
-        answer = await answer.answer
-    response, masks = parse(rows_pb2.LookupResponse, b"".join(answer[0]))
-    result = response.results[0]
-    packed = masks[result.packed_found.offset :][: result.packed_found.length]
-    return [
-        [rows_pb2.ContainsResponse(found=result.found or map(bool, packed)).SerializeToString()]
-    ]
+def _as_found(answer: Answer) -> Answer:
+    async def later(awaited: Awaitable[Answer]) -> Answer:
+        return _as_found(await awaited)
+
+    if isinstance(answer, Deferred):
+        return answer._replace(answer=later(answer.answer))
+    return [encode_found(answer[0])]

@@ -30,6 +30,7 @@ from embedserve.wire.messages.tensors import (
     decode_bags,
     decode_keys,
     place_bags,
+    tensor_bytes,
     tensor_field,
 )
 
@@ -69,6 +70,7 @@ class LookupFields:
     timeout_ms: int
     reads: Sequence[Any]  # `ReadFields`, unless there are too many
     payload: bytes
+    tensor_bytes: int
     is_known: bool = False  # whether a shard has served this shape before
     plan: Any = None  # and its `LookupPlan`, if it has one
 
@@ -90,8 +92,18 @@ def encode_lookup(reads: Sequence[Read], timeout_ms: int = 0) -> Encoded:
 
 def lookup_fields(request: rows_pb2.LookupRequest) -> LookupFields:
     reads = request.reads
-    fields = reads if len(reads) > MAX_BATCHES_PER_MESSAGE else list(map(_read_fields, reads[:]))
-    return LookupFields(request.id, request.timeout_ms, fields, request.payload)
+    if len(reads) > MAX_BATCHES_PER_MESSAGE:
+        return LookupFields(request.id, request.timeout_ms, reads, b"", 0)
+    fields = list(map(_read_fields, reads[:]))
+    size_bytes = sum(tensor_bytes(each.bags, each.keys) for each in fields)
+    return LookupFields(request.id, request.timeout_ms, fields, request.payload, size_bytes)
+
+
+def contains_fields(request: rows_pb2.ContainsRequest) -> LookupFields:
+    """The lookup that answers it, with a packed mask."""
+    keys = tensor_field(request.packed_keys, request.keys)
+    read = _read_fields(rows_pb2.Read(table=request.table, packed_keys={}, omit_rows=True))
+    return LookupFields(0, 0, [read._replace(keys=keys)], b"", tensor_bytes(None, keys))
 
 
 def decode_lookup(
@@ -101,17 +113,16 @@ def decode_lookup(
     check_batch_count(request.reads)
     reads, reply_bytes = [], 0
     for fields in request.reads:
-        read = _decode_read(fields, payload, resolve(fields.table))
+        table, bags = resolve(fields.table), fields.bags
+        # Repeated numbers grow when they are decoded, so they are counted first.
+        row_count = max(fields.keys.plain_count, bags.offsets.plain_count - 1 if bags else 0)
+        if reply_bytes + 8 * row_count > max_bytes:
+            raise _too_large(table, max_bytes)
+        read = _decode_read(fields, payload, table)
         reads.append(read)
-        reply_bytes += (
-            max(read.touched_bytes, read.reply_bytes) if read.plain else read.touched_bytes
-        )
+        reply_bytes += read.counted_bytes
         if reply_bytes > max_bytes:
-            raise ResourceExhausted(
-                f"{read.table}: the rows asked for are over the max_reply_bytes of {max_bytes}; "
-                "ask for fewer keys",
-                limit="max_reply_bytes",
-            )
+            raise _too_large(table, max_bytes)
     return reads
 
 
@@ -121,6 +132,14 @@ def checked_bags(
     assert fields.bags
     offsets, weights = decode_bags(table, payload, fields.bags)
     return as_bags(table, (key_count,), offsets, weights, mode="mean" if fields.mean else "sum")
+
+
+def _too_large(table: TableDefinition, max_bytes: int) -> ResourceExhausted:
+    return ResourceExhausted(
+        f"{table}: the rows asked for are over the max_reply_bytes of {max_bytes}; "
+        "ask for fewer keys",
+        limit="max_reply_bytes",
+    )
 
 
 def _layout(timeout_ms: int, *shapes: Any) -> PayloadLayout:

@@ -44,6 +44,8 @@ _DTYPES_BY_WIRE = {int(wire): dtype for dtype, wire in WIRE_DTYPES.items()}
 REMEMBERED_SHAPES = 256
 REMEMBERED_BATCHES = 128  # the most that a remembered message has
 _REMEMBERED_BYTES = 8_192
+# The most, apart from a payload, that protobuf is given at once.
+BULKY_BYTES = 65_536
 
 _PAYLOAD_TAG = 0x0A
 # The length is always written in five bytes, so that the tensors' alignment is known beforehand.
@@ -111,6 +113,12 @@ def split(data: Buffer) -> tuple[memoryview, bytes]:
     if end > len(view):  # it is malformed, as protobuf will say
         start = end = 0
     return view[start:end], view[end:].tobytes()
+
+
+def is_bulky(data: Buffer) -> bool:
+    """Whether to parse it takes long enough to hold others up."""
+    start, end = _payload_span(bytes(data[:_PREFIX_BYTES]))
+    return len(data) - (end - start if end <= len(data) else 0) > BULKY_BYTES
 
 
 def parse(kind: type[M], data: Buffer) -> tuple[M, memoryview]:

@@ -1,5 +1,6 @@
 """Push requests."""
 
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from embedserve.core.definition import TableRef
 from embedserve.core.dtypes import FLOAT32, INT32, INT64
 from embedserve.core.errors import InvalidArgument, ResourceExhausted
 from embedserve.core.gradients import checked_gradients
-from embedserve.core.limits import MAX_MESSAGE_BYTES
+from embedserve.core.limits import MAX_BATCHES_PER_MESSAGE, MAX_MESSAGE_BYTES
 from embedserve.core.tickets import Action, Membership, Push, Ticket
 from embedserve.core.updates import ON_ELEMENTS, Operation, Update, checked_update
 from embedserve.v1 import common_pb2, rows_pb2
@@ -33,6 +34,7 @@ from embedserve.wire.messages.tensors import (
     decode_values,
     in_rows,
     place_bags,
+    tensor_bytes,
     tensor_field,
     unpack,
 )
@@ -61,6 +63,18 @@ class _UpdateFields(NamedTuple):
     bags: BagsFields | None
     alpha: float | None
     is_usual: bool  # packed keys, and a packed float32 row for each
+    tensor_bytes: int
+    integer_bytes: int  # of its repeated integers, which grow when they are decoded
+
+
+class PushFields(NamedTuple):
+    """A `PushRequest`, as plain values."""
+
+    id: int
+    timeout_ms: int
+    updates: Sequence[Any]  # `_UpdateFields`, unless there are too many
+    ticket: rows_pb2.Ticket | None
+    tensor_bytes: int
 
 
 def encode_push(push: Push, timeout_ms: int = 0) -> Encoded:
@@ -86,39 +100,54 @@ def encode_push(push: Push, timeout_ms: int = 0) -> Encoded:
     return layout.pack(arrays, _encode_ticket(push.ticket) if push.ticket else b"")
 
 
-def parse_push(data: Buffer) -> tuple[rows_pb2.PushRequest, memoryview]:
+def parse_push(data: Buffer) -> tuple[PushFields, memoryview]:
     payload, fields = split(data)
     request = parse_fields(rows_pb2.PushRequest, fields)
-    return request, memoryview(late) if (late := request.payload) else payload
+    if late := request.payload:
+        payload = memoryview(late)
+    return push_fields(request, _remembered_update_fields), payload
+
+
+def push_fields(
+    request: rows_pb2.PushRequest, fields_of: Callable[[Any], _UpdateFields] | None = None
+) -> PushFields:
+    updates: Sequence[Any] = request.updates
+    size_bytes = 0
+    if len(updates) <= MAX_BATCHES_PER_MESSAGE:
+        # As a list, since the container's iterator ends with an exception.
+        updates = list(map(fields_of or _update_fields, updates[:]))
+        for fields in updates:
+            size_bytes += fields.tensor_bytes
+    ticket = request.ticket if request.HasField("ticket") else None
+    return PushFields(request.id, request.timeout_ms, updates, ticket, size_bytes)
 
 
 def decode_push(
-    request: rows_pb2.PushRequest,
-    payload: memoryview,
-    resolve: Resolve,
-    max_bytes: int = MAX_MESSAGE_BYTES,
+    request: PushFields, payload: memoryview, resolve: Resolve, max_bytes: int = MAX_MESSAGE_BYTES
 ) -> Push:
     """The push, checked whole. Its arrays are views of the payload."""
-    messages, updates, size_bytes = request.updates, [], 0
-    check_batch_count(messages)
-    for message in messages[:]:  # a list, since the container's iterator ends with an exception
-        serialized = message.SerializeToString()
-        decode = (
-            _known_update_fields if len(serialized) <= _REMEMBERED_UPDATE_BYTES else _update_fields
-        )
-        update = _decode_update(decode(serialized), payload, resolve)
+    check_batch_count(request.updates)
+    updates, size_bytes = [], 0
+    for fields in request.updates:
+        if size_bytes + fields.integer_bytes > max_bytes:
+            raise _too_large(max_bytes)
+        update = _decode_update(fields, payload, resolve)
         updates.append(update)
         size_bytes += update.size_bytes
         if size_bytes > max_bytes:  # tensors may share bytes of the payload
-            raise ResourceExhausted(
-                f"a push's tensors are over the max_message_bytes of {max_bytes}; split it",
-                limit="max_message_bytes",
-            )
-    if not request.HasField("ticket"):
+            raise _too_large(max_bytes)
+    if request.ticket is None:
         return Push(updates)
     push = Push(updates, _decode_ticket(request.ticket, resolve))
     push.check()
     return push
+
+
+def _too_large(max_bytes: int) -> ResourceExhausted:
+    return ResourceExhausted(
+        f"a push's tensors are over the max_message_bytes of {max_bytes}; split it",
+        limit="max_message_bytes",
+    )
 
 
 def _layout(timeout_ms: int, *shapes: Any) -> PayloadLayout:
@@ -138,8 +167,18 @@ def _layout(timeout_ms: int, *shapes: Any) -> PayloadLayout:
     return layout.finish(request)
 
 
-def _update_fields(serialized: bytes) -> _UpdateFields:
-    message = rows_pb2.Update.FromString(serialized)
+def _remembered_update_fields(message: rows_pb2.Update) -> _UpdateFields:
+    serialized = message.SerializeToString()
+    is_small = len(serialized) <= _REMEMBERED_UPDATE_BYTES
+    return _known_update_fields(serialized) if is_small else _update_fields(message)
+
+
+@lru_cache(4 * REMEMBERED_SHAPES)
+def _known_update_fields(serialized: bytes) -> _UpdateFields:
+    return _update_fields(rows_pb2.Update.FromString(serialized))
+
+
+def _update_fields(message: rows_pb2.Update) -> _UpdateFields:
     operation = _OPERATIONS.get(message.operation)
     keys = tensor_field(message.packed_keys, message.keys)
     values = tensor_field(message.packed_values, message.values)
@@ -156,15 +195,17 @@ def _update_fields(serialized: bytes) -> _UpdateFields:
         bags,
         message.alpha if message.HasField("alpha") else None,
         operation in _BY_ROW and values.dtype == common_pb2.DATA_TYPE_FLOAT32 and not is_unusual,
+        tensor_bytes(bags, keys, values, columns),
+        8 * (keys.plain_count + (bags.offsets.plain_count if bags else 0))
+        + 4 * columns.plain_count,
     )
 
 
 _known_layout = lru_cache(REMEMBERED_SHAPES)(_layout)
-_known_update_fields = lru_cache(4 * REMEMBERED_SHAPES)(_update_fields)
 
 
 def _decode_update(fields: _UpdateFields, payload: memoryview, resolve: Resolve) -> Update:
-    ref, operation, key_field, value_field, column_field, bag_fields, alpha, is_usual = fields
+    ref, operation, key_field, value_field, column_field, bag_fields, alpha, is_usual, _, _ = fields
     table = resolve(ref)
     if operation is None:
         raise InvalidArgument(f"{table}: an update needs a known operation, such as OPERATION_ADD")

@@ -11,6 +11,7 @@ from embedserve.core.errors import Error
 from embedserve.core.limits import STREAMED_REPLY_BYTES
 from embedserve.core.reads import Read, Result, reply_sized
 from embedserve.v1 import common_pb2, rows_pb2
+from embedserve.wire.messages.bulky import field_header
 from embedserve.wire.messages.errors import encode_error
 from embedserve.wire.messages.payload import (
     REMEMBERED_BATCHES,
@@ -71,6 +72,14 @@ def encode_replies(
     ]
 
 
+def encode_found(reply: Encoded) -> Encoded:
+    """A `ContainsResponse`, from the packed reply to its lookup."""
+    fields, payload = parse_reply(b"".join(reply))
+    mask = fields.results[0].found
+    found = np.frombuffer(payload, _BOOL, mask.length, mask.offset)
+    return _repeated(rows_pb2.ContainsResponse.FOUND_FIELD_NUMBER, found)
+
+
 def decode_results(reads: Sequence[Read], reply: ReplyFields, payload: memoryview) -> list[Result]:
     """Views of the packed results of whole reads."""
     results = []
@@ -112,20 +121,30 @@ def _encode_pieces(
     more: bool,
 ) -> Encoded:
     """A reply with some rows of some results, each plain or packed as its read was."""
-    reply, layout = rows_pb2.LookupResponse(id=request_id, more=more), PayloadLayout()
-    arrays: list[Array] = []
+    layout, arrays, fields = PayloadLayout(), list[Array](), Encoded()
     for index, rows in pieces:
-        message, result = reply.results.add(read=index, first_key=rows.start), results[index]
-        if rows != slice(0, reads[index].row_count):
+        read, result = reads[index], results[index]
+        message, numbers = rows_pb2.Result(read=index, first_key=rows.start), Encoded()
+        if rows != slice(0, read.row_count):
             result = result.between(rows)
-        if not reads[index].plain:
+        if read.plain:
+            result = result.expanded()
+            message.dim, message.projection_version = read.dim, result.projection_version
+            numbers += _repeated(message.ROWS_FIELD_NUMBER, result.rows.astype(np.float64))
+            numbers += _repeated(message.FOUND_FIELD_NUMBER, result.found)
+        else:
             _place(_shape(result, arrays), message, layout)
-            continue
-        result = result.expanded()
-        message.dim, message.projection_version = reads[index].dim, result.projection_version
-        message.rows.extend(result.rows.astype(np.float64).ravel().tolist())
-        message.found.extend(() if result.found is None else result.found.tolist())
-    return layout.finish(reply).pack(arrays)
+        content = [message.SerializeToString(), *numbers]
+        header = field_header(rows_pb2.LookupResponse.RESULTS_FIELD_NUMBER, sum(map(len, content)))
+        fields += (header + content[0], *numbers)
+    return layout.finish(rows_pb2.LookupResponse(id=request_id, more=more)).pack(arrays) + fields
+
+
+def _repeated(number: int, array: Array | None) -> Encoded:
+    """A field of doubles or of booleans, whose encoding is the array's own bytes."""
+    if array is None or not array.size:
+        return []
+    return [field_header(number, array.nbytes), array.data.cast("B")]
 
 
 def _shape(result: Result, arrays: list[Array]) -> tuple[Any, ...]:

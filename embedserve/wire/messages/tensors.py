@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from embedserve.core.definition import TableDefinition
-from embedserve.core.dtypes import FLOAT32, INT64, Array, DType, Keys
+from embedserve.core.dtypes import FLOAT32, INT32, INT64, Array, DType, Keys
 from embedserve.core.errors import InvalidArgument, ResourceExhausted
-from embedserve.core.limits import MAX_BATCHES_PER_MESSAGE
+from embedserve.core.limits import KIB, MAX_BATCHES_PER_MESSAGE
 from embedserve.v1 import common_pb2, rows_pb2
-from embedserve.wire.messages.payload import PayloadLayout, dtype_from
+from embedserve.wire.messages.payload import WIRE_DTYPES, PayloadLayout, dtype_from
 
 _FLOAT64 = np.dtype(np.float64)
+_BATCH_BYTES = 4 * KIB
 
 
 class TensorField(NamedTuple):
@@ -23,6 +24,10 @@ class TensorField(NamedTuple):
     dtype: int
     plain: Sequence[float] | None
 
+    @property
+    def plain_count(self) -> int:
+        return len(self.plain or ())
+
 
 class BagsFields(NamedTuple):
     offsets: TensorField
@@ -31,6 +36,12 @@ class BagsFields(NamedTuple):
 
 def tensor_field(packed: common_pb2.Packed, plain: Sequence[float] = ()) -> TensorField:
     return TensorField(packed.offset, packed.length, packed.dtype, plain or None)
+
+
+def tensor_bytes(bags: BagsFields | None, *fields: TensorField | None) -> int:
+    """What a batch's fields come to once decoded, with what its own calls cost as bytes moved."""
+    given = [field for field in (*fields, *(bags or ())) if field]
+    return _BATCH_BYTES + sum(field.length + 8 * field.plain_count for field in given)
 
 
 def bags_fields(message: rows_pb2.Bags) -> BagsFields:
@@ -55,7 +66,9 @@ def unpack(
     plain_dtype: DType | None = None,
 ) -> Array:
     """The flat tensor, as a view if it is packed. An error names its `owner` and `what` it is."""
-    offset, length, _, plain = field
+    offset, length, wire_dtype, plain = field
+    if wire_dtype and wire_dtype != WIRE_DTYPES.get(dtype):
+        raise InvalidArgument(f"{owner}: packed {what} are always {dtype}, and need no dtype")
     if plain:
         if length:
             raise InvalidArgument(f"{owner}: {what} are given both packed and plain")
@@ -73,8 +86,6 @@ def unpack(
 
 
 def decode_keys(table: TableDefinition, payload: memoryview, field: TensorField) -> Keys:
-    if field.dtype:
-        raise InvalidArgument(f"{table}: keys are always int64, and take no dtype")
     return unpack(payload, field, INT64, table, "keys")
 
 
@@ -83,13 +94,14 @@ def decode_values(table: TableDefinition, payload: memoryview, field: TensorFiel
     dtype = dtype_from(field.dtype, table.numpy_dtype, table)
     values = unpack(payload, field, dtype, table, "values", _FLOAT64)
     if field.plain and table.dtype == "int32":
-        whole = (values == values.round()) & (np.abs(values) < 2**53)
-        if not whole.all():
+        with np.errstate(invalid="ignore"):
+            integers = values.astype(INT32)
+        if not (whole := integers == values).all():
             at = int(whole.argmin())
             raise InvalidArgument(
                 f"{table}: values[{at}] is {values[at]}; expected a 32-bit integer"
             )
-        return values.astype(INT64)
+        return integers
     return values
 
 
@@ -100,8 +112,6 @@ def decode_bags(
     offsets = unpack(payload, fields.offsets, INT64, table, "offsets")
     if fields.weights is None:
         return offsets, None
-    if fields.weights.dtype not in (0, common_pb2.DATA_TYPE_FLOAT32):
-        raise InvalidArgument(f"{table}: packed weights are always float32")
     return offsets, unpack(payload, fields.weights, FLOAT32, table, "weights", _FLOAT64)
 
 

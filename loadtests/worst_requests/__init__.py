@@ -1,0 +1,1 @@
+"""Each kind of request at its worst shape."""
