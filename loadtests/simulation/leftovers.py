@@ -1,5 +1,6 @@
 """What an idle server without tables still holds, beyond what it held when it started."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from loadtests.simulation.server import ROOT, Server
 from loadtests.simulation.world import World
 
 _USUAL_FILE = re.compile(
-    r"embedserve.manifest|server.lock|generation-\d+/shard-\d+/(lock|manifest|log|checkpoint).*"
+    r"embedserve.manifest|server.lock|generation-\d+/shard-\d+/(lock|manifest|reserve|log|checkpoint).*"
 )
 
 
@@ -25,8 +26,8 @@ class Census:
 
     def leftovers(self) -> Iterator[str]:
         server = self._server
-        # A gateway's threads and tasks are at most so many for each shard.
-        allowed = Counter({what: n * len(server.actors) for what, n in self._of_gateway.items()})
+        growth = math.ceil(len(server.actors) / self._world.plan.shards)  # it has tasks by shard
+        allowed = Counter({what: n * growth for what, n in self._of_gateway.items()})
         for what, count in (self._held_by(server.loop) - allowed).items():
             yield f"the gateway has {count} more of: {what}"
         for actor in server.actors:

@@ -6,7 +6,15 @@ checks its tables a last time, and raises `Violation` for whatever its model doe
 
 from collections.abc import Callable, Coroutine
 
-from loadtests.simulation.workloads import groups, names, overwrites, raw_client, restores, tallies
+from loadtests.simulation.workloads import (
+    groups,
+    names,
+    overwrites,
+    purges,
+    raw_client,
+    restores,
+    tallies,
+)
 from loadtests.simulation.world import World
 
 WORKLOADS: dict[str, Callable[[World], Coroutine[None, None, None]]] = {
@@ -15,5 +23,6 @@ WORKLOADS: dict[str, Callable[[World], Coroutine[None, None, None]]] = {
     "restores": restores.run,
     "names": names.run,
     "raw_client": raw_client.run,
+    "purges": purges.run,
     "groups": groups.run,
 }

@@ -42,22 +42,36 @@ class _Job:
 
     def __init__(self, world: World, name: str) -> None:
         self._world, self._name, self._began_s = world, name, world.now_s
-        self._is_deterministic, self._world_size = world.chance(0.8), world.rng.randint(1, 3)
+        self._is_deterministic, self._world_size = world.chance(0.7), world.rng.randint(1, 3)
         numbers = np.random.default_rng(world.rng.getrandbits(64))
         values = 100 * numbers.normal(size=(_STEPS, self._world_size, len(_KEYS), _DIM))
         # Whole numbers add up to the same in any order.
         self._values = (values if self._is_deterministic else values.round()).astype(np.float32)
         self._sent = [0] * self._world_size  # how many steps each rank's earlier writers sent
+        self._modes: set[str] = set()
         self._is_torn = False
 
     async def run(self, client: AsyncClient) -> None:
         world, table = self._world, await self._create(client, self._name)
         world.note(f"{self._name} has {self._world_size} ranks; {table.definition.mode}")
-        await asyncio.gather(*map(self._be_rank, range(self._world_size)))
+        await asyncio.gather(self._switch(table), *map(self._be_rank, range(self._world_size)))
         if not self._is_torn:
             self._check(await insist(world, partial(table.get, _KEYS)), _STEPS)
             await self._compare_digests(client, table)
         await insist(world, partial(client.drop_table, self._name, missing_ok=True))
+
+    async def _switch(self, table: AsyncTable) -> None:
+        """Try to make a fast table deterministic, just as its group opens."""
+        if not self._is_deterministic:
+            await self._world.pause(0.05)
+            with suppress(*PASSING, FailedPrecondition):
+                await table.alter(deterministic=True)
+
+    async def _check_mode(self, table: AsyncTable) -> None:
+        """Call it only while the group is open."""
+        self._modes.add((await insist(self._world, table.describe)).mode)
+        if len(self._modes) > 1:
+            raise Violation(f"{self._name} switched its mode while a group was open on it")
 
     async def _be_rank(self, rank: int) -> None:
         """Writer after writer, each from the step after the last that was flushed."""
@@ -75,12 +89,14 @@ class _Job:
                     )
                     await self._join(writer)
                     world.note(f"rank {rank} has joined at step {step}")
+                    await self._check_mode(table)
                     if sleeper:
                         waking.append(asyncio.create_task(self._wake(sleeper)))
                     step, sleeper = await self._work(table, writer, rank, step), writer
                     if step == _STEPS:
                         break
                 await asyncio.gather(*waking)
+                await self._check_mode(table)
                 await self._persist(writer.close)
             except OutcomeUnknown as error:
                 if world.repartitioned_s < self._began_s:

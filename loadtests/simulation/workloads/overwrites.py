@@ -1,5 +1,10 @@
-"""Order: one caller sets rows to ever higher numbers, so no row may ever go back."""
+"""Order: one caller sets rows to ever higher numbers, so no row may ever go back.
 
+It sets some rows a few times over and then moves on, so that a push which lands late stays to see.
+"""
+
+import asyncio
+import itertools
 from contextlib import suppress
 from functools import partial
 
@@ -8,6 +13,7 @@ import numpy as np
 from embedserve import AsyncTable
 from embedserve.core.errors import OutcomeUnknown
 from loadtests.simulation.machine.scheduler import Violation
+from loadtests.simulation.machine.sockets import LONGEST_DELAY_S
 from loadtests.simulation.workloads.calling import (
     PASSING,
     attempt,
@@ -18,19 +24,22 @@ from loadtests.simulation.workloads.calling import (
 )
 from loadtests.simulation.world import World
 
-_KEYS, _DIM = list(range(4)), 4
+_KEYS, _DIM = range(128), 4
 
 
 async def run(world: World) -> None:
     async with connect(world) as client:
         table = await insist(world, partial(client.create_table, "latest", _DIM, exist_ok=True))
-        caller = _Caller(world, table)
+        caller, keys = _Caller(world, table), itertools.cycle(_KEYS)
         while world.is_stormy:
-            await caller.overwrite()
-            await world.pause(world.rng.choice([0.001, 0.3]))
-            if world.chance(0.5):
+            some = list(itertools.islice(keys, world.rng.randint(1, 4)))
+            while not await caller.overwrite(some) or world.chance(0.5):
+                pass
+            await world.pause(0.15)
+            if world.chance(0.3):
                 with suppress(*PASSING):
                     await caller.read()
+        await asyncio.sleep(LONGEST_DELAY_S)
         await insist(world, caller.read)
 
 
@@ -39,35 +48,34 @@ class _Caller:
         self._world, self._table = world, table
         self._number = 0
         self._acknowledged: list[tuple[float, list[int], int]] = []  # when, which keys, what
+        self._lost_s = -1.0  # when acknowledged pushes were last lost
         world.on_power_cut.append(self._lose_power)
-        self._lost_s = -1.0
 
-    async def overwrite(self) -> None:
+    async def overwrite(self, keys: list[int]) -> bool:
+        """Whether it was acknowledged."""
         world, began_s = self._world, self._world.now_s
-        keys = world.rng.sample(_KEYS, world.rng.randint(1, len(_KEYS)))
+        call = self._set_pipelined(keys) if world.chance(0.15) else self._set(keys)
         try:
-            await attempt(
-                world, self._set_pipelined(keys) if world.chance(0.2) else self._set(keys)
-            )
-        except OutcomeUnknown as error:
-            check_outcome_may_be_unknown(world, error, began_s)
-        except PASSING as error:
-            world.note(f"set {self._number} ends in {error!r}")
-        else:
-            world.note(f"set {self._number} of keys {keys} is acknowledged")
-            world.checks["pushes acknowledged"] += 1
-            if began_s > self._lost_s:
-                self._acknowledged.append((world.now_s, keys, self._number))
+            await attempt(world, call)
+        except (*PASSING, OutcomeUnknown) as error:
+            world.note(f"set {self._number} of keys {keys} ends in {error!r}")
+            if isinstance(error, OutcomeUnknown):
+                check_outcome_may_be_unknown(world, error, began_s)
+            await world.pause(0.05)
+            return False
+        world.note(f"set {self._number} of keys {keys} is acknowledged")
+        world.checks["pushes acknowledged"] += 1
+        if began_s > self._lost_s:
+            self._acknowledged.append((world.now_s, keys, self._number))
+        return True
 
     async def read(self) -> None:
-        rows = await self._table.get(_KEYS, timeout_s=timeout_s(self._world))
+        rows = await self._table.get(list(_KEYS), timeout_s=timeout_s(self._world))
         self._world.checks["rows read"] += len(rows)
         least = {key: number for _, keys, number in self._acknowledged for key in keys}
         for key, row in zip(_KEYS, rows.tolist(), strict=True):
             if len(set(row)) > 1 or not least.get(key, 0) <= row[0] <= self._number:
-                raise Violation(
-                    f"key {key} went back to {row} after it was set to {least.get(key)}"
-                )
+                raise Violation(f"key {key} went back to {row} from {least.get(key)}")
 
     async def _set(self, keys: list[int]) -> None:
         await self._table.set(keys, self._next_rows(keys), timeout_s=timeout_s(self._world))
