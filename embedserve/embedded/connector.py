@@ -99,8 +99,6 @@ class LocalConnector:
         else:
             self._stopped.set_result(None)
         finally:  # so that a closed client holds no rows
-            for engine in self._engines:
-                engine.step(engine.store.clear)
             self._engines, self._handlers, self.shard_map = [], {}, ShardMap([])
 
     def _open_engines(
@@ -118,8 +116,10 @@ class LocalConnector:
         root, run = (directory.root, directory.run) if directory else (None, "")
         for shard in range(count):
             settings = EngineSettings(shard, count, root, run, fsync, shards_on_machine=count)
-            self._engines.append(stack.enter_context(closing(ShardEngine.open(settings, device))))
-            stack.callback(Maintenance(self._engines[-1]).stop)
+            self._engines.append(engine := ShardEngine.open(settings, device))
+            stack.callback(engine.step, engine.store.clear)
+            stack.callback(engine.close)
+            stack.callback(Maintenance(engine).stop)
         return directory
 
     async def _coordinate(

@@ -16,6 +16,7 @@ class Installer:
 
     def __init__(self, engine: "ShardEngine") -> None:
         self._engine, self._store = engine, engine.store
+        self._latest = Catalog()  # that `_whole` made, since `install` needs it again
 
     def prepare(
         self, later: Catalog | CatalogChange, matrices: Matrices, snapshot: str | None
@@ -76,7 +77,9 @@ class Installer:
             return later
         if later.base_version != self._store.catalog.version:
             raise Unavailable(f"catalog {later.base_version} has not reached this shard yet")
-        return self._store.catalog.after(later)
+        if self._latest.made_from(later.base_version) != later:
+            self._latest = self._store.catalog.after(later)
+        return self._latest
 
     def _check_modes(self, later: Catalog) -> frozenset[int]:
         """The ids of the tables that switch mode and keep their rows. None may have a group."""

@@ -66,6 +66,7 @@ class ShardEngine:
         self.sequencer = Sequencer(store, self._commit_and_evict, settings.limits.max_writers)
         self.scans = Scans(store, settings.shard, settings.shard_count)
         self.upkeep = Upkeep(store, settings, self.memory, self.commit)
+        self._installer = Installer(self)
         store.dedup.capacity = settings.limits.max_writers
         store.measure_with(Meter())  # a new one, since what recovery replayed is not traffic
 
@@ -169,15 +170,15 @@ class ShardEngine:
     def prepare(
         self, later: Catalog | CatalogChange, matrices: Matrices, snapshot: str | None
     ) -> None:
-        Installer(self).prepare(later, matrices, snapshot)
+        self._installer.prepare(later, matrices, snapshot)
 
     def install(
         self, later: Catalog | CatalogChange, matrices: Matrices, *, lost: bool = False
     ) -> None:
-        Installer(self).install(later, matrices, lost)
+        self._installer.install(later, matrices, lost)
 
     def abort(self) -> None:
-        Installer(self).abort()
+        self._installer.abort()
 
     # Whole tables, and their groups.
 

@@ -26,6 +26,7 @@ class Store:
         self.groups = Groups()
         # Ids of the tables whose rows went with an earlier run of an in-memory shard.
         self.lost: set[int] = set()
+        self.commit_count = 0
         self.removal_count = 0  # of installs that dropped or replaced a table
         # By id, the tables that an install will put in place for the definitions it restores.
         self.restored: dict[int, Table] = {}
@@ -83,6 +84,7 @@ class Store:
                 else:
                     for update in change.updates:
                         self.tables[update.table.id].apply(update, change.time_ms)
+                self.commit_count += 1
                 for ticket in change.tickets:
                     self.dedup.record(ticket, change.time_ms)
                 for member in change.members:
@@ -109,9 +111,13 @@ class Store:
 
     def prepare_tables(self, install: Install) -> dict[int, Table]:
         """Make `prepared` what this install needs, and return it."""
-        tables = self.prepared = {}
+        earlier, self.prepared = self.prepared, {}
+        tables = self.prepared
         for definition in install.catalog.since(self.catalog).changed:
-            table = tables[definition.id] = self._table_for(definition)
+            table = earlier.get(definition.id)
+            if table is None or table.definition is not definition:
+                table = self._table_for(definition)
+            tables[definition.id] = table
             for projection in definition.projections:
                 if projection.version > self.catalog.version:
                     table.prepare(projection, install.matrices[definition.id, projection.name])

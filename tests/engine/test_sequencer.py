@@ -8,6 +8,7 @@ import pytest
 
 from embedserve.core.errors import (
     FailedPrecondition,
+    InvalidArgument,
     OutcomeUnknown,
     OutOfOrder,
     ResourceExhausted,
@@ -296,3 +297,11 @@ def test_steps_ahead_cannot_crowd_out_the_step_that_would_free_the_room():
         for part in range(10):
             second.step(1, part=part, last_part=False)
     assert shard.sequencer.waiting.size_bytes <= 13_000
+
+
+def test_a_clock_may_be_wrong_by_years_but_must_count_milliseconds():
+    shard = Shard()
+    shard.push(1, ticket("a", 1, first_sent_ms=4 * 10**12))
+    with pytest.raises(InvalidArgument, match="not in milliseconds"):
+        shard.push(2, ticket("a", 2, first_sent_ms=2 * 10**15))
+    assert shard.applied == [1]

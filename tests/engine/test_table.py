@@ -134,3 +134,12 @@ def test_many_updates_of_one_wide_row_reserve_one_row():
     ones = np.ones(100_000, int)
     table.apply(update(table.definition, "add_elements", ones, ones, columns=ones))
     assert (read(table, [1])[0, 1], len(table._rows.tensor)) == (100_000, 2)
+
+
+def test_many_new_rows_get_their_initial_values_block_by_block(monkeypatch):
+    monkeypatch.setattr("embedserve.engine.table.table._SEEDED_ELEMENTS", 64)
+    table, keys = store_with(defined(dim=8, initializer=Normal())).tables[1], np.arange(50)
+    initial = read(table, keys)
+    table.apply(update(table.definition, "add_elements", keys, np.ones(50), columns=keys % 8))
+    initial[keys, keys % 8] += 1
+    assert (read(table, keys) == initial).all()

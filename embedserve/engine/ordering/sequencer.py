@@ -9,7 +9,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 
-from embedserve.core.clock import now_ms
 from embedserve.core.errors import (
     Error,
     FailedPrecondition,
@@ -30,7 +29,7 @@ from embedserve.engine.ordering.groups import Group, GroupKey, Holder
 from embedserve.engine.ordering.waiting import Held, WaitingRoom
 from embedserve.engine.store import Store
 
-_CLOCK_SKEW_MS = 86_400_000
+_LATEST_MS = 2**43  # in the year 2248
 
 
 class Sequencer:
@@ -59,10 +58,8 @@ class Sequencer:
             if not (ticket.membership and self._has_had(ticket.membership)):
                 dedup.check_applied(ticket)
             return None
-        earliest_ms = ticket.first_sent_ms - _CLOCK_SKEW_MS
-        if earliest_ms > time_ms and earliest_ms > now_ms():
-            # Once its writer was forgotten, that time would stay in the record of such writers.
-            raise InvalidArgument(f"first_sent_ms, {ticket.first_sent_ms}, is over a day ahead")
+        if ticket.first_sent_ms > _LATEST_MS:  # it would stay in the record of forgotten writers
+            raise InvalidArgument(f"first_sent_ms, {ticket.first_sent_ms}, is not in milliseconds")
         self._fences.check(ticket)
         if ticket.membership:
             return self._submit_for_member(push, ticket, ticket.membership)

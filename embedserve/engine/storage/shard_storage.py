@@ -69,7 +69,7 @@ class ShardStorage:
         self._checkpoint_failure: str | None = None
         # Where pushes wait, so that they cannot outrun checkpoints. Known once someone takes those.
         self._log_bound_bytes = math.inf
-        self._sized_at, self._row_bytes = -1, 0  # the rows' size as of that log record
+        self._row_bytes, self._sized_at = 0, (-1, -1)
         # The store's `removal_count` at the last checkpoint, and when a rise calls for the next.
         self._removals_saved, self._removals_due_at = 0, math.inf
         self.reserve = Reserve(folder.disk, folder.path)
@@ -148,8 +148,9 @@ class ShardStorage:
             self._removals_due_at = min(self._removals_due_at, now_s + REMOVED_TABLE_KEPT_S)
             if now_s >= self._removals_due_at or self._is_nearly_full:
                 return True
-        if self._sized_at != journal.log.written:  # the sum goes through every table
-            self._sized_at, self._row_bytes = journal.log.written, row_bytes(self.store)
+        progress = self.store.commit_count, self.store.removal_count + len(journal.restore_files)
+        if self._sized_at != progress:  # the sum goes through every table
+            self._sized_at, self._row_bytes = progress, row_bytes(self.store)
         usage = journal.usage(self._row_bytes)
         self._log_bound_bytes = usage.row_bytes + 2 * allowed_surplus_bytes(usage.row_bytes)
         return usage.calls_for_checkpoint

@@ -176,7 +176,7 @@ class Snapshots:
         if not self._disk.exists(path):
             raise FailedPrecondition(f"shard {shard} has not saved {path}")
         with closing(ImageReader(self._disk, path, None)) as image:
-            if image.summary.head.catalog != catalog:
+            if image.summary.head.catalog.version != catalog.version:
                 raise FailedPrecondition(f"the tables changed while {path} was saved")
             return FileRef(shard, image.file.mark, image.file.size_bytes)
 

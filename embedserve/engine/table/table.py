@@ -29,6 +29,7 @@ from embedserve.engine.table.validation import check_array, check_chunk
 
 # A batch up to this size is given room as if all its keys were new.
 _PRESUMED_BYTES = 32 * MIB
+_SEEDED_ELEMENTS = 2**22
 _ADD = Operation.ADD  # an enum's members are slow to look up
 _IGNORING_INITIAL = (Operation.SET, *REDUCTIONS)
 _ADMITTED_AT_ONCE = (Operation.SET, Operation.SET_STATE)
@@ -258,8 +259,6 @@ class Table(ReadableTable):
             seconds = self.meter.kernel_seconds[table.mode]["gather_matmul_scatter"]
             self._device.run([Step((placement.distinct,), refresh, seconds)])
         if self._overflows:
-            if seeds:
-                self._overflows.seeded(seeds[1])
             return self._overflows.count(table, update, placement.distinct)
         if may_overflow and table.dtype != "int32":
             (distinct,) = self._device.stage(placement.distinct)
@@ -280,12 +279,23 @@ class Table(ReadableTable):
         self._device.kernels.scatter_rows_(rows, created, initial.to(rows.dtype), unique=True)
 
     def _seeds(self, update: Update, placement: Placement) -> tuple[Array, ...]:
-        """The slots and initial values of the new rows, where zeros will not do."""
-        initializer, created = self.definition.initializer, placement.created
+        """The slots and initial values of the new rows, where zeros will not do.
+
+        If they are many, all but the last block are written here, which bounds their memory.
+        """
+        initializer, dim = self.definition.initializer, self.definition.dim
         if initializer is None or update.operation in _IGNORING_INITIAL:
             return ()
-        initial = initial_rows(initializer, update.keys[created], self.definition.dim)
-        return placement.slots[created], initial
+        seeds: tuple[Array, ...] = ()
+        block_rows = _SEEDED_ELEMENTS // dim
+        for start in range(0, len(placement.created), block_rows):
+            if seeds:
+                self._device.run([Step(seeds, self._write_seeds)])
+            block = placement.created[start : start + block_rows]
+            seeds = placement.slots[block], initial_rows(initializer, update.keys[block], dim)
+            if self._overflows:
+                self._overflows.seeded(seeds[1])
+        return seeds
 
     def _remove(self, keys: Keys) -> int:
         began_s = perf_counter()

@@ -1,10 +1,12 @@
 """TableService."""
 
+import asyncio
 import logging
 from dataclasses import asdict, replace
 
 from embedserve.core.catalog import CHANGEABLE_SETTINGS, FIXED_SETTINGS, Catalog, differences
 from embedserve.core.definition import TableDefinition, altered
+from embedserve.core.dtypes import Array
 from embedserve.core.errors import AlreadyExists, NotFound
 from embedserve.core.reports import GroupStatus
 from embedserve.core.scalars import as_name
@@ -130,12 +132,9 @@ class TableService:
 
         async def propose(catalog: Catalog) -> Proposal:
             table = self._table(request.table)
-            values = decode_values(
-                table, payload, tensor_field(request.packed_matrix, request.matrix)
-            )
-            width = max(1, len(values) // table.dim)
-            matrix = as_matrix(table, in_rows(table, values, table.dim, width))
-            return Proposal(catalog.set_projection(table, name, width), {(table.id, name): matrix})
+            matrix = await asyncio.to_thread(_decode_matrix, table, request, payload)  # of 64 MiB
+            later = catalog.set_projection(table, name, matrix.shape[1])
+            return Proposal(later, {(table.id, name): matrix})
 
         return pb.SetProjectionResponse(table=await self._change(request.table, propose))
 
@@ -175,6 +174,13 @@ class TableService:
             for group in groups:
                 merged[group.name] = _least_advanced(merged.get(group.name, group), group)
         return list(merged.values())
+
+
+def _decode_matrix(
+    table: TableDefinition, request: pb.SetProjectionRequest, payload: memoryview
+) -> Array:
+    values = decode_values(table, payload, tensor_field(request.packed_matrix, request.matrix))
+    return as_matrix(table, in_rows(table, values, table.dim, max(1, len(values) // table.dim)))
 
 
 def _least_advanced(one: GroupStatus, other: GroupStatus) -> GroupStatus:
