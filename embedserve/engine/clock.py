@@ -9,14 +9,18 @@ _SMALLEST_JUMP_MS = 2_000
 
 
 class SteadyClock:
-    """Begins at the wall clock plus `offset_ms`, and then runs on without jumps.
+    """Runs on without jumps, `offset_ms` ahead of the wall clock when that was last noted.
 
     A store keeps the offset, so that a jump of the wall clock does not show after a restart either.
+    But the wall clock may have been put right meanwhile. So this one starts with the offset or
+    without it: whichever makes rows younger, without going back before `latest_ms`.
     """
 
-    def __init__(self, offset_ms: int = 0) -> None:
+    def __init__(self, offset_ms: int = 0, latest_ms: int = 0) -> None:
         self.offset_ms = offset_ms
-        self._origin_ms = now_ms() + offset_ms - time.monotonic_ns() // 1_000_000
+        earlier_ms, later_ms = sorted((now_ms(), now_ms() + offset_ms))
+        start_ms = earlier_ms if earlier_ms > latest_ms - _SMALLEST_JUMP_MS else later_ms
+        self._origin_ms = start_ms - time.monotonic_ns() // 1_000_000
 
     def now_ms(self) -> int:
         return self._origin_ms + time.monotonic_ns() // 1_000_000
@@ -26,3 +30,6 @@ class SteadyClock:
         before_ms, wall_ms, after_ms = self.now_ms(), now_ms(), self.now_ms()
         jump_ms = wall_ms + self.offset_ms - after_ms
         return jump_ms if abs(jump_ms) >= _SMALLEST_JUMP_MS + after_ms - before_ms else 0
+
+    def present_offset_ms(self) -> int:
+        return self.offset_ms - self.jump_ms()

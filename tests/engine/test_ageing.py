@@ -78,13 +78,15 @@ def test_a_brief_jump_loses_no_row_stops_no_expiry_and_is_logged(tmp_path, clock
 
 @pytest.mark.parametrize("jump_s", [2 * DAY, -2 * DAY])
 @pytest.mark.parametrize("then", ["restart", "checkpoint", "repartition"])
-def test_a_jump_that_stays_does_not_show_after_a_restart(tmp_path, clocks, jump_s, then):
+@pytest.mark.parametrize("put_right", [False, True])
+def test_a_jump_does_not_show_after_a_restart(tmp_path, clocks, jump_s, then, put_right):
     with opened(tmp_path) as engine:
         write(engine, 1)  # of two shards, the last owns it
         clocks.jump(jump_s)
         engine.sweep()
         if then == "checkpoint":
             engine.storage.checkpoint(engine.step)
+    clocks.jump(-jump_s * put_right)
     clocks.wait(23 * HOUR)
     with opened(tmp_path, 2 if then == "repartition" else 1) as engine:
         assert keys_after_sweep(engine) == [1]

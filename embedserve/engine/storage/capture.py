@@ -24,7 +24,7 @@ class Capture:
         tables = [store.table(definition) for definition in store.catalog.tables]
         row_counts = tuple(len(table) for table in tables)
         forgotten, time_ms = store.dedup.forgotten, now_ms()
-        offset_ms = store.clock.offset_ms - store.clock.jump_ms()
+        offset_ms = store.clock.present_offset_ms()
         self.summary = Summary(
             Head(time_ms, store.catalog, row_counts, forgotten.floor_ms, restore, offset_ms),
             store.matrices(),

@@ -33,6 +33,7 @@ class Recovery:
         self.replayed_updates = 0
         self._folder = folder
         self._with_rows = with_rows
+        self._latest_ms = 0  # by the store's clock
         if folder.manifest.checkpoint:
             self._load_checkpoint(folder.manifest.checkpoint)
         for path, entry in self.log.entries():
@@ -42,7 +43,7 @@ class Recovery:
                 else:
                     self._replay(path, entry)
         self._load_restore()  # shard 0 may have installed it, and then this shard must follow
-        self.store.clock = SteadyClock(self.store.clock.offset_ms)
+        self.store.clock = SteadyClock(self.store.clock.offset_ms, self._latest_ms)
 
     def _load_checkpoint(self, ref: FileRef) -> None:
         path = self._folder.file("checkpoint", ref.number)
@@ -58,6 +59,7 @@ class Recovery:
         if summary.forgotten:
             store.dedup.forgotten.merge(summary.forgotten.cells, summary.forgotten.sent_ms)
         store.clock.offset_ms = head.clock_offset_ms
+        self._latest_ms = head.time_ms + head.clock_offset_ms
         store.groups.update(summary.groups)
         self.checkpoint_time_ms = head.time_ms
         if head.restore:
@@ -98,6 +100,7 @@ class Recovery:
                 self._load_restore()
             self.restore = None
         elif isinstance(change, Commit):
+            self._latest_ms = change.time_ms
             updates = change.updates if self._with_rows else ()
             change = replace(change, updates=[rechecked(update) for update in updates])
         self.store.apply(change)

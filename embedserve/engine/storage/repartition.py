@@ -64,7 +64,7 @@ class _Sources:
     def rows(self, shard: int, shard_count: int) -> Iterator[Rows]:
         """The new shards' clocks are the wall clock, whatever each old one's was."""
         for source in overlapping(shard, shard_count, len(self._folders)):
-            shift_ms = -self._store(source).clock.offset_ms
+            shift_ms = -self._store(source).clock.present_offset_ms()
             for rows in owned(Capture(self._store(source), directly).rows(), shard, shard_count):
                 yield rows.later_by(shift_ms)
 
