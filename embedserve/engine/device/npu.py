@@ -184,10 +184,11 @@ class NpuDevice:
             self._finish_held()
 
     def _finish_held(self) -> None:
-        if not self._held:
+        held, afterwards, runtime = self._held, self._afterwards, self._runtime
+        if not held:
             return
-        steps, afterwards, runtime = list(joined(self._held)), self._afterwards, self._runtime
         self._held, self._afterwards = [], []
+        steps = list(joined(held))
         inputs = {_identity(parts): parts for step in steps for parts in step.inputs}
         staged = dict(zip(inputs, self._upload(list(inputs.values())), strict=True))
         outputs = [step.output for step in steps if step.output]
