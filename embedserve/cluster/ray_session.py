@@ -24,7 +24,7 @@ _NODE_POLL_S = 2.0
 # Ray's own waits suit a network. On one machine, a process that refuses connections is dead.
 _QUICK_TO_NOTICE = {
     "RAY_health_check_period_ms": "1000",  # five in a row must fail
-    "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "20",
 }
 
 
