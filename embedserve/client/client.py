@@ -298,7 +298,7 @@ class AsyncClient:
     ) -> None:
         if error is None:
             await self.close()
-        elif isinstance(error, Exception):
+        elif isinstance(error, Exception | SystemExit):
             with suppress(Error):  # the first error is the one to see
                 await self.close()
         else:

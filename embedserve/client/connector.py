@@ -78,6 +78,9 @@ class NetworkConnector:
         with self.runtime.lock:
             if self.shard_map is None:
                 self._switch_to([])
+                if self._wants_direct:  # another caller is choosing, but may be cancelled
+                    self.is_detoured = True
+                    self._detour_ends_at = time.monotonic() + _FIRST_DETOUR_S
 
     def seek_better_route(self) -> None:
         async def seek() -> None:

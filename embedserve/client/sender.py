@@ -1,13 +1,14 @@
 """Does what a `Delivery` asks for: it sends, resends from the background, and wakes callers."""
 
 import atexit
+import multiprocessing.util
 import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
-from functools import partial
+from functools import cache, partial
 
 from embedserve.client.delivery import BACKING_OFF, ENDED, SENDING, STALLED, Delivery, Part
 from embedserve.client.forks import forked_after_connecting
@@ -48,6 +49,8 @@ class Sender:
         self._runtime = session.runtime
         self._waiters: list[Promise[bool]] = []
         self._is_resending = False
+        if table_id is not None:
+            _settle_when_child_ends(os.getpid())
 
     @property
     def is_underway(self) -> bool:
@@ -119,6 +122,17 @@ class Sender:
                 self.session.epoch += 1
             _unsettled.discard(self)
 
+    def warn_of_losses(self, why: str) -> None:
+        """For pushes that no caller is left to be told of."""
+        if count := self.delivery.unacknowledged:
+            cause = self.delivery.failure or why
+            warnings.warn(
+                f"{count} pushes of a writer were not acknowledged, and may be lost: {cause}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        _unsettled.discard(self)
+
     async def finish(self) -> None:
         deadline = self.session.deadline(None)
         self.resume()
@@ -165,7 +179,7 @@ class Sender:
         with self._runtime.lock:
             self._is_resending = False
             try:
-                self.session.check_usable()
+                self.session.check_open()
                 parts = delivery.resend(self.session.current)
                 if failure:  # now that it is sending again, this counts as that attempt's failure
                     raise failure
@@ -212,10 +226,11 @@ def _settle_at_exit() -> None:
         if isinstance(runtime, ThreadRuntime):  # an event loop has stopped by now
             with suppress(Error, RuntimeError):  # Python may refuse new threads at this point
                 runtime.expose(sender.finish())
-        if count := sender.delivery.unacknowledged:
-            cause = sender.delivery.failure or "the program ended first; flush or close the writer"
-            warnings.warn(
-                f"{count} pushes of a writer were not acknowledged, and may be lost: {cause}",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+        sender.warn_of_losses("the program ended first; flush or close the writer")
+
+
+@cache
+def _settle_when_child_ends(_pid: int) -> None:
+    """A process of `multiprocessing` may end without running `atexit`. Once for each process."""
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _settle_at_exit, exitpriority=0)

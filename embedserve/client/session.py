@@ -63,9 +63,13 @@ class Session:
             self.connector.seek_better_route()
         return Deadline(self.timeout_s if timeout_s is None else as_timeout(timeout_s))
 
-    def check_usable(self) -> None:
+    def check_open(self) -> None:
         if self.closed:
             raise FailedPrecondition("the client is closed")
+
+    def check_usable(self) -> None:
+        if self.closed:
+            self.check_open()
         check_not_forked()
         self.runtime.check_caller()
 

@@ -76,10 +76,13 @@ class AsyncWriter(AsyncPushing):
             await self.close()
             return
         # Not a clean close, so a member stays in its group. Pushes made before the error count.
-        if isinstance(error, Exception) and self._sender.is_underway and not self._member:
+        is_interrupt = not isinstance(error, Exception | SystemExit)
+        if self._sender.is_underway and not (self._member or is_interrupt):
             with suppress(Error):
                 await self.flush()
         self._sender.abandon()
+        if not isinstance(error, Error):  # which has told of them
+            self._sender.warn_of_losses(f"its block was left by {type(error).__name__}")
         self._closed = True
 
     async def _push(self, build: Build, timeout_s: float | None) -> None:

@@ -63,11 +63,11 @@ class ShardEngine:
         self.settings, self.store, self.storage = settings, store, storage
         self.lock = threading.RLock()
         self.memory = MemoryLimit(store, limit_bytes_for(settings, store.device.name))
-        self.sequencer = Sequencer(store, self._commit_and_evict, settings.limits.max_writers)
+        self.sequencer = Sequencer(store, self._commit_and_evict)
         self.scans = Scans(store, settings.shard, settings.shard_count)
         self.upkeep = Upkeep(store, settings, self.memory, self.commit)
         self._installer = Installer(self)
-        store.dedup.capacity = settings.limits.max_writers
+        store.dedup.capacity = store.fences.capacity = settings.limits.max_writers
         store.measure_with(Meter())  # a new one, since what recovery replayed is not traffic
 
     @classmethod
@@ -103,7 +103,7 @@ class ShardEngine:
         return catalog.resolve(ref)
 
     def read(self, reads: Sequence[Read]) -> list[Result]:
-        """A result for each read, in arrays of the caller's own."""
+        """For each read, rows of (`row_count`, `dim`), in new arrays. It changes nothing."""
         if self.settings.shard_count > 1:
             self._check_owned(reads)
         table, device = self.store.table, self.store.device

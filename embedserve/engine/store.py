@@ -11,6 +11,7 @@ from embedserve.engine.clock import SteadyClock
 from embedserve.engine.device.interface import Device
 from embedserve.engine.meter import Meter
 from embedserve.engine.ordering.dedup import DedupTable
+from embedserve.engine.ordering.fences import Fences
 from embedserve.engine.ordering.groups import Groups
 from embedserve.engine.table.table import Table
 
@@ -23,6 +24,7 @@ class Store:
         self.catalog = Catalog()
         self.tables: dict[int, Table] = {}
         self.dedup = DedupTable()
+        self.fences = Fences()
         self.groups = Groups()
         # Ids of the tables whose rows went with an earlier run of an in-memory shard.
         self.lost: set[int] = set()
@@ -87,6 +89,8 @@ class Store:
                 self.commit_count += 1
                 for ticket in change.tickets:
                     self.dedup.record(ticket, change.time_ms)
+                    if ticket.epoch:
+                        self.fences.record(ticket)
                 for member in change.members:
                     self.groups.record(member)
             case Install():

@@ -114,3 +114,60 @@ def test_closing_ends_the_calls_that_are_under_way(play):
             assert failures and all(isinstance(each, Error) for each in failures), failures
         asyncio.run(main())
     """)
+
+
+def test_a_writer_is_flushed_by_sys_exit_and_by_the_end_of_a_forked_process(play, table):
+    assert not play("""
+        import multiprocessing
+
+        def push():
+            writer = Client(address).table(name).writer(window=24)
+            for _ in range(24):
+                writer.add(KEYS, ONES)
+            return writer
+
+        child = multiprocessing.get_context("fork").Process(target=push)
+        child.start(), child.join()
+        with push():
+            sys.exit(0)
+    """)
+    assert (table.get(range(50_000)) == 48).all()
+
+
+def test_pushes_that_ctrl_c_leaves_unacknowledged_are_counted_in_a_warning(table):
+    table.alter(deterministic=True)
+    with (
+        pytest.warns(RuntimeWarning, match="1 pushes .* left by KeyboardInterrupt"),
+        pytest.raises(KeyboardInterrupt),
+        table.writer(group="job", rank=0, world_size=2) as writer,
+    ):
+        writer.add([1], [[1] * 4])
+        raise KeyboardInterrupt
+
+
+def test_a_signal_handler_can_call_the_client_that_it_has_interrupted(play):
+    play("""
+        import signal
+
+        client = Client(address, timeout_s=100)
+        table, runtime = client.table(name), client._inner._session.runtime
+        table.alter(deterministic=True)
+        first, second = (table.writer(group="job", rank=rank, world_size=2) for rank in range(2))
+
+        def release_the_first(*_):
+            if runtime._leader_thread != threading.get_ident() or runtime._holds_lock():
+                return signal.setitimer(signal.ITIMER_REAL, 0.05)
+            second.add([1], ONES[:1])
+            second.flush()
+            assert (table.get([1]) == 2).all()
+
+        first.add([1], ONES[:1])
+        signal.signal(signal.SIGALRM, release_the_first)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        first.flush()
+        with runtime.lock:
+            try:
+                sys.exit(table.get([1]))
+            except Error as error:
+                assert "signal handler" in str(error)
+    """)

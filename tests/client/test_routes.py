@@ -150,3 +150,30 @@ def test_a_cancelled_push_is_not_resent_and_cannot_land_after_a_later_one(
             return await table.get(KEYS)
 
     assert (asyncio.run(main()) == 2).all()
+
+
+@pytest.mark.routes("direct")
+def test_a_client_goes_direct_although_the_call_that_was_choosing_is_cancelled(
+    server, new_table, monkeypatch
+):
+    name, probe = new_table().name, connector.reachable_ports
+
+    async def scenario():
+        probing = asyncio.Event()
+
+        async def hang(*_):
+            probing.set()
+            await asyncio.Event().wait()
+
+        async with AsyncClient(server.address) as client, asyncio.timeout(100):
+            monkeypatch.setattr(connector, "reachable_ports", hang)
+            monkeypatch.setattr(connector, "_PROBE_TIMEOUT_S", 100)
+            first = asyncio.create_task(client.get_many({name: [1]}))
+            await probing.wait()
+            await client.get_many({name: [1]})
+            first.cancel()
+            monkeypatch.setattr(connector, "reachable_ports", probe)
+            while not client.is_direct:
+                await client.get_many({name: [1]})
+
+    asyncio.run(scenario())

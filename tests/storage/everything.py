@@ -56,7 +56,7 @@ def _step_groups(cluster, step):
     ]
     tickets = [
         ticket("steady", 5 + step, part=2, last_part=False, first_sent_ms=2000 - step),
-        ticket(f"once-{step}", 1, first_sent_ms=1000),
+        ticket(f"once-{step}", 1, first_sent_ms=1000, client=2**64 - 1 - step, epoch=3),
     ]
     cluster.push("users", "delete", [], tickets=tickets, members=members)
 
@@ -71,6 +71,7 @@ def knowledge(cluster):
             for store in stores
             for id_, name in store.matrices()
         ],
+        "epochs": [store.fences.epochs for store in stores],
         "holders": [[group.holders for group in s.groups.values()] for s in stores],
         "ledgers": [(s.dedup.forgotten.floor_ms, list(s.dedup.positions.items())) for s in stores],
         "groups": [store.groups for store in stores],

@@ -26,6 +26,7 @@ def test_everything_that_a_shard_knows_comes_back(disk, checkpointed):
             cluster.checkpoint()
         with Cluster(disk.after_power_cut()) as recovered:
             assert knowledge(recovered) == knowledge(cluster)
+            assert len(recovered.shards[0].store.fences.epochs) == 2
             assert bool(recovered.shards[0].checkpoint_time_ms) == checkpointed
             assert recovered.shards[0].checkpoint_time_ms == cluster.shards[0].checkpoint_time_ms
 

@@ -20,11 +20,10 @@ from embedserve.core.errors import (
     Unavailable,
 )
 from embedserve.core.gradients import with_gradients_merged
-from embedserve.core.limits import MAX_GROUPS, MAX_REMEMBERED_WRITERS, MAX_STEPS_AHEAD
+from embedserve.core.limits import MAX_GROUPS, MAX_STEPS_AHEAD
 from embedserve.core.reports import GroupStatus
 from embedserve.core.tickets import Membership, Push, Ticket
 from embedserve.engine.changes import Change, Commit, DropGroup, TakeRank
-from embedserve.engine.ordering.fences import Fences
 from embedserve.engine.ordering.groups import Group, GroupKey, Holder
 from embedserve.engine.ordering.waiting import Held, WaitingRoom
 from embedserve.engine.store import Store
@@ -35,15 +34,9 @@ _LATEST_MS = 2**43  # in the year 2248
 class Sequencer:
     """`commit` must log a change and apply it to the store, or raise and do neither."""
 
-    def __init__(
-        self,
-        store: Store,
-        commit: Callable[[Change], None],
-        max_clients: int = MAX_REMEMBERED_WRITERS,
-    ) -> None:
+    def __init__(self, store: Store, commit: Callable[[Change], None]) -> None:
         self._store = store
         self._commit = commit
-        self._fences = Fences(max_clients)
         self.waiting = WaitingRoom()
         # Ids of the tables that are about to switch mode, and so take no new group.
         self.switching: frozenset[int] = frozenset()
@@ -60,7 +53,7 @@ class Sequencer:
             return None
         if ticket.first_sent_ms > _LATEST_MS:  # it would stay in the record of forgotten writers
             raise InvalidArgument(f"first_sent_ms, {ticket.first_sent_ms}, is not in milliseconds")
-        self._fences.check(ticket)
+        self._store.fences.check(ticket)
         if ticket.membership:
             return self._submit_for_member(push, ticket, ticket.membership)
         dedup.check_turn(ticket, time_ms)

@@ -31,6 +31,7 @@ class Capture:
             list(store.dedup.positions.items()),
             {key: group.copy() for key, group in store.groups.items()},
             Forgotten(*forgotten.used_cells()),
+            list(store.fences.epochs.items()),
         )
         self._cursors = [
             (table.definition.id, cursor) for table in tables for cursor in table.cursors()

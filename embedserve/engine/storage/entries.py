@@ -32,11 +32,14 @@ class Matrix:
 @stored("Committed")
 @dataclass(slots=True)
 class Committed:
-    """A ticket is kept as (writer in hex, sequence, part, last_part, first_sent_ms)."""
+    """A ticket is kept as (writer in hex, sequence, part, last_part, first_sent_ms).
+
+    Its client and its epoch follow, unless the epoch is 0.
+    """
 
     time_ms: int
     updates: list[Fields]
-    tickets: list[tuple[str, int, int, bool, int]]
+    tickets: list[tuple[Any, ...]]
     members: list[Fields]
 
 
@@ -99,10 +102,7 @@ def entry_of(change: Change, catalog: Catalog) -> Entry:
             return Committed(
                 change.time_ms,
                 [_fields_of(update) for update in change.updates],
-                [
-                    (t.writer.hex(), t.sequence, t.part, t.last_part, t.first_sent_ms)
-                    for t in change.tickets
-                ],
+                list(map(_kept_of, change.tickets)),
                 [_fields_of(member) for member in change.members],
             )
         case Install(catalog=later):
@@ -129,10 +129,7 @@ def change_of(entry: Entry, catalog: Catalog) -> Change:
             updates = [Update(**_with_table(update, catalog)) for update in entry.updates]
             for update in updates:
                 update.operation = Operation(update.operation)
-            tickets = [
-                Ticket(bytes.fromhex(writer), sequence, part, last_part, first_sent_ms=sent_ms)
-                for writer, sequence, part, last_part, sent_ms in entry.tickets
-            ]
+            tickets = [_ticket_of(*kept) for kept in entry.tickets]
             members = [Membership(**_with_table(member, catalog)) for member in entry.members]
             return Commit(entry.time_ms, updates, tickets, members)
         case Installed():
@@ -149,6 +146,19 @@ def change_of(entry: Entry, catalog: Catalog) -> Change:
 
 def by_projection(matrices: list[Matrix]) -> Matrices:
     return {(matrix.table, matrix.projection): matrix.values for matrix in matrices}
+
+
+def _kept_of(ticket: Ticket) -> tuple[Any, ...]:
+    kept = ticket.writer.hex(), ticket.sequence, ticket.part, ticket.last_part, ticket.first_sent_ms
+    return (*kept, ticket.client, ticket.epoch) if ticket.epoch else kept
+
+
+def _ticket_of(
+    writer: str, sequence: int, part: int, last_part: bool, sent_ms: int, *fence: int
+) -> Ticket:
+    ticket = Ticket(bytes.fromhex(writer), sequence, part, last_part, first_sent_ms=sent_ms)
+    ticket.client, ticket.epoch = fence or (0, 0)
+    return ticket
 
 
 def _fields_of(item: Update | Membership) -> Fields:

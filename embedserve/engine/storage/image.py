@@ -57,6 +57,14 @@ class Forgotten:
     sent_ms: Array
 
 
+@stored("Epochs")
+@dataclass(frozen=True)
+class Epochs:
+    """Each is (client, epoch), oldest first."""
+
+    epochs: list[tuple[int, int]]
+
+
 @stored("OpenGroup")
 @dataclass(frozen=True)
 class OpenGroup:
@@ -96,6 +104,7 @@ class Summary:
     positions: list[tuple[bytes, Position]] = field(default_factory=list)
     groups: dict[GroupKey, Group] = field(default_factory=dict)
     forgotten: Forgotten | None = None
+    epochs: list[tuple[int, int]] = field(default_factory=list)
 
 
 def write_image(
@@ -152,6 +161,8 @@ class ImageReader:
                     summary.positions += [_position_of(*kept) for kept in value.positions]
                 case Forgotten():
                     summary.forgotten = value
+                case Epochs():
+                    summary.epochs += value.epochs
                 case OpenGroup():
                     summary.groups[GroupKey(value.table, value.name)] = Group(
                         value.first_step, list(value.next_steps), set(value.left), value.torn
@@ -188,6 +199,8 @@ def _values_of(summary: Summary) -> Iterator[object]:
         yield Writers([(writer.hex(), *position) for writer, position in some])
     if summary.forgotten and len(summary.forgotten.cells):
         yield summary.forgotten
+    if summary.epochs:
+        yield Epochs(summary.epochs)
     for key, group in summary.groups.items():
         yield OpenGroup(*key, group.first_step, group.next_steps, sorted(group.left), group.torn)
         for rank, holder in group.holders.items():

@@ -60,6 +60,7 @@ class Recovery:
             store.dedup.forgotten.merge(summary.forgotten.cells, summary.forgotten.sent_ms)
         store.clock.offset_ms = head.clock_offset_ms
         self._latest_ms = head.time_ms + head.clock_offset_ms
+        store.fences.epochs.update(summary.epochs)
         store.groups.update(summary.groups)
         self.checkpoint_time_ms = head.time_ms
         if head.restore:

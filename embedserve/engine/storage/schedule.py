@@ -11,7 +11,7 @@ MIN_SURPLUS_BYTES = 128 * MIB
 _SURPLUS_RATIO = 2
 # Small updates take little room, but each is slow to replay.
 MIN_UPDATES = 20_000
-_ROW_BYTES_AN_UPDATE = 8 * KIB
+_ROW_BYTES_PER_UPDATE = 8 * KIB
 MAX_SEGMENTS = 64
 # How long the files keep a table that is gone, so that many drops share one checkpoint.
 REMOVED_TABLE_KEPT_S = 60.0
@@ -43,7 +43,7 @@ class Usage:
         allowed = min(allowed, max(spare, self.row_bytes // 4, MIB))
         return (
             self.file_bytes - self.row_bytes > allowed
-            or self.logged_updates > max(MIN_UPDATES, self.row_bytes // _ROW_BYTES_AN_UPDATE)
+            or self.logged_updates > max(MIN_UPDATES, self.row_bytes // _ROW_BYTES_PER_UPDATE)
             or self.segments > MAX_SEGMENTS
         )
 

@@ -165,6 +165,7 @@ class Table(ReadableTable):
         return self.slots.chunk_at(slots, arrays)
 
     def load(self, chunk: Chunk) -> None:
+        """Take in saved rows or counts, over those of the same keys. `chunk` is only read."""
         check_chunk(self.definition, chunk)
         if self.admission and "sightings" in chunk.arrays:
             self.admission.load(chunk)

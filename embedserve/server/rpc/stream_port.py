@@ -61,11 +61,12 @@ class StreamPort:
         connections, deadline = self._poller.connections, time.monotonic() + DRAIN_S
         for connection in list(connections):
             connection.go_away()
+            if not connection.streams and connection.is_blocked:  # as before a TLS handshake
+                connection.close()
         for stream in list(self._context.streams):
             stream.end_requests(stream_error("the server is stopping"))
-        while time.monotonic() < deadline:
-            if not any(each.streams or each.output.buffers for each in connections):
-                break
+        # Each ends when its peer has read all, or soon after. A close before that resets it.
+        while connections and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_STOPPING_POLL_S)
         self._poller.close()
 

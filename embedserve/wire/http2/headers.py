@@ -1,6 +1,7 @@
 """The header fields of gRPC's requests, responses and trailers."""
 
 import base64
+import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 from urllib.parse import quote, unquote
@@ -20,6 +21,8 @@ _BY_HTTP_STATUS = {"400": INTERNAL, "401": 16, "403": 7, "404": UNIMPLEMENTED}
 _BY_HTTP_STATUS |= dict.fromkeys(("429", "502", "503", "504"), UNAVAILABLE)
 _NEEDED = {":method", ":scheme", ":path"}
 _OF_HTTP_1 = {"connection", "keep-alive", "proxy-connection", "transfer-encoding", "upgrade"}
+_NAME = re.compile(r":?[!-9;-@\[-~]+")  # visible ASCII, without colons or capitals
+_BAD_VALUE = re.compile(r"[\0\r\n]|\A[ \t]|[ \t]\Z")
 _SECONDS = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
 
 
@@ -63,10 +66,10 @@ def is_well_formed_request(fields: Fields) -> bool:
         names[: len(pseudo)] == pseudo
         and len(set(pseudo)) == len(pseudo)
         and set(pseudo) - {":authority"} == _NEEDED
-        and all(name and name == name.lower() and name not in _OF_HTTP_1 for name in names)
+        and all(_NAME.fullmatch(name) and name not in _OF_HTTP_1 for name in names)
         and all(value == "trailers" for name, value in fields if name == "te")
         and all(value for name, value in fields if name in _NEEDED)
-        and not any(set(name + value) & set("\0\r\n") for name, value in fields)
+        and not any(_BAD_VALUE.search(value) for _, value in fields)
     )
 
 
@@ -78,6 +81,8 @@ def refusal_of(headers: Mapping[str, str]) -> Fields | None:
         return [(":status", "415")]
     if headers.get("grpc-encoding", "identity") != "identity":
         return RESPONSE + Status(UNIMPLEMENTED, "this port takes no compression").trailers()
+    if "grpc-timeout" in headers and timeout_s(headers) is None:
+        return RESPONSE + Status(INTERNAL, "grpc-timeout is malformed").trailers()
     return None
 
 

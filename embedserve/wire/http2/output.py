@@ -11,6 +11,8 @@ WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 _BUFFERS_PER_WRITE = 512  # Linux takes 1,024
 _TLS_RECORD_BYTES = 2**14
+# A script may have restored that signal's default, which ends the process.
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class Output:
@@ -28,7 +30,7 @@ class Output:
         sent = 0
         if not (self.buffers or self._is_tls):
             try:  # noqa: SIM105
-                sent = self._peer.sendmsg(buffers)
+                sent = self._peer.sendmsg(buffers, (), _NO_SIGPIPE)
             except OSError:
                 pass  # `write` will meet it again
             if sent == size_bytes:
@@ -45,7 +47,8 @@ class Output:
                 if self._is_tls:
                     self._drop(self._peer.send(self._first_record()))
                 else:
-                    self._drop(self._peer.sendmsg(islice(self.buffers, _BUFFERS_PER_WRITE)))
+                    some = islice(self.buffers, _BUFFERS_PER_WRITE)
+                    self._drop(self._peer.sendmsg(some, (), _NO_SIGPIPE))
         except WOULD_BLOCK:
             pass
 

@@ -6,7 +6,8 @@ the leader sets their promise, or leaves and wakes one of them to lead. One back
 when no caller does, to answer pings and to keep writers' pushes moving.
 
 Ctrl-C may strike a caller anywhere. A connection that it was reading or writing is then closed,
-and what was on it is sent again as after any other failure.
+and what was on it is sent again as after any other failure. A signal handler that makes a
+call of its own takes over as the leader, or is refused if it has struck in the middle of I/O.
 """
 
 import logging
@@ -20,6 +21,7 @@ from typing import Any, Generic, TypeVar
 
 import grpc
 
+from embedserve.core.errors import FailedPrecondition
 from embedserve.wire.addresses import Address
 from embedserve.wire.credentials import Credentials
 from embedserve.wire.http2.connection import Connection
@@ -48,10 +50,12 @@ class ThreadRuntime:
     def __init__(self, credentials: Credentials | None = None) -> None:
         self.credentials = credentials or Credentials()
         self.lock: AbstractContextManager[Any] = threading.RLock()
+        self._holds_lock: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
         self._connections: dict[int, Connection] = {}
         self._poll = select.poll()
         self._polls = 0
         self._leader: _Promise[Any] | None = None
+        self._leader_thread = 0
         self._leader_is_asleep = False
         self._followers: dict[_Promise[Any], None] = {}
         # A byte written to the second wakes the leader. They are made at first need, so that a
@@ -63,7 +67,12 @@ class ThreadRuntime:
         self._is_closed = False
 
     def check_caller(self) -> None:
-        """Any thread will do."""
+        """Any thread will do, unless it is in the middle of this client's own work."""
+        if self._holds_lock():
+            raise FailedPrecondition(
+                "a signal handler has called the client while it was sending or receiving; set a "
+                "flag in the handler and make the call outside it, or use a second client"
+            )
 
     def channel(self, address: Address, metadata: Metadata = ()) -> "_Channel":
         return _Channel(self.credentials, str(address), metadata)
@@ -133,8 +142,11 @@ class ThreadRuntime:
             if promise.value is not None:
                 promise.sleep = None
                 return False
+            thread = threading.get_ident()
+            if self._leader not in (None, promise) and self._leader_thread == thread:
+                self._depose_leader()
             if self._leader is None or self._leader is promise:
-                self._leader, self._leader_is_asleep = promise, True
+                self._leader, self._leader_thread, self._leader_is_asleep = promise, thread, True
                 self._waker = self._waker or self._open_waker()
                 return True
             promise.sleep = threading.Lock()
@@ -151,7 +163,8 @@ class ThreadRuntime:
                 connection = self._connections.get(fileno)
                 if connection is None:
                     if self._waker and fileno == self._waker[0].fileno():
-                        self._waker[0].recv(4096)
+                        with suppress(BlockingIOError):  # a signal handler's call has read it
+                            self._waker[0].recv(4096, socket.MSG_DONTWAIT)
                     continue
                 try:
                     if event != select.POLLOUT:
@@ -170,6 +183,14 @@ class ThreadRuntime:
                 self._followers.pop(promise, None)
                 if self._leader is None and self._followers:
                     next(iter(self._followers)).wake()
+
+    def _depose_leader(self) -> None:
+        """A signal handler runs on top of it, perhaps inside its poll, which admits no second."""
+        self._leader, self._poll = None, select.poll()
+        for connection in list(self._connections.values()):
+            self.watch(connection, writable=connection.is_blocked)
+        if self._waker:
+            self._poll.register(self._waker[0], select.POLLIN)
 
     def _wake_leader(self) -> None:
         if self._leader_is_asleep and self._waker:
