@@ -139,8 +139,9 @@ class AsyncClient:
 
         `table` is a name or a handle. It costs a checkpoint, so give many keys at once.
         """
-        name = _named(getattr(table, "name", table)).name
-        request = encode_purge(name, as_keys(TableDefinition(name, 1), keys).reshape(-1))
+        has_handle = hasattr(table, "definition")  # of either kind of client
+        ref = table.definition.ref._replace(version=0) if has_handle else _named(table)
+        request = encode_purge(ref, as_keys(TableDefinition(ref.name, 1), keys).reshape(-1))
         deadline = self._session.deadline(timeout_s)
         await self._session.require("purge", deadline)
         await self._session.call("Purge", request, tables_pb2.PurgeResponse, deadline)

@@ -197,7 +197,7 @@ class Delivery:
             if table.restored_version > earlier.version and (self.pipelined or self.maybe_applied):
                 raise shut_out(table)
             if self.follows_names and table.name != earlier.name:
-                return self._namesake(earlier, resolve(TableRef(earlier.name)))
+                return self._follow_name(earlier, resolve(TableRef(earlier.name)))
             return table
 
         parts = [part for part in self.window if not part.acknowledged]
@@ -222,7 +222,7 @@ class Delivery:
             self.failure = self._backoff = None
             self.pause_s, self.state = 0, BACKING_OFF if self.window else SENDING
 
-    def _namesake(self, renamed: TableDefinition, table: TableDefinition) -> TableDefinition:
+    def _follow_name(self, renamed: TableDefinition, table: TableDefinition) -> TableDefinition:
         """A push by name goes on to the `table` that has the name now, if its rows fit.
 
         It keeps its ticket, so a shard that applied it before the rename does not apply it again.

@@ -60,6 +60,7 @@ class Catalog:
         for table in change.changed:
             by_id[table.id] = by_name[table.name] = table
         later = Catalog(change.version, tuple(by_id.values()), change.last_id)
+        # These fill the cached properties, and `made_from`. None is a field, so none is stored.
         vars(later).update(by_id=by_id, by_name=by_name, _change=change)
         return later
 

@@ -25,10 +25,14 @@ class Commit:
 
 @dataclass(slots=True)
 class Install:
-    """A later catalog, with at least the matrices of the projections that are new in it."""
+    """A later catalog, with at least the matrices of the projections that are new in it.
+
+    If `lost`, its tables had rows in an earlier run of this in-memory shard.
+    """
 
     catalog: Catalog
     matrices: Matrices
+    lost: bool = False
 
 
 @dataclass(slots=True)

@@ -1,7 +1,5 @@
 """Gives back the memory of deleted rows, by copying what is left of a table into a new one."""
 
-from collections import deque
-
 import numpy as np
 
 from embedserve.core.dtypes import Keys
@@ -33,32 +31,22 @@ class Compaction:
         self._keys_per_step = CHUNK_BYTES // (table.slot_bytes + _KEY_BYTES) + 1
         self._unswept = table.slots.index.live_slots()
         self._swept = 0
-        self._changed: deque[Keys] = deque()
+        self._changed: list[Keys] = []
         table.slots.on_change = self._changed.append
 
     def step(self) -> bool:
+        """It copies all that has changed since the last step, so no rate of pushes outruns it."""
+        start, self._swept = self._swept, self._swept + self._keys_per_step
+        slots = start + self._unswept[start : self._swept].nonzero()[0]
+        self._copy(np.unique(np.concatenate([self.old.slots.index.keys_at(slots), *self._changed])))
+        self._changed.clear()
         if self._swept < len(self._unswept):
-            start, self._swept = self._swept, self._swept + self._keys_per_step
-            slots = start + self._unswept[start : self._swept].nonzero()[0]
-            self._copy(self.old.slots.index.keys_at(slots))
-            return False
-        if self._changed:
-            self._copy(self._take_changed())
-        if self._changed:
             return False
         self.new.admission, self.new.meter = self.old.admission, self.old.meter
         return True
 
     def close(self) -> None:
         self.old.slots.on_change = None
-
-    def _take_changed(self) -> Keys:
-        """More than a sweep's step, so that it catches up with the pushes between the steps."""
-        batches, count = [], 0
-        while self._changed and count < 4 * self._keys_per_step:
-            batches.append(self._changed.popleft())
-            count += len(batches[-1])
-        return np.unique(np.concatenate(batches))
 
     def _copy(self, keys: Keys) -> None:
         slots = self.old.slots.index.find(keys)

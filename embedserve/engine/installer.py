@@ -65,9 +65,7 @@ class Installer:
         if engine.settings.shard == 0:  # it decides, and may have restarted since `prepare`
             self._check_modes(catalog)
         changed = catalog.since(store.catalog).changed
-        engine.commit(Install(catalog, matrices))
-        if lost:
-            store.lost.update(catalog.by_id)
+        engine.commit(Install(catalog, matrices, lost))
         engine.sequencer.switching = frozenset()
         engine.sequencer.release_orphans()
         engine.upkeep.adopt(store.tables[table.id] for table in changed)

@@ -55,8 +55,8 @@ class MemoryLimit:
         if needed_bytes and self._room_bytes < 0:
             raise ResourceExhausted(
                 f"a shard holds {used_bytes} bytes and needs {needed_bytes} more, but "
-                f"max_shard_memory_bytes is {self.limit_bytes}; drop tables, or delete at least "
-                "half of a table's rows",
+                f"max_shard_memory_bytes is {self.limit_bytes}; drop tables, or delete three "
+                "quarters of a table's rows",
                 limit="max_shard_memory_bytes",
                 retry_after_s=_RETRY_AFTER_S,
             )
@@ -66,7 +66,7 @@ class MemoryLimit:
 
     def has_room_to_copy(self, table: Table) -> bool:
         """A compaction may go past the limit for a moment, into the share that requests have."""
-        copy_bytes = len(table) * (table.slot_bytes + _KEY_BYTES)
+        copy_bytes = table.size_bytes * len(table) / table.slots.index.slot_count
         spare_bytes = self.limit_bytes * (1 / _TABLES_SHARE - 1)
         return copy_bytes <= spare_bytes + max(0, self.limit_bytes - self._store.size_bytes)
 

@@ -203,22 +203,19 @@ class ShardEngine:
     def save_snapshot(self, folder: str) -> None:
         self.stored.save_snapshot(folder, self.step)
 
-    def purge(self, doomed: Mapping[int, Keys], all_keys: Sequence[Keys]) -> None:
-        """Delete this shard's share of the keys, by table id, and let go of all earlier files.
-
-        `all_keys` also has those of dropped tables, which may still be in the files.
-        """
+    def purge(self, doomed: Mapping[int, Keys]) -> None:
+        """Delete this shard's share of the keys, by table id, and let go of all earlier files."""
         shard, shard_count = self.settings.shard, self.settings.shard_count
 
         def delete(table_id: int, keys: Keys) -> None:
             update = Update(self.store.catalog.by_id[table_id], Operation.DELETE, keys)
             self._commit_and_evict(Commit(self.store.clock.now_ms(), [update]))
 
-        for table_id, keys in doomed.items():
-            own = keys[shard_of(keys, shard_count) == shard]
-            for start in range(0, len(own), _PURGED_KEYS_PER_STEP):
-                self.step(partial(delete, table_id, own[start : start + _PURGED_KEYS_PER_STEP]))
-        if self.storage and any((shard_of(keys, shard_count) == shard).any() for keys in all_keys):
+        shares = {id_: keys[shard_of(keys, shard_count) == shard] for id_, keys in doomed.items()}
+        for table_id, keys in shares.items():
+            for start in range(0, len(keys), _PURGED_KEYS_PER_STEP):
+                self.step(partial(delete, table_id, keys[start : start + _PURGED_KEYS_PER_STEP]))
+        if self.storage and (any(map(len, shares.values())) or self.storage.holds_removed_tables):
             self.storage.checkpoint(self.step)
 
     def groups(self, table: TableDefinition) -> list[GroupStatus]:
@@ -253,13 +250,13 @@ class ShardEngine:
 
     def sweep(self) -> None:
         """Evict and compact what is due, and end the scans and groups' waits that timed out."""
-        with self.lock:
-            self.upkeep.follow_clock()
-            self.scans.end_idle()
-            self.sequencer.waiting.expire()
-            self.store.meter.count_histograms()
-        self.upkeep.evict_due(self.step)
-        self.upkeep.compact(self.step)
+
+        def compaction_step(step: Callable[[], T], /) -> T:
+            self._expire()  # which cannot wait for the end of a large table
+            return self.step(step)
+
+        self._expire()
+        self.upkeep.compact(compaction_step)
 
     def checkpoint_if_due(self) -> None:
         if self.storage and self.storage.checkpoint_due:
@@ -272,6 +269,14 @@ class ShardEngine:
             result = step()
         time.sleep(_PAUSE_AFTER_STEP_S)
         return result
+
+    def _expire(self) -> None:
+        with self.lock:
+            self.upkeep.follow_clock()
+            self.scans.end_idle()
+            self.sequencer.waiting.expire()
+            self.store.meter.count_histograms()
+        self.upkeep.evict_due(self.step)
 
     def _commit_and_evict(self, change: Change) -> None:
         """Makes room at once, so that no reader counts more than `max_rows`."""

@@ -74,7 +74,8 @@ class Store:
                     pending = new_keys.get(update.table.id, 0)
                     new_keys[update.table.id] = table.reserve_for(update.keys, pending)
         elif isinstance(change, Install):
-            self._check_restores_are_prepared(change.catalog)
+            if not change.lost:
+                self._check_restores_are_prepared(change.catalog)
             self.prepare_tables(change)
 
     def apply(self, change: Change) -> None:
@@ -173,6 +174,8 @@ class Store:
         self.removal_count += bool(gone)
         self.groups = Groups({k: g for k, g in self.groups.items() if k.table_id not in gone})
         self.lost = (self.lost - gone) | {id_ for id_, table in tables.items() if table in lost}
+        if install.lost:
+            self.lost.update(tables)
         for definition in change.changed:
             table = self.tables[definition.id] = tables[definition.id]
             table.redefine(definition)

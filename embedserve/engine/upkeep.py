@@ -60,8 +60,10 @@ class Upkeep:
         if is_new and is_sparse(table) and self._memory.has_room_to_copy(table):
             self._sparse.add(definition.id)
         if definition.evicts:
-            self._due_ms[definition.id] = due_ms = next_eviction_ms(table, *self._share)
-            self._earliest_ms = min(self._earliest_ms, due_ms)
+            due_ms = next_eviction_ms(table, *self._share)
+            if due_ms < math.inf:
+                self._due_ms[definition.id] = due_ms
+                self._earliest_ms = min(self._earliest_ms, due_ms)
 
     def evict(self, tables: Iterable[Table], at_most: int) -> bool:
         """Returns whether any row went."""

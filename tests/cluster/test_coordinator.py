@@ -242,3 +242,20 @@ def test_a_group_that_opens_while_its_table_switches_mode_stops_the_switch_or_wa
             join(cluster.shards[0], table)
 
     asyncio.run(scenario())
+
+
+def test_an_in_memory_shard_comes_back_after_one_table_has_replaced_another():
+    async def replace(catalog):
+        first, second = catalog.tables
+        return Proposal(catalog.rename(second, first.name, replacing=True))
+
+    async def scenario():
+        async with running() as cluster:
+            await cluster.coordinator.change(create)
+            (table,) = (await cluster.coordinator.change(replace)).tables
+            await cluster.kill(1)
+            await cluster.bring_back(1)
+            with pytest.raises(DataLoss):
+                await cluster.shards[1].count(table)
+
+    asyncio.run(scenario())

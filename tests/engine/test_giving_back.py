@@ -1,6 +1,7 @@
 """Memory comes back when rows or tables go, and the limit counts what is still held."""
 
 import gc
+import itertools
 import weakref
 from contextlib import closing
 from functools import partial
@@ -44,7 +45,7 @@ def push(engine, name, operation, keys):
 
 def test_deleted_rows_make_room_for_another_table(engine):
     push(engine, "a", "set", KEYS)
-    with pytest.raises(ResourceExhausted, match="delete at least half"):
+    with pytest.raises(ResourceExhausted, match="delete three quarters"):
         push(engine, "b", "set", KEYS)
     push(engine, "a", "delete", KEYS[1:])
     with pytest.raises(Overloaded):  # which clients retry
@@ -52,6 +53,47 @@ def test_deleted_rows_make_room_for_another_table(engine):
     engine.sweep()
     assert (engine.status().rows, engine.status().size_bytes // 10_000) == (1, 0)
     push(engine, "b", "set", KEYS)
+
+
+def test_the_refusals_advice_works_for_a_table_that_fills_the_shard(engine):
+    with pytest.raises(ResourceExhausted, match="delete three quarters"):
+        for start in range(0, 10**6, 100):
+            push(engine, "a", "set", np.arange(start, start + 100))
+    push(engine, "a", "delete", np.arange(3 * start // 4))
+    engine.sweep()
+    push(engine, "b", "set", KEYS[:10_000])
+
+
+@pytest.mark.parametrize("meanwhile", ["push", "alter", "project", "drop"])
+def test_no_change_in_the_middle_of_a_compaction_is_lost(engine, monkeypatch, meanwhile):
+    monkeypatch.setattr(compaction, "CHUNK_BYTES", MIB)
+    push(engine, "a", "set", KEYS)
+    push(engine, "a", "delete", KEYS[100:])
+    catalog, step_numbers, step = engine.store.catalog, itertools.count(), engine.step
+    table, matrices = catalog.by_name["a"], {}
+    later = catalog.drop(table) if meanwhile == "drop" else catalog.alter(table, name="c")
+    if meanwhile == "project":
+        later, matrices = catalog.set_projection(table, "p", 64), {(1, "p"): np.eye(64, dtype="f4")}
+
+    def step_and_interfere(work):
+        result = step(work)
+        if next(step_numbers) == 2:
+            push(engine, "a", "add", KEYS[:100])
+            if meanwhile != "push":
+                engine.prepare(later, matrices, None)
+        return result
+
+    monkeypatch.setattr(engine, "step", step_and_interfere)
+    engine.sweep()
+    if meanwhile != "push":
+        engine.install(later, matrices)
+        engine.sweep()
+    engine.store.check_integrity()
+    assert engine.store.size_bytes < MIB
+    if meanwhile != "drop":
+        assert (
+            read(engine.store.tables[1], KEYS[:100], projection="p" * bool(matrices)) == 2
+        ).all()
 
 
 def test_a_restore_counts_against_the_limit(engine):

@@ -16,6 +16,8 @@ from embedserve.core.errors import ResourceExhausted
 from embedserve.engine.settings import EngineSettings
 from embedserve.engine.shard import ShardEngine
 from embedserve.engine.storage import shard_storage
+from embedserve.engine.storage.disk import REAL_DISK, Disk
+from embedserve.engine.storage.purges import read_purges
 from embedserve.server.gateway.coordinator import Coordinator
 from embedserve.server.gateway.erasure import Erasure
 from embedserve.server.gateway.registry import ShardRegistry
@@ -82,6 +84,48 @@ def test_a_dropped_table_is_purged_by_its_name_and_an_unknown_one_is_refused(tmp
         assert_erased(tmp_path)
         with pytest.raises(NotFound, match="no table 'user'"):
             client.purge("user", [PERSON])
+
+
+def test_a_handle_purges_its_own_table_under_every_name_that_it_has_had(tmp_path):
+    with embedserve.open(tmp_path) as client:
+        handle = fill(client, "a")
+        client.snapshot("as a")
+        client.table("a").rename("b")
+        client.snapshot("as b")
+        namesake = client.create_table("a", 1)
+        namesake.set([PERSON, OTHER + 1], [[1], [1]])
+        client.purge(handle, [PERSON])
+        assert_erased(tmp_path)
+        client.drop_table("b")
+        client.restore("as b")  # under a new id
+        client.purge("b", [OTHER + 1])
+        assert not holders(tmp_path, ROWS[OTHER + 1])
+        assert namesake.count() == 2
+
+
+def test_a_table_that_has_just_been_dropped_leaves_the_log_with_a_purge(tmp_path):
+    with embedserve.open(tmp_path) as client:
+        fill(client).drop()
+        with pytest.raises(NotFound):
+            client.purge("users", [PERSON])
+        assert not holders(tmp_path, ROWS[PERSON])
+
+
+def test_a_purge_without_room_for_a_snapshot_deletes_holds_up_no_other_and_is_resumed(
+    tmp_path, monkeypatch
+):
+    with embedserve.open(tmp_path) as client, monkeypatch.context() as patched:
+        users, place = fill(client), tmp_path / client.snapshot("s").path
+        unsaved = client.create_table("unsaved", 1)
+        patched.setattr(Disk, "free_bytes", lambda _, folder: 0 if folder == place else 2**40)
+        for _ in range(2):
+            with pytest.raises(ResourceExhausted, match="and 0 are free"):
+                client.purge(users, [PERSON])
+        client.purge(unsaved, [1])
+        assert users.count() == 19
+        assert len(read_purges(REAL_DISK, tmp_path).unfinished) == 1
+    with embedserve.open(tmp_path):
+        assert_erased(tmp_path)
 
 
 def test_in_memory_it_deletes():
@@ -182,7 +226,7 @@ def test_a_dropped_table_leaves_the_files_after_a_minute(disk, monkeypatch, rest
         cluster = Cluster(disk)
     with cluster:
         (storage,), clock = cluster.shards, shard_storage.time.monotonic
-        assert not storage.checkpoint_due
+        assert storage.checkpoint_due == restarted
         monkeypatch.setattr(shard_storage.time, "monotonic", lambda: clock() + 60)
         ShardEngine(EngineSettings(), storage.store, storage).checkpoint_if_due()
         assert not any(ROWS[PERSON].tobytes() in data for data in disk.files().values())

@@ -28,7 +28,10 @@ class Recency:
         _restamp(*self._linked(), distinct, self._last_stamp)
 
     def remove(self, distinct: Positions) -> None:
-        _restamp(*self._linked(), distinct, 0)
+        if self._is_linked:
+            _restamp(*self._linked(), distinct, 0)
+        else:  # so that one sort serves a whole load
+            self._nodes.array[distinct, _STAMP] = 0
 
     def oldest(self, at_least: int, before_ms: int, at_most: int) -> Positions:
         """The first `at_least` slots, and any more that were last written before `before_ms`."""

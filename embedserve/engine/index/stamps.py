@@ -9,5 +9,5 @@ STAMPS_PER_MS = 1_024
 
 
 def shifted_stamps(stamps: Array, shift_ms: int) -> Array:
-    """None becomes 0, which stands for a slot that is not in use."""
+    """No stamp becomes 0, which stands for a slot that is not in use."""
     return np.asarray(np.maximum(stamps + shift_ms * STAMPS_PER_MS, 1))

@@ -98,9 +98,11 @@ class DedupTable:
 
     def _may_be_forgotten(self, ticket: Ticket, last: Position | None) -> bool:
         """A writer with a position may have been forgotten too, and met again by a late push."""
-        if last and not last.known_from:
-            return False
-        return ticket.first_sent_ms <= self.forgotten.latest_ms(ticket.writer)
+        if last is None:
+            bound_ms = max(self.forgotten.floor_ms, self.forgotten.latest_ms(ticket.writer))
+        else:
+            bound_ms = self.forgotten.latest_ms(ticket.writer) if last.known_from else 0
+        return ticket.first_sent_ms <= bound_ms
 
     def _check_room(self, now_ms: int) -> None:
         """Refuse a new writer that would push out one who may be about to retry."""
@@ -113,7 +115,7 @@ class DedupTable:
 
     def _before_first(self, ticket: Ticket) -> Position:
         """Where a writer without a position stands. If it was forgotten, its past is unknown."""
-        if self.forgotten.latest_ms(ticket.writer):
+        if self.forgotten.floor_ms or self.forgotten.latest_ms(ticket.writer):
             return Position(ticket.sequence - 1, 0, True, 0, known_from=ticket.sequence)
         return Position(0, 0, True, 0)
 

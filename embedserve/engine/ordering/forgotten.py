@@ -17,12 +17,12 @@ class ForgottenWriters:
     """
 
     def __init__(self) -> None:
-        self.floor_ms = 0  # a bound for all writers, which earlier releases stored
+        self.floor_ms = 0  # one bound for all the writers that an earlier release forgot
         self._cells = np.zeros(_CELLS, np.int64)
 
     def latest_ms(self, writer: bytes) -> int:
         """No forgotten push of this writer was first sent later. 0 if there is none."""
-        return max(self.floor_ms, int(self._cells[_cells_of(writer)].min()))
+        return int(self._cells[_cells_of(writer)].min())
 
     def add(self, writer: bytes, sent_ms: int) -> None:
         self.merge(_cells_of(writer), np.asarray(sent_ms))

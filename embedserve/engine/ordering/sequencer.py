@@ -48,7 +48,7 @@ class Sequencer:
             self._commit(Commit(time_ms, push.updates))
             return None
         if dedup.is_past(ticket):
-            if not (ticket.membership and self._has_had(ticket.membership)):
+            if not (ticket.membership and self._is_repeat(ticket.membership)):
                 dedup.check_applied(ticket)
             return None
         if ticket.first_sent_ms > _LATEST_MS:  # it would stay in the record of forgotten writers
@@ -85,7 +85,7 @@ class Sequencer:
             if key.table_id == table_id
         ]
 
-    def _has_had(self, member: Membership) -> bool:
+    def _is_repeat(self, member: Membership) -> bool:
         """Joins, and steps that an earlier writer of the rank sent, leave no ticket behind."""
         group = self._store.groups.get(GroupKey.of(member))
         if group is None or member.rank >= group.world_size or member.action == "leave":

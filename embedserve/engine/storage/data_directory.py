@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from embedserve.core.catalog import Catalog
-from embedserve.core.errors import DataLoss, Error, FailedPrecondition, NotFound
+from embedserve.core.errors import DataLoss, Error, FailedPrecondition, ResourceExhausted
 from embedserve.core.limits import MAX_SHARDS
 from embedserve.core.scalars import as_integer
 from embedserve.engine.storage.disk import REAL_DISK, Disk, make_durable_folder, writing
@@ -17,7 +17,13 @@ from embedserve.engine.storage.layout import (
     Layout,
 )
 from embedserve.engine.storage.locks import Lock
-from embedserve.engine.storage.purges import Purges, erase_from_snapshot, read_purges, write_purges
+from embedserve.engine.storage.purges import (
+    Purge,
+    Purges,
+    erase_from_snapshot,
+    read_purges,
+    write_purges,
+)
 from embedserve.engine.storage.records import UNFINISHED_SUFFIX, read_manifest, write_manifest
 from embedserve.engine.storage.shard_folder import ShardFolder
 from embedserve.engine.storage.snapshots import Snapshots
@@ -78,18 +84,29 @@ class DataDirectory(Snapshots):
                 catalogs.append(self._folder(id_).catalog())
         return catalogs
 
-    def erase_from_snapshots(self, purges: Purges) -> list[str]:
-        """Returns what is wrong with those that no second try would mend. None may be under way."""
+    def erase_from_snapshots(self, purges: Purges) -> list[tuple[Error, Purge | None]]:
+        """Returns what has failed, each with a purge that must be tried again, if that may help.
+
+        No snapshot may be under way.
+        """
         with writing(self._shelf):
             self._remove_unfinished()
             self._disk.sync_folder(self._shelf)
-        whole, faults = self._survey()
-        for id_ in whole:
+        whole, unreadable = self._survey()
+        failures: list[tuple[Error, Purge | None]] = [(DataLoss(why), None) for why in unreadable]
+        for snapshot in map(self._folder, whole):
             try:
-                erase_from_snapshot(self._disk, self._folder(id_), purges)
-            except (DataLoss, FailedPrecondition, NotFound) as error:
-                faults.append(str(error))
-        return faults
+                erase_from_snapshot(self._disk, snapshot, purges)
+            except ResourceExhausted as error:
+                saved = snapshot.catalog()
+                failures += [
+                    (error, each)
+                    for each in purges.unfinished
+                    if Purges((each,)).keys_by_table(saved)
+                ]
+            except Error as error:
+                failures.append((error, None))
+        return failures
 
     def close(self) -> None:
         self._lock.close()

@@ -10,6 +10,7 @@ import numpy as np
 
 from embedserve.core.catalog import Catalog
 from embedserve.core.dtypes import Keys
+from embedserve.core.errors import ResourceExhausted
 from embedserve.core.hashing import shard_of
 from embedserve.core.limits import MAX_SHARDS
 from embedserve.engine.storage.disk import Disk, writing
@@ -35,14 +36,22 @@ class Purge:
     ids: tuple[int, ...]
     keys: Keys
 
-    def widened(self, catalogs: Sequence[Catalog]) -> "Purge":
-        """With the ids that the same rows had before a rename put them in another table's place."""
-        ids, count = set(self.ids), -1
+    def with_earlier_ids(self, live: Catalog, saved: Sequence[Catalog]) -> "Purge":
+        """With the ids that the same rows had before a restore, or before they replaced others."""
+        others = [t for t in live.tables if t.name != self.name and t.id not in self.ids]
+        taken = {id_ for table in others for id_ in (table.id, table.adopted_id)} | {0}
+        ids = {each.by_name[self.name].id for each in saved if self.name in each.by_name} - taken
+        ids, count = ids | {*self.ids}, -1
         while len(ids) > count:
             count = len(ids)
-            tables = (each.by_id[id_] for each in catalogs for id_ in ids & each.by_id.keys())
-            ids |= {table.adopted_id for table in tables if table.adopted_id}
+            tables = [each.by_id[id_] for each in (live, *saved) for id_ in ids & each.by_id.keys()]
+            ids |= {table.adopted_id for table in tables} - taken
         return replace(self, ids=tuple(sorted(ids)))
+
+    def is_like(self, other: "Purge") -> bool:
+        return (self.name, self.ids) == (other.name, other.ids) and np.array_equal(
+            self.keys, other.keys
+        )
 
 
 @stored("Purges")
@@ -108,6 +117,10 @@ def _rewritten(
                 erased[rows.table] += count if "rows" in rows.arrays else 0
     if not has_any:
         return None
+    if (free_bytes := disk.free_bytes(snapshot.path)) < (ref.size_bytes or 0):
+        raise ResourceExhausted(
+            f"purging {snapshot.path} needs {ref.size_bytes} bytes, and {free_bytes} are free"
+        )
     number = (ref.number + MAX_SHARDS) % (2 * MAX_SHARDS)  # the name that it does not have now
     with closing(snapshot.image(ref)) as image:
         head = image.summary.head

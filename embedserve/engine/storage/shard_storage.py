@@ -71,7 +71,8 @@ class ShardStorage:
         self._log_bound_bytes = math.inf
         self._row_bytes, self._sized_at = 0, (-1, -1)
         # The store's `removal_count` at the last checkpoint, and when a rise calls for the next.
-        self._removals_saved, self._removals_due_at = 0, math.inf
+        self._removals_saved = 0
+        self._removals_due_at = -math.inf if self.store.removal_count else math.inf
         self.reserve = Reserve(folder.disk, folder.path)
         self._is_refusing = False
         self._backoff = Backoff()
@@ -143,7 +144,7 @@ class ShardStorage:
         spent_restores = len(journal.restore_files) > (self._restore is not None)
         if journal.log.broken or spent_restores or self._checkpoint_failure:
             return True
-        if self.store.removal_count > self._removals_saved:
+        if self.holds_removed_tables:
             now_s = time.monotonic()
             self._removals_due_at = min(self._removals_due_at, now_s + REMOVED_TABLE_KEPT_S)
             if now_s >= self._removals_due_at or self._is_nearly_full:
@@ -154,6 +155,11 @@ class ShardStorage:
         usage = journal.usage(self._row_bytes)
         self._log_bound_bytes = usage.row_bytes + 2 * allowed_surplus_bytes(usage.row_bytes)
         return usage.calls_for_checkpoint
+
+    @property
+    def holds_removed_tables(self) -> bool:
+        """Whether its files may hold the rows of a table that was dropped or replaced."""
+        return self.store.removal_count > self._removals_saved
 
     @property
     def _is_nearly_full(self) -> bool:
@@ -195,7 +201,7 @@ class ShardStorage:
         try:
             removal_count = self.store.removal_count
             with (
-                self._room_if(removal_count > self._removals_saved),
+                self._reserve_if_full() if self.holds_removed_tables else nullcontext(),
                 self._job(exclusively) as guarded,
             ):
                 self._checkpoint(guarded)
@@ -211,7 +217,7 @@ class ShardStorage:
     @contextmanager
     def room_to_drop(self, exclusively: Exclusively) -> Iterator[None]:
         """A drop that is logged in this block goes through on a full disk."""
-        with self._room_if(True):
+        with self._reserve_if_full():
             if self._journal.log.broken:
                 with self._job(exclusively):
                     self._journal.resume()
@@ -316,8 +322,8 @@ class ShardStorage:
         except BaseException as fault:
             raise self.halt(fault) from fault
 
-    def _room_if(self, may_borrow: bool) -> AbstractContextManager[None]:
-        return self.reserve.lent() if may_borrow and self._is_nearly_full else nullcontext()
+    def _reserve_if_full(self) -> AbstractContextManager[None]:
+        return self.reserve.lent() if self._is_nearly_full else nullcontext()
 
     def _check_running(self) -> None:
         if self._halted or self._closing:

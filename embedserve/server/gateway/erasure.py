@@ -20,7 +20,7 @@ from embedserve.v1 import tables_pb2 as pb
 from embedserve.wire.messages.definitions import decode_ref
 from embedserve.wire.messages.purges import decode_purged_keys
 
-_RETRY_PERIOD_S = 5.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 5.0, 300.0
 _log = logging.getLogger(__name__)
 
 
@@ -38,54 +38,69 @@ class Erasure:
         """Try once to finish what was interrupted. Call it before the server is ready."""
         if self._purges.unfinished:
             try:
-                await self._coordinator.exclusively(self._finish)
+                failures = await self._coordinator.exclusively(self._work)
             except Error as error:
-                _log.warning("an interrupted purge cannot be finished yet: %s", error)
+                failures = [(error, None)]
+            for failure, _ in failures:
+                _log.warning("an interrupted purge is not finished: %s", failure)
 
     async def keep_resuming(self) -> None:
+        pause_s = _FIRST_PAUSE_S
         while True:
-            await asyncio.sleep(_RETRY_PERIOD_S)
+            await asyncio.sleep(pause_s)
             await self.resume()
+            pause_s = (
+                min(2 * pause_s, _LONGEST_PAUSE_S) if self._purges.unfinished else _FIRST_PAUSE_S
+            )
 
     async def _purge(self, request: pb.PurgeRequest, payload: memoryview) -> pb.PurgeResponse:
         ref, keys = decode_ref(request.table), decode_purged_keys(request, payload)
 
         async def purge() -> None:
             wanted = await self._define(ref, keys)
-            await self._record(Purges((*self._purges.unfinished, wanted)))
-            await self._finish()
+            others = [each for each in self._purges.unfinished if not each.is_like(wanted)]
+            await self._record(Purges((*others, wanted)))
+            for error, unfinished in await self._work():
+                if unfinished is wanted:
+                    raise error
+                if unfinished is None:
+                    raise DataLoss(
+                        "the rows are purged, but a snapshot may still hold them; remove or mend "
+                        f"it, and purge again: {error}"
+                    )
 
         await self._coordinator.exclusively(purge)
         return pb.PurgeResponse()
 
     async def _define(self, ref: TableRef, keys: Keys) -> Purge:
         """A table that has been dropped can still be purged from its snapshots."""
+        live = self._coordinator.catalog
         saved = await asyncio.to_thread(self._directory.saved_catalogs) if self._directory else []
         try:
-            table = self._coordinator.resolve(ref)
+            table = live.resolve(ref)
         except NotFound:
-            if ref.id or not any(ref.name in catalog.by_name for catalog in saved):
-                raise
-            return Purge(ref.name, (), keys)
-        return Purge(table.name, (table.id,), keys).widened([self._coordinator.catalog, *saved])
+            if ref.id:  # its name may be another table's by now
+                return Purge("", (ref.id,), keys).with_earlier_ids(live, saved)
+            if any(ref.name in catalog.by_name for catalog in saved):
+                return Purge(ref.name, (), keys).with_earlier_ids(live, saved)
+            # If it has just been dropped, this takes it out of the logs.
+            await self._coordinator.shards.each(lambda control: control.purge({}))
+            raise
+        return Purge(table.name, (table.id,), keys).with_earlier_ids(live, saved)
 
-    async def _finish(self) -> None:
-        purges, faults = self._purges, []
-        if not purges.unfinished:
-            return
-        if self._directory:
-            faults = await asyncio.to_thread(self._directory.erase_from_snapshots, purges)
+    async def _work(self) -> list[tuple[Error, Purge | None]]:
+        """Take every step of all recorded purges. Returns what has failed in snapshots."""
+        purges, failures = self._purges, []
+        if self._directory and purges.unfinished:
+            failures = await asyncio.to_thread(self._directory.erase_from_snapshots, purges)
         doomed = purges.keys_by_table(self._coordinator.catalog)
-        keys = [purge.keys for purge in purges.unfinished]
-        await self._coordinator.shards.each(lambda control: control.purge(doomed, keys))
-        await self._record(Purges())
+        await self._coordinator.shards.each(lambda control: control.purge(doomed))
+        failed = {id(purge) for _, purge in failures}
+        await self._record(Purges(tuple(each for each in purges.unfinished if id(each) in failed)))
         for purge in purges.unfinished:
-            _log.info("purged %d key(s) of table %r", len(purge.keys), purge.name)
-        if faults:
-            raise DataLoss(
-                f"the rows are purged, but {len(faults)} snapshot folder(s) may still hold them; "
-                f"remove or mend those, and purge again: {'; '.join(faults[:3])}"
-            )
+            if id(purge) not in failed:
+                _log.info("purged %d key(s) of table %r", len(purge.keys), purge.name or purge.ids)
+        return failures
 
     async def _record(self, purges: Purges) -> None:
         if self._directory:

@@ -1,7 +1,7 @@
 """What the gateway asks of a shard apart from rows. In a cluster, these calls travel by Ray."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -69,8 +69,8 @@ class ShardControl:
         async with self._digests:
             return await asyncio.to_thread(self.engine.digest, table, with_state)
 
-    async def purge(self, doomed: Mapping[int, Keys], all_keys: Sequence[Keys]) -> None:
-        await asyncio.to_thread(self.engine.purge, doomed, all_keys)
+    async def purge(self, doomed: Mapping[int, Keys]) -> None:
+        await asyncio.to_thread(self.engine.purge, doomed)
 
     async def groups(self, table: TableDefinition) -> list[GroupStatus]:
         return await asyncio.to_thread(self.engine.groups, table)

@@ -1,5 +1,6 @@
 """The request that erases rows."""
 
+from embedserve.core.definition import TableRef
 from embedserve.core.dtypes import INT64, Keys
 from embedserve.core.errors import InvalidArgument, ResourceExhausted
 from embedserve.core.limits import MAX_PURGED_KEYS
@@ -8,8 +9,8 @@ from embedserve.wire.messages.payload import PayloadLayout
 from embedserve.wire.messages.tensors import tensor_field, unpack
 
 
-def encode_purge(table_name: str, keys: Keys) -> bytes:
-    request, layout = PurgeRequest(table={"name": table_name}), PayloadLayout()
+def encode_purge(table: TableRef, keys: Keys) -> bytes:
+    request, layout = PurgeRequest(table=table._asdict()), PayloadLayout()
     layout.place(keys.nbytes, request.packed_keys)
     return b"".join(layout.finish(request).pack([keys]))
 
