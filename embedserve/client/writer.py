@@ -72,18 +72,29 @@ class AsyncWriter(AsyncPushing):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is None or forked_after_connecting():
-            await self.close()
+        if forked_after_connecting():
             return
-        # Not a clean close, so a member stays in its group. Pushes made before the error count.
-        is_interrupt = not isinstance(error, Exception | SystemExit)
-        if self._sender.is_underway and not (self._member or is_interrupt):
-            with suppress(Error):
-                await self.flush()
+        # After an error, a member stays in its group, and another writer's pushes still count.
+        must_flush = isinstance(error, Exception | SystemExit) and not self._member
+        try:
+            if error is None:
+                await self.close()
+            elif must_flush and self._sender.is_underway:
+                with suppress(Error):
+                    await self.flush()
+        except Error:  # of the close, which can be made again
+            raise
+        except BaseException as interrupt:
+            self._give_up(interrupt)
+            raise
+        if error is not None:
+            self._give_up(error)
+
+    def _give_up(self, cause: BaseException) -> None:
         self._sender.abandon()
-        if not isinstance(error, Error):  # which has told of them
-            self._sender.warn_of_losses(f"its block was left by {type(error).__name__}")
         self._closed = True
+        if not isinstance(cause, Error):  # which has told of the pushes that may be lost
+            self._sender.warn_of_losses(f"its block was left by {type(cause).__name__}")
 
     async def _push(self, build: Build, timeout_s: float | None) -> None:
         deadline = self._session.deadline(timeout_s)

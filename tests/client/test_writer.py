@@ -131,3 +131,19 @@ def test_threads_follow_a_recreated_table_together(server, client, new_table):
             other.drop_table(name)
             other.create_table(name, 1)
             list(pool.map(client.get_many, [{name: KEYS}] * 8))
+
+
+@pytest.mark.routes("direct")
+def test_a_writer_that_is_cancelled_while_its_block_flushes_sends_nothing_again(server, new_table):
+    name = new_table(1, deterministic=True).name
+
+    async def scenario():
+        async with AsyncClient(server.address) as client:
+            writer = (await client.table(name)).writer(group="job", rank=0, world_size=2)
+            with pytest.warns(RuntimeWarning, match="1 pushes"), pytest.raises(TimeoutError):
+                async with asyncio.timeout(None) as limit, writer:
+                    await writer.set([1], [[1]])
+                    limit.reschedule(0)
+            assert not writer._sender.is_underway
+
+    asyncio.run(scenario())
