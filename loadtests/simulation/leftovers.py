@@ -14,6 +14,7 @@ from loadtests.simulation.world import World
 _USUAL_FILE = re.compile(
     r"embedserve.manifest|server.lock|generation-\d+/shard-\d+/(lock|manifest|reserve|log|checkpoint).*"
 )
+_LOG_BYTES = 2_048  # for what a shard may log without tables, such as a jump of its clock
 
 
 class Census:
@@ -56,7 +57,10 @@ class Census:
         return held
 
     def _files(self) -> Iterator[str]:
-        paths = [str(path.relative_to(ROOT)) for path in self._world.volume.files(ROOT)]
+        files = self._world.volume.files(ROOT)
+        paths = {str(path.relative_to(ROOT)): len(content) for path, content in files.items()}
+        logs = {path: size for path, size in paths.items() if "/log" in path}
+        yield from (f"{size} bytes in {path}" for path, size in logs.items() if size > _LOG_BYTES)
         yield from (f"the file {path}" for path in paths if not _USUAL_FILE.fullmatch(path))
         yield from (f"snapshots/{name}" for name in self._world.volume.names(ROOT / "snapshots"))
         if len({path.partition("/")[0] for path in paths if "/shard-" in path}) > 1:

@@ -54,6 +54,7 @@ def plan_for(seed: int) -> Plan:
         "PART_BYTES": rng.choice([400, 4_000, 2**22]),
         "MIN_UPDATES": rng.choice([20, 200]),
         "SCAN_IDLE_S": 30,
+        "REMOVED_TABLE_KEPT_S": 5,
     }
     forgets_writers = rng.random() < 0.2
     return Plan(
