@@ -12,7 +12,7 @@ from loadtests.simulation.machine.volume import io_error
 from loadtests.simulation.server import Server
 from loadtests.simulation.world import TRUE_TIME_S, World
 
-# How often each comes, beside the others. Calls are cancelled by the workloads, as they make them.
+# How often each comes, beside the others.
 WEIGHTS = {
     "delay": 6,
     "drop": 1,
@@ -33,6 +33,7 @@ WEIGHTS = {
     "skew_clock": 2,
     "jump_clock": 2,
 }
+OF_CALLERS = ("cancel", "kill_client")  # which the workloads inject themselves
 
 _HOUR_S = 3_600
 _LOSABLE_S = 1.0  # what `--fsync interval` may lose

@@ -14,7 +14,7 @@ from typing import Any
 from embedserve import AsyncClient
 from embedserve.core.errors import NotFound
 from embedserve.core.limits import MAX_REMEMBERED_WRITERS
-from loadtests.simulation.faults import WEIGHTS, Storm
+from loadtests.simulation.faults import OF_CALLERS, WEIGHTS, Storm
 from loadtests.simulation.leftovers import Census
 from loadtests.simulation.machine.scheduler import Violation
 from loadtests.simulation.machine.threads import Thread
@@ -59,7 +59,7 @@ def plan_for(seed: int) -> Plan:
     forgets_writers = rng.random() < 0.2
     return Plan(
         workloads=tuple(rng.sample(list(WORKLOADS), rng.randint(1, 3))),
-        faults=tuple(k for k in (*WEIGHTS, "cancel") if k == "delay" or rng.random() < 0.7),
+        faults=tuple(k for k in (*WEIGHTS, *OF_CALLERS) if k == "delay" or rng.random() < 0.7),
         shards=rng.randint(1, 3),
         fsync=rng.choice(["interval", "always"]),
         max_writers=16 if forgets_writers else MAX_REMEMBERED_WRITERS,

@@ -1,5 +1,6 @@
 """Pushes and reads of a table that has a `Ledger`, with their outcomes entered in it."""
 
+import asyncio
 from collections.abc import Coroutine, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
@@ -97,12 +98,17 @@ async def get(world: World, table: AsyncTable, ledger: Ledger) -> None:
         )
 
 
+async def get_at_once(world: World, table: AsyncTable, ledger: Ledger) -> None:
+    """So many that they share messages."""
+    await asyncio.gather(*(get(world, table, ledger) for _ in range(12)))
+
+
 async def scan(world: World, table: AsyncTable, ledger: Ledger) -> None:
     async def read() -> None:
         reading, rows, seen = ledger.begin_read(), np.zeros((KEYS, DIM)), []
         async with aclosing(table.scan(timeout_s=timeout_s(world))) as pages:
             async for keys, page in pages:
-                rows[keys] = page
+                rows[keys[keys < KEYS]] = page[keys < KEYS]
                 seen += keys.tolist()
         if len(seen) != len(set(seen)):
             raise Violation(f"a scan of {table} gave a key twice: {seen}")
@@ -110,6 +116,11 @@ async def scan(world: World, table: AsyncTable, ledger: Ledger) -> None:
 
     with suppress(*PASSING, FailedPrecondition):  # its shard has restarted, or its table
         await attempt(world, read())
+
+
+async def any_call(world: World, table: AsyncTable, ledger: Ledger) -> None:
+    weights = {add: 10, add_pipelined: 2, get: 6, get_at_once: 0.5, scan: 2}
+    await world.rng.choices(list(weights), list(weights.values()))[0](world, table, ledger)
 
 
 async def check_all(world: World, table: AsyncTable, ledger: Ledger) -> None:

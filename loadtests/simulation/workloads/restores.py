@@ -24,12 +24,11 @@ async def run(world: World) -> None:
 
 
 async def _use(world: World, ledger: Ledger) -> None:
-    calls = [counting.add, counting.add_pipelined, counting.get, counting.scan]
     async with connect(world) as client:
         table = await insist(world, partial(client.table, _NAME))
         while world.is_stormy:
             await world.pause(0.3)
-            await world.rng.choices(calls, [4, 1, 4, 1])[0](world, table, ledger)
+            await counting.any_call(world, table, ledger)
 
 
 class _Admin:

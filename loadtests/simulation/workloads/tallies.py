@@ -7,13 +7,14 @@ from functools import partial
 import numpy as np
 
 from embedserve import AsyncClient
-from embedserve.core.errors import NotFound
+from embedserve.core.errors import NotFound, OutcomeUnknown
 from loadtests.simulation.ledger import ALL_KEYS, DIM, Ledger
 from loadtests.simulation.workloads import counting
 from loadtests.simulation.workloads.calling import PASSING, attempt, connect, insist, timeout_s
 from loadtests.simulation.world import World
 
-_CLIENTS = 3
+_CLIENTS = 2
+_OTHER_KEYS = np.arange(1_000, 1_400)
 _TTLS_S = {"tally": None, "tally with ttl": 86_400}
 
 
@@ -23,25 +24,37 @@ async def run(world: World) -> None:
         for name, ttl_s in _TTLS_S.items():
             await insist(world, partial(admin.create_table, name, DIM, ttl_s=ttl_s, exist_ok=True))
         users = [world.run_on(f"tally-{n}", _use(world, ledgers)) for n in range(_CLIENTS)]
-        await asyncio.gather(_change(world, admin, ledgers["tally"]), *users)
+        others = _change(world, admin, ledgers["tally"]), _visit(world, ledgers)
+        await asyncio.gather(*users, *others)
         for name, ledger in ledgers.items():
             await counting.check_all(world, await insist(world, partial(admin.table, name)), ledger)
 
 
 async def _use(world: World, ledgers: dict[str, Ledger]) -> None:
     async def call_again_and_again() -> None:
-        calls = [counting.add, counting.add_pipelined, counting.get, counting.scan]
         while world.is_stormy:
             await world.pause(0.4)
             name = world.rng.choice(list(ledgers))
             if world.chance(0.1):
                 await _add_to_both(world, client, ledgers)
             else:
-                await world.rng.choices(calls, [5, 1, 4, 1])[0](world, tables[name], ledgers[name])
+                await counting.any_call(world, tables[name], ledgers[name])
 
     async with connect(world) as client:
         tables = {name: await insist(world, partial(client.table, name)) for name in ledgers}
         await asyncio.gather(call_again_and_again(), call_again_and_again())
+
+
+async def _visit(world: World, ledgers: dict[str, Ledger]) -> None:
+    """Clients that are killed in the middle of their calls."""
+    while world.is_stormy and "kill_client" in world.plan.faults:
+        await world.pause(2)
+        try:
+            await asyncio.wait_for(
+                world.run_on("visitor", _use(world, ledgers)), world.rng.random()
+            )
+        except TimeoutError:
+            world.count_fault("kill_client")
 
 
 async def _add_to_both(world: World, client: AsyncClient, ledgers: dict[str, Ledger]) -> None:
@@ -57,8 +70,11 @@ async def _change(world: World, admin: AsyncClient, ledger: Ledger) -> None:
     table = await insist(world, partial(admin.table, "tally"))
     while world.is_stormy:
         await world.pause(1.5)
-        with suppress(*PASSING, NotFound):
-            if world.chance(0.6):
+        with suppress(*PASSING, NotFound, OutcomeUnknown):
+            if world.chance(0.3):  # so many that a shard copies the rest, to give their room back
+                await table.add_elements(_OTHER_KEYS, 0 * _OTHER_KEYS, np.ones(len(_OTHER_KEYS)))
+                await table.delete(_OTHER_KEYS)
+            elif world.chance(0.6):
                 await attempt(world, table.alter(deterministic=world.chance(0.5)))
             elif world.chance(0.3):
                 await attempt(world, table.drop_projection("same"))
