@@ -22,6 +22,8 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
+import torch
+
 from embedserve.client import sender
 from embedserve.core import deadline
 from embedserve.core.errors import Error
@@ -92,6 +94,7 @@ def _clocks(swaps: _Swaps, world: World) -> None:
 
 
 def _threads(swaps: _Swaps, world: World) -> None:
+    torch.set_num_threads(1)  # as a shard does, so that the kernels start none
     swaps.rebind(threading, threads)
     swaps.set(concurrent.futures._base, "threading", threads)
     swaps.rebind(concurrent.futures.ThreadPoolExecutor, threads.ThreadPoolExecutor)
