@@ -39,11 +39,14 @@ class Report:
     virtual_s: float
     trace: list[str]
     digest: str
+    overrides: dict[str, Any]
 
     def __str__(self) -> str:
         if self.failure is None:
             return f"seed {self.seed} passed {self.faults.total()} faults"
         replay = f"python -m loadtests.simulation --seed {self.seed} --trace"
+        if self.overrides:
+            replay = f"simulate({self.seed}, **{self.overrides})"
         return f"{self.failure}\nseed {self.seed} failed. To replay it: {replay}"
 
 
@@ -76,7 +79,7 @@ def simulate(seed: int, **overrides: Any) -> Report:
     try:
         # Dead processes leave coroutines that never ran, and rejoining members are warned.
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            report = _run(seed, World(seed, replace(plan_for(seed), **overrides)))
+            report = _run(seed, overrides)
             gc.collect()
     finally:
         gc.enable()
@@ -89,8 +92,8 @@ def _freeze_imports() -> None:
     gc.freeze()
 
 
-def _run(seed: int, world: World) -> Report:
-    failure = None
+def _run(seed: int, overrides: dict[str, Any]) -> Report:
+    world, failure = World(seed, replace(plan_for(seed), **overrides)), None
     with substituted(world):
         world.note(str(world.plan))
         try:
@@ -102,7 +105,14 @@ def _run(seed: int, world: World) -> Report:
         digest, trace = world.scheduler.trace.copy(), list(world.scheduler.lines)
         digest.update(b"".join(data for _, data in sorted(world.volume.files().items())))
         report = Report(
-            seed, failure, +world.faults, +world.checks, world.now_s, trace, digest.hexdigest()
+            seed,
+            failure,
+            +world.faults,
+            +world.checks,
+            world.now_s,
+            trace,
+            digest.hexdigest(),
+            overrides,
         )
         _tear_down(world)
     return report

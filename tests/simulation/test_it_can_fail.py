@@ -75,5 +75,5 @@ def first_failure(fault):
 def test_a_fault_that_is_put_back_is_found(apart, fault):
     broken, mended = apart(first_failure, fault)
     assert re.search(CASES[fault][2], broken.failure), str(broken)
-    assert f"--seed {broken.seed}" in str(broken)
+    assert f"seed {broken.seed} failed" in str(broken)
     assert mended.failure is None, str(mended)
