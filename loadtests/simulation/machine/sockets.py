@@ -115,7 +115,7 @@ class Socket(_Descriptor):
     def fileno(self) -> int:
         return self._fd
 
-    def sendmsg(self, buffers: Iterable[Any]) -> int:
+    def sendmsg(self, buffers: Iterable[Any], *_: object) -> int:
         if self._is_reset or self._is_closed:
             raise _error(errno.EPIPE)
         data = b"".join(buffers)[: self._room_bytes()]
@@ -134,7 +134,7 @@ class Socket(_Descriptor):
             self.is_silenced = self.peer.is_silenced = True
         return len(data)
 
-    def send(self, data: Any) -> int:
+    def send(self, data: Any, *_: object) -> int:
         return self.sendmsg([data])
 
     def recv(self, size: int) -> bytes:
