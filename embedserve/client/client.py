@@ -154,8 +154,11 @@ class AsyncClient:
         timeout_s: float | None = None,
     ) -> dict[str, Array]:
         """The rows of each table's keys, by table name, in one round trip."""
-        lookups = {_named(name): Lookup(each, missing=missing) for name, each in _items(keys)}
-        return await self._read_many(lookups, timeout_s)
+        by_name = dict(_items(keys))
+        refs, batches = list(map(_named, by_name)), list(by_name.values())
+        return dict(
+            zip(by_name, await self._rows.get(refs, batches, missing, timeout_s), strict=True)
+        )
 
     async def pool_many(
         self,

@@ -9,7 +9,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from embedserve.client.prepared import PreparedLookup
 from embedserve.client.session import Session
+from embedserve.core.dtypes import Array, Keys
 from embedserve.core.errors import (
     DataLoss,
     Error,
@@ -71,10 +73,29 @@ class Coalescer:
             size_bytes += read.touched_bytes
             if read.bags is not None or size_bytes > _SMALL_BYTES:
                 return read_rows(self._runtime, self._session.shard_map, reads, deadline)
-        is_busy = self._gathering or (self._underway and self._callers_underway >= _BUSY_AT)
-        if is_busy and reads and time.monotonic() >= self._unshared_until:
+        if self.is_busy and reads and time.monotonic() >= self._unshared_until:
             return self._share(reads, size_bytes, deadline)
         return self._send(reads, deadline, 1)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a small read had better join a batch."""
+        return bool(self._gathering or (self._underway and self._callers_underway >= _BUSY_AT))
+
+    async def read_prepared(
+        self, prepared: PreparedLookup, batches: Sequence[Keys], deadline: float
+    ) -> list[Array] | Error | None:
+        """One attempt, which goes at once. None if it is not answered in time."""
+        answer: Promise[list[Array] | Error] = self._runtime.promise()
+        try:
+            self._underway[answer] = 1
+            with self._runtime.lock:
+                prepared.send(batches, deadline, answer.set)
+            return await answer.wait(deadline)
+        finally:
+            self._underway.pop(answer, None)
+            if self._gathering:
+                self._release_batch()
 
     @property
     def _callers_underway(self) -> int:

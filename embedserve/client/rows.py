@@ -1,17 +1,22 @@
 """Single calls that push and read rows, for any number of tables."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
 
 from embedserve.client.coalescer import Coalescer
 from embedserve.client.delivery import SENDING
 from embedserve.client.lookup import Lookup
+from embedserve.client.prepared import PreparedLookups
 from embedserve.client.retries import Retries
 from embedserve.client.sender import Sender, unsettled_of
 from embedserve.client.session import Session
+from embedserve.core.deadline import Deadline
 from embedserve.core.definition import TableRef
+from embedserve.core.dtypes import Array
 from embedserve.core.errors import Error
-from embedserve.core.reads import Result
+from embedserve.core.reads import Missing, Result
 from embedserve.core.updates import Update
+from embedserve.routing.reads import read_failure
 
 
 class Rows:
@@ -19,7 +24,7 @@ class Rows:
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self._coalescer = Coalescer(session)
+        self._coalescer, self._prepared = Coalescer(session), PreparedLookups(session)
         # A call has a writer identity to itself. One that fails keeps it, for its retry.
         self._idle: list[Sender] = []
 
@@ -48,23 +53,30 @@ class Rows:
                 self._idle.append(sender)
                 return
 
-    async def read(
+    async def get(
+        self,
+        refs: Sequence[TableRef],
+        batches: Sequence[Any],
+        missing: Missing,
+        timeout_s: float | None,
+    ) -> list[Array]:
+        """The rows for each table's batch of keys: a `read` without options, and often quicker."""
+        session, coalescer, retries = self.session, self._coalescer, None
+        deadline, catalog = session.deadline(timeout_s), session.catalog
+        prepared = self._prepared.find(refs, batches, missing, deadline.timeout_s)
+        if prepared and not coalescer.is_busy:
+            outcome = await coalescer.read_prepared(prepared, batches, deadline.at)
+            if type(outcome) is list:
+                return outcome
+            retries = Retries(session, deadline, catalog)
+            await retries.after(read_failure(outcome, f"table {refs[0].name!r}"))
+        lookups = {ref: Lookup(keys, missing) for ref, keys in zip(refs, batches, strict=True)}
+        return [result.rows for result in await self._read(lookups, deadline, retries)]
+
+    def read(
         self, lookups: Mapping[TableRef, Lookup], timeout_s: float | None
-    ) -> list[Result]:
-        session, deadline, retries = self.session, self.session.deadline(timeout_s), None
-        if not session.is_ready:
-            await session.get_ready(deadline)
-        catalog = session.catalog
-        while True:
-            try:
-                reads, resolve = [], session.catalog.resolve
-                for ref, lookup in lookups.items():
-                    reads.append(lookup.read(resolve(ref)))
-                results = await self._coalescer.read(reads, deadline.at)
-                return list(map(Lookup.finish, lookups.values(), results))
-            except Error as error:
-                retries = retries or Retries(session, deadline, catalog)
-                await retries.after(error)
+    ) -> Awaitable[list[Result]]:
+        return self._read(lookups, self.session.deadline(timeout_s))
 
     async def settle(self, table_id: int) -> None:
         """Wait for what this client's writers have on its way to one table."""
@@ -82,6 +94,24 @@ class Rows:
                 failures.append(error)
         if failures:
             raise failures[0]
+
+    async def _read(
+        self, lookups: Mapping[TableRef, Lookup], deadline: Deadline, retries: Retries | None = None
+    ) -> list[Result]:
+        session = self.session
+        if not session.is_ready:
+            await session.get_ready(deadline)
+        catalog = session.catalog
+        while True:
+            try:
+                reads, resolve = [], session.catalog.resolve
+                for ref, lookup in lookups.items():
+                    reads.append(lookup.read(resolve(ref)))
+                results = await self._coalescer.read(reads, deadline.at)
+                return list(map(Lookup.finish, lookups.values(), results))
+            except Error as error:
+                retries = retries or Retries(session, deadline, catalog)
+                await retries.after(error)
 
     def _take_idle(self) -> Sender:
         try:

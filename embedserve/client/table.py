@@ -63,6 +63,8 @@ class AsyncTable(AsyncPushing):
         `return_found` or `return_version` the result is a tuple: the rows, then the mask of the
         keys that have one, then the version of the matrix that made the projected rows.
         """
+        if projection is None and not (return_found or return_version):
+            return (await self._rows.get((self._ref,), (keys,), missing, timeout_s))[0]
         lookup = Lookup(keys, missing, projection, bool(return_found))
         (result,) = await self._rows.read({self._ref: lookup}, timeout_s)
         if not (return_found or return_version):

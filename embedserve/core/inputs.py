@@ -65,7 +65,7 @@ def as_offsets(table: TableDefinition, given: Any, key_count: int, has_last: boo
     else:
         offsets = np.empty(len(array) + 1, np.int64)
         offsets[:-1], offsets[-1] = array, key_count
-    if not len(offsets) or offsets[0] != 0 or offsets[-1] != key_count:
+    if not len(offsets) or offsets.item(0) != 0 or offsets.item(-1) != key_count:
         raise InvalidArgument(f"{table}: offsets must run from 0 to the {key_count} keys")
     if np.count_nonzero(falling := offsets[:-1] > offsets[1:]):
         place = _first(table, "offsets", offsets[:-1], falling)

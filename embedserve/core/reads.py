@@ -84,6 +84,11 @@ class Read:
         return self.row_count * self.reply_bytes_per_row
 
     @property
+    def row_bytes(self) -> int:
+        """Of all rows of the result."""
+        return self.row_count * self.dim * self.dtype.itemsize
+
+    @property
     def counted_bytes(self) -> int:
         """Against `max_reply_bytes`."""
         return max(self.touched_bytes, self.reply_bytes) if self.plain else self.touched_bytes

@@ -33,7 +33,9 @@ class Operation(StrEnum):
 REDUCTIONS = (Operation.MUL, Operation.MIN, Operation.MAX, Operation.MEAN)
 ON_ELEMENTS = (Operation.ADD_ELEMENTS, Operation.SET_ELEMENTS)
 REMOVALS = (Operation.DELETE, Operation.EVICT)
-_ADD_AND_SET = (Operation.ADD, Operation.SET)
+BY_ROW = (Operation.ADD, Operation.SET, Operation.GRADIENTS)
+_GRADIENTS = Operation.GRADIENTS  # an enum's members are slow to look up
+_NUMBERS = (int, float)
 _SCALED = (Operation.ADD, Operation.ADD_ELEMENTS)
 _OVERWRITING = (Operation.SET, Operation.SET_ELEMENTS)
 
@@ -56,11 +58,13 @@ class Update:
 
     @property
     def size_bytes(self) -> int:
-        size_bytes = self.keys.nbytes
-        for array in (self.values, self.columns, self.matrix, self.bags):
-            if array is not None:
-                size_bytes += array.nbytes
-        return size_bytes
+        size_bytes = (
+            self.keys.nbytes if self.values is None else self.keys.nbytes + self.values.nbytes
+        )
+        if self.columns is None and self.matrix is None and self.bags is None:
+            return size_bytes
+        rest = (self.columns, self.matrix, self.bags)
+        return size_bytes + sum(array.nbytes for array in rest if array is not None)
 
     def copy(self) -> "Update":
         """The same update, in arrays of its own."""
@@ -101,8 +105,11 @@ def checked_update(
     alpha: Any = 1,
 ) -> Update:
     """Build an update from users' input, or say what is wrong with it. Arrays may be shared."""
-    keys, alpha = as_keys(table, keys), _as_alpha(table, operation, alpha)
-    if operation in _ADD_AND_SET and keys.ndim == 1 and columns is None:  # most calls
+    keys = as_keys(table, keys)
+    alpha = 1 if type(alpha) in _NUMBERS and alpha == 1 else _as_alpha(table, operation, alpha)
+    if operation is _GRADIENTS:
+        table.check_has_optimizer()
+    if operation in BY_ROW and keys.ndim == 1 and columns is None:  # most calls
         rows = as_values(table, values, (len(keys), table.dim), stored=operation in _OVERWRITING)
         return Update(table, operation, keys, rows, None, None, alpha)
     update = Update(table, operation, keys.reshape(-1), alpha=alpha)
@@ -110,8 +117,6 @@ def checked_update(
         raise InvalidArgument(f"{table}: an int32 table has no mean")
     if columns is not None and operation not in ON_ELEMENTS:
         raise InvalidArgument(f"{table}: {operation} takes no columns")
-    if operation is Operation.GRADIENTS:
-        table.check_has_optimizer()
     stored = operation in _OVERWRITING
     if operation is Operation.DELETE:
         if values is not None:
@@ -159,8 +164,6 @@ def _as_state(table: TableDefinition, given: Any, key_shape: tuple[int, ...]) ->
 
 
 def _as_alpha(table: TableDefinition, operation: Operation, given: Any) -> float:
-    if type(given) in (int, float) and given == 1:
-        return 1
     alpha = as_number(given, f"{table}: alpha")
     if alpha != 1 and operation not in _SCALED:
         raise InvalidArgument(f"{table}: {operation} takes no alpha")

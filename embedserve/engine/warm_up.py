@@ -30,4 +30,6 @@ def warm_up(device: Device) -> None:
     plain = Table(TableDefinition("warm-up", 4), device)
     plain.apply(Update(plain.definition, Operation.ADD, keys, values))
     plain.read_into(Read(plain.definition, keys), np.empty(values.nbytes, np.uint8))
-    plain.read(Read(plain.definition, keys, bags=Bags(np.array([0, len(keys)]))))
+    pooled = Read(plain.definition, keys, bags=Bags(np.array([0, len(keys)])))
+    plain.read(pooled)
+    plain.read_into(pooled, np.empty(pooled.row_bytes, np.uint8))

@@ -3,21 +3,20 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 from embedserve.core.errors import DeadlineExceeded, Error
 from embedserve.core.limits import MIB
-from embedserve.core.reads import Read
 from embedserve.wire.addresses import PATHS, Address
 from embedserve.wire.http2 import headers
 from embedserve.wire.http2.headers import Status
 from embedserve.wire.http2.stream import Stream
 from embedserve.wire.messages.errors import broken, decode_error, from_status
 from embedserve.wire.messages.payload import Encoded
-from embedserve.wire.messages.replies import decode_results, encode_id, parse_reply
+from embedserve.wire.messages.replies import ReplyFields, encode_id, parse_reply
 from embedserve.wire.runtime.interface import Metadata, Runtime
 
 # Past this much unwritten, requests wait in a queue, from which they can still be dropped.
@@ -26,12 +25,12 @@ _UNSENT_BYTES = 2 * MIB
 
 @dataclass(slots=True)
 class Request:
-    """`done` gets an error, or else the results of `reads`, or None if this is a push."""
+    """`done` gets an error, or else what `decode` makes of the reply; None without `decode`."""
 
     message: Encoded
     deadline: float | None
     done: Callable[[Any], None]
-    reads: Sequence[Read] | None
+    decode: Callable[[ReplyFields, memoryview], Any] | None
 
 
 class Link:
@@ -92,8 +91,8 @@ class Link:
             reply, payload = parse_reply(message)
             request = self._awaited[reply.id]
             outcome: Any = reply.error and decode_error(reply.error)
-            if outcome is None and request.reads is not None:
-                outcome = decode_results(request.reads, reply, payload)
+            if outcome is None and request.decode:
+                outcome = request.decode(reply, payload)
         except (Error, KeyError) as fault:
             error = Error(
                 f"embedserve at {self._address} sent a reply that fits no request: {fault}"

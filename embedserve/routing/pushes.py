@@ -35,11 +35,15 @@ def split_into_parts(updates: Sequence[Update], shard_count: int) -> list[list[U
     All updates of a key in a batch stay together, so no rounding changes. A part's size counts for
     the shard that gets most of it, since each pays for each message.
     """
-    if len(updates) == 1 and updates[0].matrix is None and updates[0].size_bytes <= PART_BYTES:
-        return [[updates[0].copy()] if len(updates[0].keys) else []]
+    total_bytes, has_matrix = 0, False
+    for update in updates:
+        total_bytes += update.size_bytes
+        has_matrix = has_matrix or update.matrix is not None
+    if total_bytes <= PART_BYTES and len(updates) <= _BATCHES_PER_PART and not has_matrix:
+        return [[update.copy() for update in updates if len(update.keys)]]
     parts: list[list[Update]] = [[]]
     room = PART_BYTES
-    is_shared = shard_count > 1 and sum(update.size_bytes for update in updates) > PART_BYTES
+    is_shared = shard_count > 1 and total_bytes > PART_BYTES
     for update in updates:
         share = _largest_share(update, shard_count) if is_shared else 1
         for piece, size_bytes in _pieces(update, share):

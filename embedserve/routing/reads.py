@@ -59,7 +59,7 @@ class _LookupFanout:
         """In the order of the shards. The first failure ends the wait."""
         outcome = await self._ended.wait(self._deadline)
         if outcome is not True:
-            raise _failure(outcome, next(own[0].read for own in self._shares if own))
+            raise read_failure(outcome, next(own[0].read.table for own in self._shares if own))
         answers = sorted(self._collector.answers.items())
         return [
             pair
@@ -81,7 +81,7 @@ async def read_rows(
             shard_map.endpoints[0].look_up(reads, deadline, answer.set)
         outcome = await answer.wait(deadline)
         if type(outcome) is not list:
-            raise _failure(outcome, reads[0])
+            raise read_failure(outcome, reads[0].table)
         return outcome
     asked = [_as_asked_of(shard_map, read) for read in reads]
     results = await _gather(runtime, shard_map, asked, deadline)
@@ -93,11 +93,12 @@ async def read_rows(
     return results
 
 
-def _failure(outcome: Any, read: Read) -> Error:
+def read_failure(outcome: Any, table: object) -> Error:
+    """What a lookup raises after an error, or after no answer."""
     if isinstance(outcome, Error):
         outcome.maybe_applied = False
         return outcome
-    return DeadlineExceeded(f"{read.table}: a lookup was not answered in time")
+    return DeadlineExceeded(f"{table}: a lookup was not answered in time")
 
 
 def _fit_one_reply(reads: Sequence[Read]) -> bool:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from embedserve.core.deadline import as_timeout_ms
 from embedserve.core.errors import Error
@@ -12,6 +13,7 @@ from embedserve.routing.link import Link, Request
 from embedserve.wire.addresses import SHARD_INSTANCE_KEY, Address
 from embedserve.wire.messages.lookups import encode_lookup
 from embedserve.wire.messages.pushes import encode_push
+from embedserve.wire.messages.replies import decode_results
 from embedserve.wire.runtime.interface import Metadata, Runtime
 
 
@@ -24,11 +26,11 @@ class RemoteEndpoint:
     def __init__(self, runtime: Runtime, address: Address, instance: str = "") -> None:
         self.address, self.instance = address, instance
         self._pushes = Link(runtime, address, "PushStream", metadata_for(instance))
-        self._lookups = Link(runtime, address, "LookupStream", metadata_for(instance))
+        self.lookups = Link(runtime, address, "LookupStream", metadata_for(instance))
 
     @property
     def has_failed(self) -> bool:
-        return self._pushes.has_failed or self._lookups.has_failed
+        return self._pushes.has_failed or self.lookups.has_failed
 
     def look_up(
         self,
@@ -37,7 +39,7 @@ class RemoteEndpoint:
         done: Callable[[list[Result] | Error], None],
     ) -> None:
         message = encode_lookup(reads, as_timeout_ms(deadline))
-        self._lookups.send(Request(message, deadline, done, reads))
+        self.lookups.send(Request(message, deadline, done, partial(decode_results, reads)))
 
     def push(
         self, push: Push, deadline: float | None, done: Callable[[Error | None], None]
@@ -47,12 +49,12 @@ class RemoteEndpoint:
     def close(self, reason: str) -> None:
         """Disconnect, and fail every request."""
         self._pushes.on_reset(reason)
-        self._lookups.on_reset(reason)
+        self.lookups.on_reset(reason)
 
     def retire(self) -> None:
         """Disconnect once every request is answered."""
         self._pushes.retire()
-        self._lookups.retire()
+        self.lookups.retire()
 
 
 def metadata_for(instance: str) -> Metadata:

@@ -91,6 +91,7 @@ def measure(
                     "longest wait ms": 1e3 * pipe.recv(),
                 }
             )
+            print(port, *rows[-1].values(), sep="; ", file=sys.stderr)  # a table takes minutes
     pipe.send(False)
     other.join()
     return rows

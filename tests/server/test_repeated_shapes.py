@@ -45,6 +45,22 @@ def test_absent_keys_and_other_types_read_as_they_did_the_first_time(
                 assert rows[table.name].tobytes() == unplanned.tobytes()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    "options", [{"weights": ROWS[:4, 1]}, {"mode": "mean"}, {"projection": "p"}]
+)
+def test_bags_pool_as_they_did_the_first_time(new_table, dtype, options):
+    table = new_table(4, dtype, initializer=Normal())
+    table.set(KEYS[:9], ROWS[:9])
+    table.set_projection("p", np.ones((4, 3)))
+    for keys in (KEYS[:4], KEYS[7:11]):  # all with rows, and some without
+        rows = table.get(keys, projection=options.get("projection"), return_found=True)[0]
+        terms = rows.astype(np.float32) * options.get("weights", np.ones(4, np.float32))[:, None]
+        expected = (terms[::2] + terms[1::2]) / (2 if "mode" in options else 1)
+        for _ in range(4):
+            np.testing.assert_allclose(table.pool(keys, [0, 2], **options), expected, rtol=1e-6)
+
+
 def test_each_is_checked_and_sees_its_table_as_it_now_is(table, client, raw):
     def look_up(keys):
         read = {"table": {"name": table.name}, "packed_keys": {"length": 16}}

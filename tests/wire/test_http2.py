@@ -10,9 +10,10 @@ import pytest
 from h2.settings import SettingCodes
 
 from embedserve.wire.http2 import headers
-from embedserve.wire.http2.connection import MAX_STREAMS, Connection
+from embedserve.wire.http2.connection import Connection
 from embedserve.wire.http2.frames import WORD
 from embedserve.wire.http2.headers import Status
+from embedserve.wire.http2.settings import MAX_STREAMS
 from loadtests.fuzz.frames import REQUEST, Echo, NoPoller
 
 MIB = 2**20

@@ -17,7 +17,7 @@ from embedserve_kernels.cpu.arrays import add_float32, gather_bytes, pool_float3
 from embedserve_kernels.dispatch import backend_for
 
 _BYTE = np.dtype(np.uint8)
-_UNWEIGHTED = np.empty(0, FLOAT32)
+UNWEIGHTED = np.empty(0, FLOAT32)
 
 
 class CpuDevice:
@@ -105,7 +105,7 @@ class CpuColumn(Column):
         if not self._is_float32:
             return super().pool(slots, bags, seconds)
         began_s, out = perf_counter(), np.empty((len(bags.offsets) - 1, self.row.width), FLOAT32)
-        weights = _UNWEIGHTED if bags.weights is None else bags.weights
+        weights = UNWEIGHTED if bags.weights is None else bags.weights
         pool_float32(self._rows.array, slots, bags.offsets, weights, out)
         seconds.observe(perf_counter() - began_s)
         return out

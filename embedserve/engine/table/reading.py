@@ -7,24 +7,16 @@ import numpy as np
 from embedserve.core.definition import Projection, TableDefinition
 from embedserve.core.dtypes import Array, Mask
 from embedserve.core.reads import Read, Result
+from embedserve.engine.device.cpu import UNWEIGHTED
 from embedserve.engine.device.interface import Device, pool
 from embedserve.engine.index.key_index import ABSENT, KeyIndex
 from embedserve.engine.meter import Meter
 from embedserve.engine.table.initial import initial_rows
 from embedserve.engine.table.projection import ProjectedRows
 from embedserve.engine.table.repeats import FEWEST_SLOTS, without_repeats
-from embedserve.engine.table.short_cut import find_and_gather
+from embedserve.engine.table.short_cut import find_and_gather, find_and_pool
 
 _INITIAL_ELEMENTS = 2**22
-
-
-def can_read_into(read: Read) -> bool:
-    return (
-        read.bags is None
-        and not read.projection
-        and not read.needs_found
-        and len(read.keys) < FEWEST_SLOTS
-    )
 
 
 class ReadableTable:
@@ -72,17 +64,30 @@ class ReadableTable:
         return Result(rows, found, read.projection_version, places)
 
     def read_into(self, read: Read, out: Array) -> None:
-        """A `read` of nothing but the table's own rows, whose bytes fill the flat uint8 `out`."""
-        index, rows, table = self._index.whole, self._rows.host_bytes, self.definition
-        if index and rows is not None:
+        """A `read` whose result is nothing but rows. Their bytes fill the flat uint8 `out`."""
+        index, rows, table, bags = (
+            self._index.whole,
+            self._rows.host_bytes,
+            self.definition,
+            read.bags,
+        )
+        is_done = False
+        if index and rows is not None and not read.projection:
             began_s = perf_counter()
-            has_all = find_and_gather(*index, rows, read.keys, out)
-            if has_all or not table.initializer or read.missing == "zeros":
-                seconds = self.meter.kernel_seconds[table.mode]["gather_rows"]
-                seconds.observe(perf_counter() - began_s)
-                self.meter.read(read)
-                return
-        out[:] = self.read(read).rows.reshape(-1).view(np.uint8)
+            needs_all = table.initializer is not None and read.missing == "initial"
+            if bags is None:
+                is_done = find_and_gather(*index, rows, read.keys, needs_all, out)
+            elif table.dtype == "float32" and not read.mean:
+                weights = UNWEIGHTED if bags.weights is None else bags.weights
+                is_done = find_and_pool(
+                    *index, rows, read.keys, needs_all, bags.offsets, weights, out
+                )
+        if is_done:
+            operator = "gather_rows" if bags is None else "pool_rows"
+            self.meter.kernel_seconds[table.mode][operator].observe(perf_counter() - began_s)
+            self.meter.read(read)
+        else:
+            out[:] = self.read(read).rows.reshape(-1).view(np.uint8)
 
     def _with_initial_rows(
         self, read: Read, rows: Array, absent: Mask, projected: ProjectedRows | None

@@ -14,8 +14,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
-
 from embedserve.core.catalog import Catalog
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import Error, Unavailable
@@ -23,7 +21,6 @@ from embedserve.core.limits import STREAM_BACKLOG_BYTES
 from embedserve.core.reads import Read, Result
 from embedserve.core.tickets import Push
 from embedserve.engine.shard import ShardEngine
-from embedserve.engine.table.reading import can_read_into
 from embedserve.server.metrics.requests import RequestMetrics
 from embedserve.server.rpc.large_reads import (
     LARGE_REQUEST_BYTES,
@@ -33,9 +30,9 @@ from embedserve.server.rpc.large_reads import (
     replies_to,
 )
 from embedserve.server.rpc.method import HEAVY_BYTES, Answer, Deferred, too_late
+from embedserve.server.shard.lookup_plan import LookupPlan
 from embedserve.v1 import rows_pb2
 from embedserve.wire.messages.lookups import LookupFields, decode_lookup
-from embedserve.wire.messages.plans import LookupPlan
 from embedserve.wire.messages.pushes import PushFields, decode_push
 from embedserve.wire.messages.replies import encode_id, encode_replies
 from embedserve.wire.messages.scans import decode_scan, encode_page
@@ -45,7 +42,6 @@ T = TypeVar("T")
 _KEY_BYTES = 64  # what a key's place in the index costs, as bytes moved
 _MULTIPLICATIONS_PER_BYTE = 8
 _ATTEMPTS = 3
-_BYTE = np.dtype(np.uint8)
 
 
 class ShardRows:
@@ -83,11 +79,7 @@ class ShardRows:
                     and plan.catalog is engine.store.catalog
                     and plan.payload_bytes == len(payload)
                 ):
-                    if not plan.filled_bytes:
-                        return plan.replies(engine.read(plan.bind(payload)))
-                    rows = np.empty(plan.filled_bytes, _BYTE)
-                    engine.read_into(plan.bind(payload), rows)
-                    return plan.filled_replies(rows)
+                    return [plan.serve(engine, payload)]
                 reads = self._decode_reads(request, payload)
                 if is_light(reads):
                     return self._read_and_plan(request, reads, len(payload), streamed)
@@ -134,14 +126,12 @@ class ShardRows:
         self, request: LookupFields, reads: list[Read], payload_bytes: int, streamed: bool
     ) -> Answer:
         """A shape gets its plan when it comes a second time, since many never do."""
-        results, is_known, request.is_known = self._engine.read(reads), request.is_known, True
-        if not (is_known and LookupPlan.suits(reads)):
-            return encode_replies(request.id, reads, results, streamed=streamed)
-        store = self._engine.store
-        catalog = store.catalog
-        may_fill = not store.device.is_remote and all(map(can_read_into, reads))
-        plan = request.plan = LookupPlan(request, reads, catalog, payload_bytes, may_fill)
-        return plan.replies(results)
+        store, results = self._engine.store, self._engine.read(reads)
+        # A remote device does better to read all tables in one batch.
+        if request.is_known and not store.device.is_remote and LookupPlan.suits(reads):
+            request.plan = LookupPlan(request, reads, store.catalog, payload_bytes)
+        request.is_known = True
+        return encode_replies(request.id, reads, results, streamed=streamed)
 
     def _apply(self, request_id: int, push: Push) -> Answer:
         held = self._engine.push(push)

@@ -10,30 +10,28 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol, TypeAlias
 
-import hpack
-
 from embedserve.wire.http2 import frames, headers
 from embedserve.wire.http2.frames import Code, ProtocolError
+from embedserve.wire.http2.header_blocks import HeaderBlocks
 from embedserve.wire.http2.headers import Fields
 from embedserve.wire.http2.output import WOULD_BLOCK, Output
-from embedserve.wire.http2.reader import MAX_CONTROL_BYTES, FrameReader
+from embedserve.wire.http2.peer_watch import PING_AFTER, PeerWatch
+from embedserve.wire.http2.reader import FrameReader
+from embedserve.wire.http2.settings import (
+    MAX_STREAMS,
+    checked_settings,
+    checked_window,
+    greeting,
+    stream_window,
+)
 from embedserve.wire.http2.stream import FRAMED_PREFIX, Handler, Stream
 
 # Takes a new stream and its request's headers. Gives a handler, or else the whole answer.
 Accept: TypeAlias = Callable[[Stream, dict[str, str]], Handler | Fields]
 
-MAX_STREAMS = 8
-# What a server lets a stream send ahead. A client takes whatever comes, since it asked for it.
-_SERVER_WINDOW = 8 * 2**20
 _READ_BYTES = 2**16
 # At least a TLS record, so that no part of one is left where a poll would not see it.
 _DIRECT_READ_BYTES = 2**14
-# In ticks: of silence until a ping and until the end; and for the opening and for the last words.
-_PING_AFTER, _DEAD_AFTER, _OPENING_TICKS, _ENDING_TICKS = 5, 20, 10, 2
-# Frames without data are paid for from an allowance, which time and frames with data refill.
-_ALLOWANCE, _ALLOWANCE_PER_TICK, _ALLOWANCE_PER_DATA_FRAME = 1_024, 256, 16
-_HEADERS_COST, _BYTES_PER_COST = 8, 64
-_MAX_UNREAD_ANSWERS = 1_024
 _PEER_CLOSED = "the peer closed the connection"
 
 
@@ -58,21 +56,18 @@ class Connection:
         self.fileno, self.output = peer.fileno(), Output(peer)
         self.streams: dict[int, Stream] = {}
         self.max_message_bytes = max_message_bytes
-        self.window = _SERVER_WINDOW if accept else frames.LARGEST_WINDOW  # of each stream
+        self.window = stream_window(is_server=bool(accept))
         self.send_window = self.peer_window = frames.DEFAULT_WINDOW
         self.peer_frame_bytes = frames.DEFAULT_FRAME_BYTES
-        self.data_frames = 0  # either way, since the allowance was last refilled
+        self.peer_watch = PeerWatch(is_server=bool(accept))
         self.is_closed = False
         self._peer, self._poller, self._accept = peer, poller, accept
         self._reader = FrameReader(self, expects_preface=accept is not None)
-        self._encoder, self._decoder = hpack.Encoder(), hpack.Decoder(MAX_CONTROL_BYTES)
+        self._blocks = HeaderBlocks()
         self._last_stream_id = self._last_accepted_id = 0
         self._receiving: Stream | None = None  # that of the present DATA frame, if it is open
         self._uncredited_bytes = 0
-        self._allowance, self._unread_answers = _ALLOWANCE, 0
-        self._ticks = self._silent_ticks = self._unread_ticks = 0
         self.is_blocked = self._is_going_away = self._has_greeted = False
-        self._ends_at_tick: int | None = None
         poller.watch(self, writable=False)
         if not accept:  # a server waits for the client, whose TLS handshake comes first
             self.output.add(frames.PREFACE)
@@ -101,13 +96,13 @@ class Connection:
             self.is_blocked = not self.is_blocked
             self._poller.watch(self, writable=self.is_blocked)
         if not self.is_blocked:
-            self._unread_answers = 0
+            self.peer_watch.unread_answers = 0
             if self._is_going_away and not self.streams:
                 self._say_no_more()
 
     def go_away(self, code: Code = Code.NO_ERROR, reason: str = "") -> None:
         """Take no new stream, and close after the last. An error ends the open ones at once."""
-        if self._ends_at_tick is not None or self.is_closed:
+        if self.peer_watch.is_ending or self.is_closed:
             return
         self._greet()
         payload = (
@@ -116,7 +111,7 @@ class Connection:
         self.send_frame(frames.GOAWAY, 0, 0, payload)
         self._is_going_away = True
         if code:
-            self._ends_at_tick = self._ticks + _ENDING_TICKS
+            self.peer_watch.begin_ending()
             self._drop_streams(reason)
         self.flush()
 
@@ -137,7 +132,7 @@ class Connection:
         try:
             if self._reader.data_left < _DIRECT_READ_BYTES or not self._receive_into_message():
                 received = self._peer.recv(_READ_BYTES)
-                self._silent_ticks = 0
+                self.peer_watch.silent_ticks = 0
                 # Most reads are one DATA frame that holds one message, which needs no reader.
                 framed = len(received) - 9
                 if framed >= 5 and self._reader.is_between_frames:
@@ -148,7 +143,7 @@ class Connection:
                     stream = self.streams.get(stream_id)
                     if is_one and stream and stream.take_alone(framed, received):
                         self._uncredited_bytes += framed
-                        self.data_frames += 1
+                        self.peer_watch.data_frames += 1
                         return
                 self._feed(received)
         except WOULD_BLOCK:
@@ -163,26 +158,18 @@ class Connection:
         unsent_bytes = self.output.size_bytes
         self.flush()
         if self.output.size_bytes < unsent_bytes:  # the peer reads, though a ping is behind that
-            self._silent_ticks = 0
+            self.peer_watch.silent_ticks = 0
         self._report_progress()
 
     def tick(self) -> None:
-        """Ticks are counted, not timed, so that a pause of this process ends no connection."""
-        self._ticks += 1
-        self._silent_ticks += 1
-        self._unread_ticks = self._unread_ticks + 1 if self.is_blocked and not self.streams else 0
-        self._allowance = min(_ALLOWANCE, self._allowance + _ALLOWANCE_PER_TICK)
-        if self._ends_at_tick is not None:
-            if self._ticks >= self._ends_at_tick:
-                self.close()
-        elif self._silent_ticks >= _DEAD_AFTER:
-            self.close(f"the peer has been silent for {_DEAD_AFTER} s")
-        elif self._unread_ticks >= _DEAD_AFTER:
-            self.close("the peer has left the end of its last stream unread")
-        elif not self._reader.has_settings:
-            if self._ticks >= (_OPENING_TICKS if self._accept else _DEAD_AFTER):
-                self.close("the peer did not begin HTTP/2")
-        elif self._silent_ticks == _PING_AFTER:
+        has_begun, has_unread_end = self._reader.has_settings, self.is_blocked and not self.streams
+        if reason := self.peer_watch.tick(has_begun=has_begun, has_unread_end=has_unread_end):
+            self.close(reason)
+        elif (
+            has_begun
+            and self.peer_watch.silent_ticks == PING_AFTER
+            and not self.peer_watch.is_ending
+        ):
             self.send_frame(frames.PING, 0, 0, bytes(8))
             self.flush()
 
@@ -192,11 +179,8 @@ class Connection:
         self.output.add(frames.frame(kind, flags, stream_id, payload))
 
     def send_headers(self, stream_id: int, fields: Fields, flags: int = 0) -> None:
-        block, kind, size = self._encoder.encode(fields), frames.HEADERS, frames.DEFAULT_FRAME_BYTES
-        while len(block) > size:
-            self.send_frame(kind, flags, stream_id, block[:size])
-            block, kind, flags = block[size:], frames.CONTINUATION, 0
-        self.send_frame(kind, flags | frames.END_HEADERS, stream_id, block)
+        for frame in self._blocks.as_frames(stream_id, fields, flags):
+            self.output.add(frame)
 
     def end_stream(self, stream: Stream, trailers: Fields) -> None:
         if not self._accept:
@@ -214,14 +198,7 @@ class Connection:
     # What the reader reports.
 
     def on_overhead(self, kind: int, size: int) -> None:
-        self._allowance -= (
-            _HEADERS_COST if kind == frames.HEADERS else 1
-        ) + size // _BYTES_PER_COST
-        if self._allowance < 0:
-            earned, self.data_frames = self.data_frames * _ALLOWANCE_PER_DATA_FRAME, 0
-            self._allowance += min(_ALLOWANCE, earned)
-        if self._allowance < 0 or self._unread_answers > _MAX_UNREAD_ANSWERS:
-            raise ProtocolError(Code.ENHANCE_YOUR_CALM, "too many frames carry no data")
+        self.peer_watch.charge(kind, size)
 
     def on_data_begun(self, stream_id: int, size: int) -> None:
         self._uncredited_bytes += size
@@ -239,7 +216,7 @@ class Connection:
 
     def on_data(self, data: memoryview) -> None:
         if self._receiving:
-            self.data_frames += 1
+            self.peer_watch.data_frames += 1
             self._receiving.take(data)
 
     def on_data_ended(self, flags: int) -> None:
@@ -248,7 +225,9 @@ class Connection:
 
     def on_frame(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
         if kind == frames.HEADERS:
-            self._on_headers(stream_id, self._decode(payload), bool(flags & frames.END_STREAM))
+            self._on_headers(
+                stream_id, self._blocks.decode(payload), bool(flags & frames.END_STREAM)
+            )
         elif kind == frames.WINDOW_UPDATE:
             self._on_credit(stream_id, frames.WORD.unpack(payload)[0] & frames.LOW_31_BITS)
         elif kind == frames.SETTINGS:
@@ -273,7 +252,7 @@ class Connection:
         count = self._peer.recv_into(space[: self._reader.data_left])
         if not count:
             raise EOFError(_PEER_CLOSED)
-        self._silent_ticks = 0
+        self.peer_watch.silent_ticks = 0
         stream.filled(count)
         self._reader.took_data(count)
         return True
@@ -281,7 +260,7 @@ class Connection:
     def _feed(self, received: bytes) -> None:
         if not received:
             raise EOFError(_PEER_CLOSED)
-        if self._ends_at_tick is None:
+        if not self.peer_watch.is_ending:
             self._reader.feed(received)
 
     def _report_progress(self) -> None:
@@ -291,23 +270,9 @@ class Connection:
             self.flush()
 
     def _greet(self) -> None:
-        if self._has_greeted:
-            return
-        self._has_greeted = True
-        settings = {
-            frames.INITIAL_WINDOW_SIZE: self.window,
-            frames.MAX_FRAME_SIZE: frames.LARGEST_FRAME_BYTES,
-            frames.MAX_HEADER_LIST_SIZE: MAX_CONTROL_BYTES,
-            **(
-                {frames.MAX_CONCURRENT_STREAMS: MAX_STREAMS}
-                if self._accept
-                else {frames.ENABLE_PUSH: 0}
-            ),
-        }
-        payload = b"".join(frames.SETTING.pack(*setting) for setting in settings.items())
-        self.send_frame(frames.SETTINGS, 0, 0, payload)
-        credit = frames.LARGEST_WINDOW - frames.DEFAULT_WINDOW
-        self.send_frame(frames.WINDOW_UPDATE, 0, 0, frames.WORD.pack(credit))
+        if not self._has_greeted:
+            self._has_greeted = True
+            self.output.add(greeting(is_server=bool(self._accept)))
 
     def _on_settings(self, payload: bytes, *, is_ack: bool) -> None:
         if is_ack:
@@ -315,19 +280,15 @@ class Connection:
                 raise ProtocolError(Code.FRAME_SIZE_ERROR, "an acknowledgement has settings")
             return
         self._greet()
-        for setting, value in frames.SETTING.iter_unpack(payload):
+        for setting, value in checked_settings(payload, is_server=bool(self._accept)):
             if setting == frames.INITIAL_WINDOW_SIZE:
-                change, self.peer_window = value - self.peer_window, _checked_window(value)
+                change, self.peer_window = value - self.peer_window, value
                 for stream in self.streams.values():
-                    stream.send_window = _checked_window(stream.send_window + change)
+                    stream.send_window = checked_window(stream.send_window + change)
             elif setting == frames.MAX_FRAME_SIZE:
-                if not frames.DEFAULT_FRAME_BYTES <= value <= frames.LARGEST_FRAME_BYTES:
-                    raise ProtocolError(Code.PROTOCOL_ERROR, f"frames cannot have {value} bytes")
                 self.peer_frame_bytes = value
-            elif setting == frames.HEADER_TABLE_SIZE and value < self._encoder.header_table_size:
-                self._encoder.header_table_size = value
-            elif setting == frames.ENABLE_PUSH and value > bool(self._accept):
-                raise ProtocolError(Code.PROTOCOL_ERROR, f"ENABLE_PUSH cannot be {value}")
+            elif setting == frames.HEADER_TABLE_SIZE:
+                self._blocks.limit_table(value)
         self._answer(frames.SETTINGS, frames.ACK, 0, b"")
         self._release_streams()
 
@@ -341,7 +302,7 @@ class Connection:
         if not stream_id:
             if not credit:
                 raise ProtocolError(Code.PROTOCOL_ERROR, "a WINDOW_UPDATE gives no credit")
-            self.send_window = _checked_window(self.send_window + credit)
+            self.send_window = checked_window(self.send_window + credit)
             self._release_streams()
         elif stream := self.streams.get(stream_id) or self._closed_stream(stream_id):
             stream.send_window += credit
@@ -386,21 +347,12 @@ class Connection:
         accepted = headers.refusal_of(request) or accept(stream, request)
         if isinstance(accepted, list):
             stream.peer_has_ended = is_last
-            self._unread_answers += 1
+            self.peer_watch.unread_answers += 1
             self.end_stream(stream, accepted)
             return None
         stream.handler, self.streams[stream_id] = accepted, stream
         self.send_headers(stream_id, headers.RESPONSE)
         return stream
-
-    def _decode(self, block: bytes) -> Fields:
-        try:
-            fields = self._decoder.decode(block, raw=True)
-        except hpack.OversizedHeaderListError:
-            raise ProtocolError(Code.ENHANCE_YOUR_CALM, "the header fields are too large") from None
-        except hpack.HPACKError:
-            raise ProtocolError(Code.COMPRESSION_ERROR, "header fields cannot be decoded") from None
-        return [(str(name, "latin-1"), str(value, "latin-1")) for name, value in fields]
 
     def _closed_stream(self, stream_id: int) -> Stream | None:
         """Frames may be on their way to a stream that has ended, but not to one yet to begin."""
@@ -410,7 +362,7 @@ class Connection:
 
     def _answer(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
         """Queue a frame that the peer has caused, and must read before it causes many more."""
-        self._unread_answers += 1
+        self.peer_watch.unread_answers += 1
         self.send_frame(kind, flags, stream_id, payload)
 
     def _release_streams(self) -> bool:
@@ -433,13 +385,6 @@ class Connection:
             self._drop_stream(stream_id, reason)
 
     def _say_no_more(self) -> None:
-        if self._ends_at_tick is None:
-            self._ends_at_tick = self._ticks + _ENDING_TICKS
+        self.peer_watch.begin_ending()
         with suppress(OSError):
             self._peer.shutdown(socket.SHUT_WR)
-
-
-def _checked_window(size: int) -> int:
-    if size > frames.LARGEST_WINDOW:
-        raise ProtocolError(Code.FLOW_CONTROL_ERROR, f"a window of {size} bytes is too large")
-    return size

@@ -91,7 +91,7 @@ class Stream:
         ):
             self.send_window -= framed
             connection.send_window -= framed
-            connection.data_frames += 1
+            connection.peer_watch.data_frames += 1
             header = FRAMED_PREFIX.pack(framed << 8, 0, self.id, 0, size)
             if connection.output.write_now([header, *message], size + FRAMED_PREFIX.size):
                 return True
@@ -141,7 +141,7 @@ class Stream:
             self.queued_bytes -= size
             self.send_window -= size
             connection.send_window -= size
-            connection.data_frames += 1
+            connection.peer_watch.data_frames += 1
             header = frames.HEADER.pack(size << 8 | frames.DATA, 0, self.id)
             connection.output.buffers += (header, *pieces)
             connection.output.size_bytes += frames.HEADER.size + size

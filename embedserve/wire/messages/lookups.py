@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from embedserve.core.bags import Bags, as_bags
 from embedserve.core.definition import TableDefinition, TableRef
-from embedserve.core.dtypes import Array
+from embedserve.core.dtypes import Array, Keys
 from embedserve.core.errors import InvalidArgument, ResourceExhausted
 from embedserve.core.inputs import as_keys
 from embedserve.core.limits import MAX_BATCHES_PER_MESSAGE, MAX_REPLY_BYTES
@@ -78,6 +78,11 @@ class LookupFields:
 def encode_lookup(reads: Sequence[Read], timeout_ms: int = 0) -> Encoded:
     """A request without an id."""
     arrays: list[Array] = []
+    return lookup_layout(reads, timeout_ms, arrays).pack(arrays)
+
+
+def lookup_layout(reads: Sequence[Read], timeout_ms: int, arrays: list[Array]) -> PayloadLayout:
+    """That of a request for these reads, whose arrays are appended to `arrays`."""
     shapes: list[Any] = [timeout_ms]
     for read in reads:
         keys, bags = read.keys, read.bags
@@ -87,7 +92,7 @@ def encode_lookup(reads: Sequence[Read], timeout_ms: int = 0) -> Encoded:
         shapes.append(
             (read.table.ref, len(keys), bags is not None and bags.sizes_bytes, read.options)
         )
-    return (_known_layout if len(reads) <= REMEMBERED_BATCHES else _layout)(*shapes).pack(arrays)
+    return (_known_layout if len(reads) <= REMEMBERED_BATCHES else _layout)(*shapes)
 
 
 def lookup_fields(request: rows_pb2.LookupRequest) -> LookupFields:
@@ -126,12 +131,19 @@ def decode_lookup(
     return reads
 
 
-def checked_bags(
-    table: TableDefinition, key_count: int, payload: memoryview, fields: ReadFields
-) -> Bags:
-    assert fields.bags
-    offsets, weights = decode_bags(table, payload, fields.bags)
-    return as_bags(table, (key_count,), offsets, weights, mode="mean" if fields.mean else "sum")
+def checked_tensors(
+    table: TableDefinition, payload: memoryview, fields: ReadFields
+) -> tuple[Keys, Bags | None]:
+    keys = decode_keys(table, payload, fields.keys)
+    if table.key_limit is not None:
+        as_keys(table, keys)
+    if fields.bags:
+        offsets, weights = decode_bags(table, payload, fields.bags)
+        mode = "mean" if fields.mean else "sum"
+        return keys, as_bags(table, keys.shape, offsets, weights, mode=mode)
+    if fields.mean:
+        raise InvalidArgument(f"{table}: a mean needs bags")
+    return keys, None
 
 
 def _too_large(table: TableDefinition, max_bytes: int) -> ResourceExhausted:
@@ -182,18 +194,10 @@ def _read_fields(message: rows_pb2.Read) -> ReadFields:
 
 
 def _decode_read(fields: ReadFields, payload: memoryview, table: TableDefinition) -> Read:
-    _, key_field, plain, choice, projection, with_found, omit_rows, bag_fields, mean, places = (
-        fields
-    )
+    _, _, plain, choice, projection, with_found, omit_rows, _, mean, places = fields
     missing = _MISSING.get(choice)
     if missing is None:
         raise InvalidArgument(f"{table}: there is no choice {choice} for missing keys")
-    keys, bags = decode_keys(table, payload, key_field), None
-    if table.key_limit is not None:
-        as_keys(table, keys)
-    if bag_fields:
-        bags = checked_bags(table, len(keys), payload, fields)
-    elif mean:
-        raise InvalidArgument(f"{table}: a mean needs bags")
+    keys, bags = checked_tensors(table, payload, fields)
     places = places and not plain
     return Read(table, keys, missing, projection, with_found, omit_rows, bags, mean, places, plain)

@@ -53,8 +53,8 @@ _PREFIX_BYTES = 6
 _ALIGNMENT = 16
 _PADDINGS = [bytes(count) for count in range(_ALIGNMENT)]
 _NO_PAYLOAD = memoryview(b"")
-# Below this, to join the pieces is quicker than to hand each of them to the socket.
-_JOINED_BYTES = 65_536
+# Below this, in all or for each array, to join them is quicker than to hand each to the socket.
+_JOINED_BYTES, _JOINED_BYTES_PER_ARRAY = 65_536, 8_192
 
 
 class PayloadLayout:
@@ -87,13 +87,9 @@ class PayloadLayout:
         return self
 
     @property
-    def is_gapless(self) -> bool:
-        """Whether each array begins where the one before it ends."""
-        return not any(self._pieces[2:-1:2])
-
-    def pack_gapless(self, arrays: memoryview) -> Encoded:
-        """`pack`, for arrays whose bytes already follow each other."""
-        return [self._pieces[0], arrays, self._pieces[-1]]
+    def ends(self) -> tuple[bytes, bytes]:
+        """All that comes before the first array, and after the last."""
+        return self._pieces[0], self._pieces[-1]
 
     def pack(self, arrays: Sequence[Array], more_fields: bytes = b"") -> Encoded:
         """The message with these contiguous arrays, one for each that was placed."""
@@ -101,7 +97,9 @@ class PayloadLayout:
             arrays = [array.view(np.uint16) if array.itemsize == 2 else array for array in arrays]
         pieces = [*self._pieces, more_fields]
         pieces[1:-2:2] = arrays
-        if self._size_bytes < _JOINED_BYTES:
+        if self._size_bytes < _JOINED_BYTES or self._size_bytes < _JOINED_BYTES_PER_ARRAY * len(
+            arrays
+        ):
             return [b"".join(pieces)]
         return [view.cast("B") for piece in pieces if (view := memoryview(piece)).nbytes]
 

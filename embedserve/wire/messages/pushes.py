@@ -12,7 +12,7 @@ from embedserve.core.errors import InvalidArgument, ResourceExhausted
 from embedserve.core.gradients import checked_gradients
 from embedserve.core.limits import MAX_BATCHES_PER_MESSAGE, MAX_MESSAGE_BYTES
 from embedserve.core.tickets import Action, Membership, Push, Ticket
-from embedserve.core.updates import ON_ELEMENTS, Operation, Update, checked_update
+from embedserve.core.updates import BY_ROW, ON_ELEMENTS, Operation, Update, checked_update
 from embedserve.v1 import common_pb2, rows_pb2
 from embedserve.wire.http2.frames import Buffer
 from embedserve.wire.messages.definitions import Resolve, decode_ref, encode_ref
@@ -44,7 +44,6 @@ _TO_WIRE: dict[Operation, rows_pb2.Operation] = {
 }
 _OPERATIONS = {wire: op for op, wire in _TO_WIRE.items()}
 _REMEMBERED_UPDATE_BYTES = 512
-_BY_ROW = (Operation.ADD, Operation.SET, Operation.GRADIENTS)
 _ACTIONS: dict[int, Action] = {
     rows_pb2.Membership.ACTION_JOIN: "join",
     rows_pb2.Membership.ACTION_STEP: "step",
@@ -194,7 +193,7 @@ def _update_fields(message: rows_pb2.Update) -> _UpdateFields:
         columns if has_columns else None,
         bags,
         message.alpha if message.HasField("alpha") else None,
-        operation in _BY_ROW and values.dtype == common_pb2.DATA_TYPE_FLOAT32 and not is_unusual,
+        operation in BY_ROW and values.dtype == common_pb2.DATA_TYPE_FLOAT32 and not is_unusual,
         tensor_bytes(bags, keys, values, columns),
         8 * (keys.plain_count + (bags.offsets.plain_count if bags else 0))
         + 4 * columns.plain_count,
@@ -213,7 +212,7 @@ def _decode_update(fields: _UpdateFields, payload: memoryview, resolve: Resolve)
         count, (offset, length, _, _) = key_field.length // 8, value_field
         end = max(key_field.offset + key_field.length, offset + length)
         if length == 4 * count * table.dim and end <= len(payload):
-            keys = np.frombuffer(payload, INT64, count, key_field.offset)
+            keys = np.ndarray(count, INT64, payload, key_field.offset)
             rows = np.ndarray((count, table.dim), FLOAT32, payload, offset)
             if keys.flags.aligned and rows.flags.aligned:
                 return checked_update(

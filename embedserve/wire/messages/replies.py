@@ -16,6 +16,7 @@ from embedserve.wire.messages.errors import encode_error
 from embedserve.wire.messages.payload import (
     REMEMBERED_BATCHES,
     REMEMBERED_SHAPES,
+    WIRE_DTYPES,
     Encoded,
     PayloadLayout,
     parse_fields,
@@ -62,7 +63,8 @@ def encode_replies(
     if not streamed or size_bytes <= STREAMED_REPLY_BYTES:
         if is_known:
             arrays: list[Array] = []
-            return [packed_layout(request_id, results, arrays).pack(arrays)]
+            shapes = [_shape(result, arrays) for result in results]
+            return [_known_layout(request_id, *shapes).pack(arrays)]
         whole = [(index, slice(0, read.row_count)) for index, read in enumerate(reads)]
         return [_encode_pieces(request_id, reads, results, whole, more=False)]
     groups = list(reply_sized(reads, [read.reply_bytes_per_row for read in reads]))
@@ -100,9 +102,18 @@ def decode_results(reads: Sequence[Read], reply: ReplyFields, payload: memoryvie
     return results
 
 
-def packed_layout(request_id: int, results: Sequence[Result], arrays: list[Array]) -> PayloadLayout:
-    """That of one reply with all these results, whose arrays are appended to `arrays`."""
-    return _known_layout(request_id, *[_shape(result, arrays) for result in results])
+def around_rows(request_id: int, reads: Sequence[Read]) -> tuple[bytes, bytes]:
+    """What a reply has before and after the rows of these reads, if they lie back to back."""
+    reply, layout = rows_pb2.LookupResponse(id=request_id), PayloadLayout()
+    whole = common_pb2.Packed()
+    layout.place(sum(read.row_bytes for read in reads), whole)
+    start = whole.offset
+    for index, read in enumerate(reads):
+        rows = {"offset": start, "length": read.row_bytes, "dtype": WIRE_DTYPES[read.dtype]}
+        version = read.projection_version
+        reply.results.add(read=index, dim=read.dim, packed_rows=rows, projection_version=version)
+        start += read.row_bytes
+    return layout.finish(reply).ends
 
 
 @lru_cache(REMEMBERED_SHAPES)
