@@ -42,6 +42,6 @@ class Spares:
                 await spare.ask("warm_up")
                 _log.info("a spare process is ready")
             how = await asyncio.shield(spare.ending)
-            _log.warning("%s %s", spare.name, how)
+            _log.info("%s %s", spare.name, how)  # as it does when its node is drained
             del self._processes[node]
             await asyncio.sleep(_AFTER_LOSS_S)
