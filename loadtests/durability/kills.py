@@ -47,26 +47,25 @@ def kills(report: Report, folder: Path, count: int = 200, seed: int = 0) -> None
 
 def recovery(report: Report, folder: Path, rows: int = 1_000_000) -> None:
     """From the kill to the first answered lookup, after each of three passes over the rows."""
-    spared, cold = (_returns(folder / flag, flag, rows) for flag in ("--spare", "--no-spare"))
-    report.table(
-        f"seconds until a killed shard of {rows:,} rows of dim {DIM} answers",
-        [
-            {"log MB": log_bytes / 1e6, "with a spare": seconds, "without": cold_s}
-            for (log_bytes, seconds), (_, cold_s) in zip(spared, cold, strict=True)
-        ],
-    )
-    report.at_most("seconds with a spare, after one pass", spared[0][1], 3)
-    report.at_most("seconds in any case", max(seconds for _, seconds in spared + cold), 10)
+    results = [
+        {"spare": spare, "passes": passes, "log MB": round(log_bytes / 1e6), "seconds": seconds}
+        for spare in (True, False)
+        for passes, (log_bytes, seconds) in enumerate(_returns(folder / str(spare), spare, rows), 1)
+    ]
+    report.table(f"a killed shard of {rows:,} rows of dim {DIM}", results)
+    report.at_most("seconds with a spare, after one pass", results[0]["seconds"], 3)
+    report.at_most("seconds in any case", max(row["seconds"] for row in results), 10)
 
 
-def _returns(folder: Path, flag: str, rows: int) -> list[tuple[int, float]]:
-    """The log's size and the seconds, for each pass."""
+def _returns(folder: Path, spare: bool, rows: int) -> list[tuple[int, float]]:
+    """The log's size and the seconds, for each pass. The third brings on a checkpoint."""
+    flag = "--spare" if spare else "--no-spare"
     results: list[tuple[int, float]] = []
     with Victim("--shards", "1", "--data-dir", folder, flag) as victim:
         table = victim.client.create_table("recovery", DIM)
         for _ in range(3):
             fill(table, rows)
-            if flag == "--spare":
+            if spare:
                 wait_until(lambda: victim.server.log.count(_WARM) > len(results), _WARM)
             digest, (shard,) = table.digest(), victim.shards()
             time.sleep(_UNTIL_SYNCED_S)

@@ -48,12 +48,13 @@ def test_a_lost_nodes_shard_comes_back_on_another_with_nothing_lost(tmp_path, mo
         for name, value in (private_environment(Path(home)) | QUICK_HEALTH_CHECKS).items():
             monkeypatch.setenv(name, value)
         nodes = {host: start_node(number, home) for number, host in enumerate(HOSTS)}
-        flags = ("--shards", "3", "--ray-address", HEAD, "--fsync", "always")
+        flags = ("--shards", "3", "--ray-address", HEAD, "--fsync", "always", "--spare")
         with Victim(*flags, "--data-dir", tmp_path) as victim:
             before = victim.shards()
             assert sorted(shard.node for shard in before) == HOSTS
             with Writers(victim.address, "items", seed=2) as writers:
                 writers.await_progress()
+                wait_until(lambda: victim.server.log.count("spare process is ready") == 3, "spares")
                 for pid in session_of(nodes[HOSTS[2]]):
                     with suppress(ProcessLookupError):
                         os.kill(pid, signal.SIGKILL)
