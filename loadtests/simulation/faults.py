@@ -81,7 +81,7 @@ class Storm:
         self._world.duplicates_due += 1
 
     def partition(self) -> None:
-        one, other = self._server_process().name, self._rng.choice(list(self._world.clocks))
+        one, other = self._server_process().name, self._any_host()
         if one != other:
             span_s = self._for_a_while(f"partition: {one} from {other}", lambda: None)
             self._world.network.parted_until_s[frozenset((one, other))] = self._world.now_s + span_s
@@ -156,7 +156,7 @@ class Storm:
 
     def skew_clock(self) -> None:
         """For good, by as much as a wrong time zone does."""
-        host = self._rng.choice(list(self._world.clocks))
+        host = self._any_host()
         skew_s = self._rng.choice([1, 100, 8 * _HOUR_S]) * self._rng.uniform(-1, 1)
         self._world.count_fault(f"skew_clock: {host} by {skew_s:.1f} s")
         self._world.clocks[host].set(TRUE_TIME_S + skew_s)
@@ -178,6 +178,11 @@ class Storm:
 
     def _server_process(self) -> Process:
         return self._rng.choice([self._server.loop.process, *self._server.shard_processes])
+
+    def _any_host(self) -> str:
+        """Of a client or of the server."""
+        living = {loop.process.name for loop in self._world.loops if loop.process.is_alive}
+        return self._rng.choice(sorted(living - {"director", "proxy"} | {"gateway"}))
 
     def _for_a_while(self, fault: str, mend: Callable[[], object]) -> float:
         """Returns how long it is until `mend`. A few faults outlast a connection's patience."""

@@ -1,6 +1,7 @@
 """`embedserve serve` on the simulated machine, under a service manager that starts it again."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -138,7 +139,9 @@ class Server:
         self._world.note(f"exits: {shard.halted}")
         self._world.scheduler.kill(self._world.scheduler.current)
 
-    async def _supervise(self, gateway: Gateway, entry: ShardEntry, start: Any) -> None:
+    async def _supervise(
+        self, gateway: Gateway, entry: ShardEntry, start: Callable[[], Awaitable[None]]
+    ) -> None:
         lost_touch, coordinator = self.actors[entry.id].lost_touch, gateway.coordinator
         while await lost_touch.wait() and not self._stopping.is_set():
             lost_touch.clear()

@@ -41,9 +41,8 @@ async def push(
             if isinstance(error, OutcomeUnknown) and not is_replaced:
                 check_outcome_may_be_unknown(world, error, began_s)
             # It went to the table that had the name before, and cannot be taken back from there.
-            if isinstance(error, NotFound) and not (
-                is_replaced and (is_retry or error.maybe_applied)
-            ):
+            is_misdirected = is_replaced and (is_retry or getattr(error, "maybe_applied", False))
+            if isinstance(error, NotFound) and not is_misdirected:
                 raise
             is_refused = isinstance(error, Error) and not error.maybe_applied
             outcome = Ledger.refuse if is_refused else Ledger.give_up
@@ -93,9 +92,8 @@ async def add_pipelined(world: World, table: AsyncTable, ledger: Ledger) -> None
 async def get(world: World, table: AsyncTable, ledger: Ledger) -> None:
     keys, reading = world.rng.sample(range(KEYS), world.rng.randint(1, KEYS)), ledger.begin_read()
     with suppress(*PASSING):
-        ledger.check(
-            reading, keys, await attempt(world, table.get(keys, timeout_s=timeout_s(world)))
-        )
+        rows = await attempt(world, table.get(keys, timeout_s=timeout_s(world)))
+        ledger.check(reading, keys, rows)
 
 
 async def get_at_once(world: World, table: AsyncTable, ledger: Ledger) -> None:
@@ -114,7 +112,7 @@ async def scan(world: World, table: AsyncTable, ledger: Ledger) -> None:
             raise Violation(f"a scan of {table} gave a key twice: {seen}")
         ledger.check(reading, ALL_KEYS, rows)
 
-    with suppress(*PASSING, FailedPrecondition):  # its shard has restarted, or its table
+    with suppress(*PASSING, FailedPrecondition):  # its shard restarted, or a restore came
         await attempt(world, read())
 
 

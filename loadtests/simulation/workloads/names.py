@@ -60,10 +60,9 @@ async def _change(world: World, admin: AsyncClient, before: dict[str, Ledger]) -
     world.checks["changes of the catalog"] += 1
     for ledgers in allowed:
         if listed == ledgers.keys():
-            for moved in (
-                ledgers[each] for each in ledgers if ledgers[each] is not before.get(each)
-            ):
-                moved.replaced_s = world.now_s
+            for each, ledger in ledgers.items():
+                if ledger is not before.get(each):
+                    ledger.replaced_s = world.now_s
             return ledgers
     raise Violation(f"after {name}: {what}, tables {sorted(before)} have become {sorted(listed)}")
 
