@@ -16,3 +16,9 @@ def tune_allocator() -> bool:
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     settings = {_M_MMAP_THRESHOLD: 32 * MIB, _M_TRIM_THRESHOLD: 256 * MIB, _M_TOP_PAD: 64 * MIB}
     return mallopt is not None and all(mallopt(*setting) for setting in settings.items())
+
+
+def release_freed_memory() -> None:
+    """Have glibc give back all that it holds on to. It may take tens of milliseconds."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

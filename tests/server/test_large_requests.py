@@ -19,6 +19,7 @@ from embedserve.server.metrics.requests import RequestMetrics
 from embedserve.server.shard.rows import ShardRows
 from embedserve.v1 import common_pb2
 from embedserve.v1.rows_pb2 import ContainsRequest, LookupRequest, PushRequest
+from embedserve.v1.tables_pb2 import DescribeTableRequest
 from embedserve.wire.messages.lookups import encode_lookup, parse_lookup
 from embedserve.wire.messages.replies import decode_results, parse_reply
 from tests.support.raw import RawClient, failure
@@ -116,6 +117,11 @@ def test_a_packed_field_of_another_type_is_refused(new_table, raw, what):
         update |= {"operation": "OPERATION_GRADIENTS", "bags": packed}
     code, message = failure(raw.rows.Push, PushRequest(payload=bytes(8), updates=[update]))
     assert (code, f"packed {what} are always" in message) == ("INVALID_ARGUMENT", True)
+
+
+def test_a_huge_first_field_is_not_taken_for_a_payload(raw):
+    refusal = failure(raw.tables.DescribeTable, DescribeTableRequest(table={"name": "n" * 70_000}))
+    assert refusal == ("INVALID_ARGUMENT", "a DescribeTableRequest has too much in its table")
 
 
 class Shard:

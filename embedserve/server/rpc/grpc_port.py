@@ -14,6 +14,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from embedserve.core.allocator import release_freed_memory
 from embedserve.core.errors import Error, FailedPrecondition, InvalidArgument
 from embedserve.core.limits import MIB
 from embedserve.server.rpc.context import ServerContext
@@ -22,6 +23,9 @@ from embedserve.server.rpc.stream import DRAIN_S, RowStream, stream_error
 from embedserve.wire.addresses import DESCRIPTORS, SERVER_OPTIONS, Address
 from embedserve.wire.messages.errors import DETAILS_KEY, as_status
 from embedserve.wire.messages.payload import Encoded
+
+# grpcio copies a request twice, in small pieces, whose memory stays with the process unless asked.
+_HUGE_BYTES = 64 * MIB
 
 
 class GrpcPort:
@@ -162,6 +166,8 @@ class _StreamCall:
     async def _read_all(self) -> None:
         with suppress(grpc.aio.BaseError):
             while (request := await self._call.read()) is not grpc.aio.EOF:
+                if len(request) > _HUGE_BYTES:
+                    await asyncio.to_thread(release_freed_memory)
                 self._stream.receive_and_advance(request)
                 del request
                 await asyncio.sleep(0)  # for its reply to be sent before the next read is set up
@@ -194,6 +200,8 @@ def check_port(address: Address) -> None:
 async def _only_request(method: Method, call: Any) -> Any:
     if (request := await call.read()) is grpc.aio.EOF:
         raise InvalidArgument(f"{method.name} was called without a request")
+    if len(request) > _HUGE_BYTES:
+        await asyncio.to_thread(release_freed_memory)
     return request
 
 
@@ -201,11 +209,13 @@ async def _joined(reply: Encoded) -> bytes:
     """A large one is copied on a thread, in steps, since a copy holds the interpreter."""
 
     def join() -> bytes:
-        whole = io.BytesIO()
+        whole, pause_at = io.BytesIO(), MIB
         for piece in reply:
             for start in range(0, len(piece), MIB):
                 whole.write(memoryview(piece)[start : start + MIB])
-                time.sleep(0)
+                if whole.tell() >= pause_at:
+                    pause_at += MIB
+                    time.sleep(0)
         return whole.getvalue()
 
     return await asyncio.to_thread(join) if sum(map(len, reply)) > HEAVY_BYTES else b"".join(reply)

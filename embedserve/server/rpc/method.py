@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 from google.protobuf.message import Message
@@ -75,6 +75,7 @@ def methods_of(handlers: Mapping[str, Handler]) -> list[Method]:
     return [Method(name, parser_for(name), partial(handle, h)) for name, h in handlers.items()]
 
 
+@cache
 def _request_class(method: str) -> type[Message]:
     return GetMessageClass(DESCRIPTORS[method].input_type)
 
@@ -96,7 +97,7 @@ class RequestScope:
     def begin(self, data: Buffer, deadline: float | None) -> Answer:
         """Check the request and hand it to its method. `deadline` is its call's."""
         self._size_bytes = len(data)
-        if self._size_bytes <= BULKY_BYTES or not is_bulky(data):
+        if self._size_bytes <= BULKY_BYTES or not is_bulky(_request_class(self._method.name), data):
             return self._handle(*self._method.parse(data), deadline)
         # As a whole backlog, so that no later push of its stream overtakes it.
         return Deferred(self._begin_bulky(memoryview(data), deadline), STREAM_BACKLOG_BYTES)

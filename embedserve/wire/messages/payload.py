@@ -113,8 +113,10 @@ def split(data: Buffer) -> tuple[memoryview, bytes]:
     return view[start:end], view[end:].tobytes()
 
 
-def is_bulky(data: Buffer) -> bool:
+def is_bulky(kind: type[Message], data: Buffer) -> bool:
     """Whether to parse it takes long enough to hold others up."""
+    if "payload" not in kind.DESCRIPTOR.fields_by_name:
+        return len(data) > BULKY_BYTES
     start, end = _payload_span(bytes(data[:_PREFIX_BYTES]))
     return len(data) - (end - start if end <= len(data) else 0) > BULKY_BYTES
 
