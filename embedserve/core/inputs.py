@@ -115,7 +115,7 @@ def _as_array(table: TableDefinition, what: str, given: Any) -> Array:
             return np.asarray(given)
         tensor = given.detach().cpu()
         if tensor.dtype == torch.bfloat16:  # NumPy and torch share it only as 16 bits
-            return np.asarray(tensor.view(torch.int16).numpy()).view(BFLOAT16)
+            return np.asarray(tensor.resolve_neg().view(torch.int16).numpy()).view(BFLOAT16)
         return np.asarray(tensor.numpy(force=True))
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgument(f"{table}: {what} must be a dense array: {error}") from None

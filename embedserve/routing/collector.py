@@ -1,6 +1,7 @@
 """Makes one outcome of the answers that several shards give to one call."""
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 from embedserve.core.errors import RETRYABLE, Error
@@ -29,6 +30,7 @@ class ReplyCollector:
         errors = [answer for answer in self.answers.values() if isinstance(answer, Error)]
         if not errors:
             return None
-        worst = min(errors, key=lambda error: isinstance(error, RETRYABLE))
+        # A copy, since with `fail_fast` a caller may already hold what an earlier call gave.
+        worst = copy(min(errors, key=lambda error: isinstance(error, RETRYABLE)))
         worst.maybe_applied = len(self._refusals) < self._count
         return worst

@@ -244,3 +244,15 @@ def test_a_restore_out_of_step_with_the_catalog_is_refused(disk):
         with pytest.raises(FailedPrecondition, match="tables changed"):
             shard.prepare_restore(folder, restoring, overtaken)
     assert total_on(disk) == 1
+
+
+def test_what_the_disk_refused_to_remove_of_a_dropped_snapshot_goes_later(disk):
+    with counted(disk) as cluster:
+        cluster.snapshot("s")
+        disk.fail("remove", "shard-")
+        with pytest.raises(ResourceExhausted):
+            cluster.directory.drop_snapshot("s")
+        disk.heal()
+        assert cluster.directory.may_have_leftovers
+        cluster.directory.remove_leftovers()
+        assert not disk.names(cluster.root / "snapshots")

@@ -66,7 +66,7 @@ class DataDirectory(Snapshots):
             if wanted != layout.shard_count:
                 _change_layout(disk, root, layout, Layout(layout.generation + 1, wanted))
             directory = cls(disk, root, wanted, lock)
-            directory._remove_unfinished()
+            directory.remove_leftovers()
             on_failure.pop_all()
         return directory
 
@@ -89,9 +89,7 @@ class DataDirectory(Snapshots):
 
         No snapshot may be under way.
         """
-        with writing(self._shelf):
-            self._remove_unfinished()
-            self._disk.sync_folder(self._shelf)
+        self.remove_leftovers()
         whole, unreadable = self._survey()
         failures: list[tuple[Error, Purge | None]] = [(DataLoss(why), None) for why in unreadable]
         for snapshot in map(self._folder, whole):

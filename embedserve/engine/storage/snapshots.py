@@ -5,7 +5,8 @@ import re
 import secrets
 import threading
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -104,6 +105,7 @@ class Snapshots:
         self._disk = disk
         self._shelf = root / SNAPSHOTS
         self._begun: dict[str, str] = {}  # names, by folder
+        self.may_have_leftovers = False  # of a snapshot that was dropped or abandoned
         self._naming = threading.Lock()
         self._warned: set[str] = set()
 
@@ -139,7 +141,7 @@ class Snapshots:
         with self._naming:
             if self._begun.pop(folder, None) is None:
                 return
-        with writing(place.unlisted):
+        with writing(place.unlisted), self._removing():
             self._disk.remove(place.path)  # there if only the last sync failed
             self._disk.remove(place.unlisted)
 
@@ -154,19 +156,31 @@ class Snapshots:
             return place.id, image.summary.head.catalog, image.summary.matrices
 
     def drop_snapshot(self, name: str) -> None:
-        with self._naming, writing(self._shelf):
+        with self._naming, writing(self._shelf), self._removing():
             place = self._find(name)
             self._disk.remove(place.unlisted)
             self._disk.rename(place.path, place.unlisted)
             self._disk.sync_folder(self._shelf)
-        with writing(place.unlisted):
+        with writing(place.unlisted), self._removing():
             self._disk.remove(place.unlisted)
 
-    def _remove_unfinished(self) -> None:
-        make_durable_folder(self._disk, self._shelf)
-        for name in self._disk.names(self._shelf):
-            if name.startswith(_UNLISTED):
-                self._disk.remove(self._shelf / name)
+    def remove_leftovers(self) -> None:
+        """Remove, durably, the unlisted folders in which no snapshot is being saved."""
+        self.may_have_leftovers = False
+        with self._naming, writing(self._shelf), self._removing():
+            make_durable_folder(self._disk, self._shelf)
+            for name in self._disk.names(self._shelf):
+                if name.startswith(_UNLISTED) and name.removeprefix(_UNLISTED) not in self._begun:
+                    self._disk.remove(self._shelf / name)
+            self._disk.sync_folder(self._shelf)
+
+    @contextmanager
+    def _removing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            self.may_have_leftovers = True
+            raise
 
     def _folder(self, id_: str) -> SnapshotFolder:
         return SnapshotFolder(self._disk, self.root, id_)

@@ -17,16 +17,15 @@ class Services:
         self, coordinator: Coordinator, directory: DataDirectory | None, *, deterministic: bool
     ) -> None:
         self.erasure = Erasure(coordinator, directory)
+        snapshots = SnapshotService(coordinator, directory)
         self.handlers = (
             TableService(coordinator, deterministic=deterministic).handlers()
             | ClusterService(coordinator, deterministic=deterministic).handlers()
-            | SnapshotService(coordinator, directory).handlers()
+            | snapshots.handlers()
             | self.erasure.handlers()
         )
-        self._tasks = [
-            asyncio.create_task(work)
-            for work in (coordinator.reconcile(), self.erasure.keep_resuming())
-        ]
+        chores = coordinator.reconcile(), self.erasure.keep_resuming(), snapshots.keep_tidying()
+        self._tasks = list(map(asyncio.create_task, chores))
 
     def stop(self) -> None:
         for task in self._tasks:

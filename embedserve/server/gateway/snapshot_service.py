@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 
 from embedserve.core.catalog import Catalog
-from embedserve.core.errors import FailedPrecondition, NotFound
+from embedserve.core.errors import Error, FailedPrecondition, NotFound
 from embedserve.core.reports import Snapshot
 from embedserve.core.scalars import as_name
 from embedserve.engine.storage.data_directory import DataDirectory
@@ -13,6 +15,7 @@ from embedserve.server.gateway.coordinator import Coordinator, Proposal
 from embedserve.server.rpc.method import Handler
 from embedserve.v1 import snapshots_pb2 as pb
 
+_TIDY_PERIOD_S = 5.0
 _log = logging.getLogger(__name__)
 
 
@@ -29,6 +32,15 @@ class SnapshotService:
             "RestoreSnapshot": self._restore,
             "DropSnapshot": self._drop,
         }
+
+    async def keep_tidying(self) -> None:
+        """Remove what the disk refused to when a snapshot was dropped or abandoned."""
+        while directory := self._maybe_directory:
+            await asyncio.sleep(_TIDY_PERIOD_S)
+            if directory.may_have_leftovers:
+                with suppress(Error):
+                    tidy = partial(asyncio.to_thread, directory.remove_leftovers)
+                    await self._coordinator.exclusively(tidy)
 
     @property
     def _directory(self) -> DataDirectory:
