@@ -68,6 +68,8 @@ class PreparedLookups:
         for keys in batches:
             if type(keys) is not np.ndarray or keys.dtype is not INT64 or keys.strides != (8,):
                 return None
+            if len(keys) > _MOST_KEYS:
+                return None
             counts.append(len(keys))
         if type(missing) is not str or missing not in ("initial", "zeros"):
             return None
@@ -92,7 +94,7 @@ class PreparedLookups:
         endpoints = self._shard_map.endpoints if self._shard_map else ()
         if len(endpoints) != 1 or not isinstance(endpoints[0], RemoteEndpoint):
             return None
-        if not 0 < len(refs) <= REMEMBERED_BATCHES or max(counts) > _MOST_KEYS:
+        if not 0 < len(refs) <= REMEMBERED_BATCHES:
             return None
         try:
             tables = list(map(self._catalog.resolve, refs))

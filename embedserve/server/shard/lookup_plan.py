@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from embedserve.core.catalog import Catalog
 from embedserve.core.dtypes import INT64
 from embedserve.core.limits import STREAMED_REPLY_BYTES
 from embedserve.core.reads import Read
@@ -12,51 +11,67 @@ from embedserve.engine.shard import ShardEngine
 from embedserve.engine.table.repeats import FEWEST_SLOTS
 from embedserve.wire.messages.lookups import LookupFields, checked_tensors
 from embedserve.wire.messages.payload import REMEMBERED_BATCHES, Encoded
-from embedserve.wire.messages.replies import around_rows
+from embedserve.wire.messages.replies import around_rows, encode_replies
 
 _BYTE = np.dtype(np.uint8)
 _NO_KEYS = np.empty(0, INT64)
 
 
 class LookupPlan:
-    """The checked `reads` of a request, which hold for `catalog` and for a payload of that size."""
+    """The checked `reads` of a request, which hold for `catalog` and for a payload of that size.
+
+    They are packed, and one reply answers them.
+    """
 
     def __init__(
-        self, request: LookupFields, reads: list[Read], catalog: Catalog, payload_bytes: int
+        self, engine: ShardEngine, request: LookupFields, reads: list[Read], payload_bytes: int
     ) -> None:
-        self.catalog, self.payload_bytes, self._reads = catalog, payload_bytes, reads
+        self.catalog, self.payload_bytes = engine.store.catalog, payload_bytes
+        self._id, self._reads = request.id, reads
         self._steps = [
             (read, len(read.keys), fields, bool(fields.bags or read.table.key_limit))
             for read, fields in zip(reads, request.reads, strict=True)
         ]
-        self._head, self._tail = around_rows(request.id, reads)
+        self._ends = around_rows(request.id, reads) if _can_read_into(engine, reads) else None
         self._row_bytes = sum(read.row_bytes for read in reads)
         self._unbind()
 
-    @staticmethod
-    def suits(reads: Sequence[Read]) -> bool:
-        """Whether their answer is always one reply of packed rows alone, back to back."""
-        return (
-            0 < len(reads) <= REMEMBERED_BATCHES
-            and sum(read.reply_bytes for read in reads) <= STREAMED_REPLY_BYTES
-            and not any(read.plain or read.needs_found for read in reads)
-            and not any(read.allows_places and len(read.keys) >= FEWEST_SLOTS for read in reads)
-            and not any(read.row_bytes % 4 for read in reads[:-1])  # or the next is misaligned
-        )
+    @classmethod
+    def of(
+        cls, engine: ShardEngine, request: LookupFields, reads: list[Read], payload_bytes: int
+    ) -> "LookupPlan | None":
+        if not 0 < len(reads) <= REMEMBERED_BATCHES or any(read.plain for read in reads):
+            return None
+        if sum(read.reply_bytes for read in reads) > STREAMED_REPLY_BYTES:
+            return None
+        return cls(engine, request, reads, payload_bytes)
 
-    def serve(self, engine: ShardEngine, payload: memoryview) -> Encoded:
-        """Reads this payload's keys straight into their reply. Hold the engine's lock."""
-        rows = np.empty(self._row_bytes, _BYTE)
+    def serve(self, engine: ShardEngine, payload: memoryview) -> list[Encoded]:
+        """The reply for this payload's keys and bags. Hold the engine's lock."""
+        reads = self._reads
         try:
             for read, count, fields, can_be_wrong in self._steps:
                 read.keys = keys = np.ndarray(count, INT64, payload, fields.keys.offset)
                 if can_be_wrong or not keys.flags.aligned:
                     read.keys, read.bags = checked_tensors(read.table, payload, fields)
-            engine.read_into(self._reads, rows)
+            if self._ends is None:
+                return encode_replies(self._id, reads, engine.read(reads), streamed=False)
+            rows = np.empty(self._row_bytes, _BYTE)
+            engine.read_into(reads, rows)
+            return [[self._ends[0], rows.data, self._ends[1]]]
         finally:
             self._unbind()
-        return [self._head, rows.data, self._tail]
 
     def _unbind(self) -> None:
         for read in self._reads:  # or the plan would keep the request in memory
             read.keys, read.bags = _NO_KEYS, None
+
+
+def _can_read_into(engine: ShardEngine, reads: Sequence[Read]) -> bool:
+    """Whether the reply is always rows alone, which can be read straight into it, back to back."""
+    return (
+        not engine.store.device.is_remote  # which does better to read all tables in one batch
+        and not any(read.needs_found for read in reads)
+        and not any(read.allows_places and len(read.keys) >= FEWEST_SLOTS for read in reads)
+        and not any(read.row_bytes % 4 for read in reads[:-1])  # or the next is misaligned
+    )

@@ -79,7 +79,7 @@ class ShardRows:
                     and plan.catalog is engine.store.catalog
                     and plan.payload_bytes == len(payload)
                 ):
-                    return [plan.serve(engine, payload)]
+                    return plan.serve(engine, payload)
                 reads = self._decode_reads(request, payload)
                 if is_light(reads):
                     return self._read_and_plan(request, reads, len(payload), streamed)
@@ -126,10 +126,9 @@ class ShardRows:
         self, request: LookupFields, reads: list[Read], payload_bytes: int, streamed: bool
     ) -> Answer:
         """A shape gets its plan when it comes a second time, since many never do."""
-        store, results = self._engine.store, self._engine.read(reads)
-        # A remote device does better to read all tables in one batch.
-        if request.is_known and not store.device.is_remote and LookupPlan.suits(reads):
-            request.plan = LookupPlan(request, reads, store.catalog, payload_bytes)
+        results = self._engine.read(reads)
+        if request.is_known:
+            request.plan = LookupPlan.of(self._engine, request, reads, payload_bytes)
         request.is_known = True
         return encode_replies(request.id, reads, results, streamed=streamed)
 

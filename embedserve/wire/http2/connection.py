@@ -146,9 +146,6 @@ class Connection:
                         self.peer_watch.data_frames += 1
                         return
                 self._feed(received)
-                if self._reader.data_left >= _DIRECT_READ_BYTES:
-                    with suppress(*WOULD_BLOCK):  # the rest has often come too
-                        self._receive_into_message()
         except WOULD_BLOCK:
             return
         except (OSError, EOFError) as error:
