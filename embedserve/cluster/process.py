@@ -65,7 +65,8 @@ class Process:
             _log.error("%s failed: %s", self.name, fault)
             raise Internal(f"{self.name} failed: {fault.cause!r}") from None
         except RayError as fault:
-            if not isinstance(fault, ActorUnavailableError):  # which may be a passing break
+            # A heartbeat may meet a passing break. Any other call might go on after it had failed.
+            if method != "heartbeat" or not isinstance(fault, ActorUnavailableError):
                 self.end(_GONE)
             raise Unavailable(f"{self.name} {_GONE}") from None
         if isinstance(answer, Error):

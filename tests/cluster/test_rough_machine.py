@@ -18,8 +18,10 @@ from embedserve.cluster.local import SERVE, LocalServer
 from embedserve.server.rpc.descriptors import raise_open_file_limit
 from embedserve.v1.cluster_pb2 import GetShardMapRequest
 from embedserve.v1.tables_pb2 import CreateTableRequest
+from embedserve.wire.addresses import Address
 from loadtests.durability.victim import PATIENCE_S, running_processes, wait_until
 from tests.cluster.processes import child_named, ray_home
+from tests.support.checks import Scrape
 from tests.support.raw import RawClient, failure
 from tests.support.system import assert_nothing_is_left_of, at_sync, frozen
 
@@ -101,6 +103,17 @@ def test_a_crowd_on_the_stream_port_leaves_the_shard_its_files(server, client):
         client.snapshot("crowded")
     assert shard_pid(client) == shard.pid
     assert "cannot accept" not in server.log
+
+
+def test_crowds_on_grpcs_ports_are_refused_and_leave_files_and_probes_working(server, client):
+    (serve,) = psutil.Process(server.process.pid).children()
+    shard = psutil.Process(shard_pid(client))
+    with crowding(Address.parse(server.address).port, listed_shard(server).port):
+        wait_until(lambda: min(serve.num_fds(), shard.num_fds()) > 384, "the crowds are in")
+        client.snapshot("crowded again")
+        assert Scrape(server).total("shard_up") == 1
+        assert max(serve.num_fds(), shard.num_fds()) < 1_000
+    assert shard_pid(client) == shard.pid
 
 
 def test_a_job_that_outlasts_the_time_limit_is_no_freeze(client):

@@ -18,6 +18,7 @@ from embedserve.core.allocator import release_freed_memory
 from embedserve.core.errors import Error, FailedPrecondition, InvalidArgument
 from embedserve.core.limits import MIB
 from embedserve.server.rpc.context import ServerContext
+from embedserve.server.rpc.descriptors import connections_per_port
 from embedserve.server.rpc.method import HEAVY_BYTES, OVERHEAD_BYTES, Deferred, Method, RequestScope
 from embedserve.server.rpc.stream import DRAIN_S, RowStream, stream_error
 from embedserve.wire.addresses import DESCRIPTORS, SERVER_OPTIONS, Address
@@ -34,7 +35,11 @@ class GrpcPort:
     def __init__(self, methods: Iterable[Method], context: ServerContext) -> None:
         self._context = context
         self._server = grpc.aio.server(
-            options=[*SERVER_OPTIONS, ("grpc.max_receive_message_length", context.most_read_bytes)],
+            options=[
+                *SERVER_OPTIONS,
+                ("grpc.max_receive_message_length", context.most_read_bytes),
+                ("grpc.max_allowed_incoming_connections", connections_per_port()),
+            ],
             maximum_concurrent_rpcs=context.most_connections,
         )
         self._health = health.aio.HealthServicer()

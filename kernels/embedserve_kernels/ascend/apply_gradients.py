@@ -55,7 +55,7 @@ def sum_gradients(
     start: tl.tensor,
     width: tl.tensor,
     order: tl.tensor,
-    halvings: tl.tensor,
+    search_steps: tl.tensor,
     sources: tl.tensor,
     has_sources: tl.tensor,
     scales: tl.tensor,
@@ -70,7 +70,7 @@ def sum_gradients(
     total = tl.zeros((COLUMNS,), tl.float32)
     for first in range(begin, end, ROWS):
         rows = extent(first, end, ROWS)
-        places = load_order(order, first, rows, halvings, ROWS)
+        places = load_order(order, first, rows, search_steps, ROWS)
         terms = tl.zeros((ROWS, COLUMNS), tl.float32)
         for i in range(rows):
             source, scale = element(places, i), 1.0
@@ -90,7 +90,7 @@ def step_groups(
     state: tl.tensor,
     keys: tl.tensor,
     order: tl.tensor,
-    halvings: tl.int64,
+    search_steps: tl.int64,
     gradients: tl.tensor,
     sources: tl.tensor,
     has_sources: tl.int32,
@@ -115,7 +115,7 @@ def step_groups(
     Row-wise Adagrad needs the whole gradient before it can move any column, so a row wider than a
     tile is swept twice: once to measure, once to move.
     """
-    begin, end = my_groups(keys, count, halvings, tl.num_programs(0))
+    begin, end = my_groups(keys, count, search_steps, tl.num_programs(0))
     tiles = (width + COLUMNS - 1) // COLUMNS
     measuring = tl.where(kind == ROWWISE_ADAGRAD, tiles - 1, 0)
     head = begin
@@ -141,7 +141,7 @@ def step_groups(
                         gradients + column,
                         width,
                         order,
-                        halvings,
+                        search_steps,
                         sources,
                         has_sources,
                         scales,

@@ -12,13 +12,13 @@ from .launch import device_function
 
 @device_function
 def group_start(
-    keys: tl.tensor, position: tl.tensor, count: tl.tensor, halvings: tl.tensor
+    keys: tl.tensor, position: tl.tensor, count: tl.tensor, search_steps: tl.tensor
 ) -> tl.tensor:
     """Where the group that holds `position` starts, by bisection; `count` for `count`."""
     start = tl.minimum(position, count - 1)
     key = tl.load(keys + start)
-    stride = tl.full((), 1, tl.int64) << halvings
-    for _ in range(halvings):
+    stride = tl.full((), 1, tl.int64) << search_steps
+    for _ in range(search_steps):
         stride = stride // 2
         earlier = tl.maximum(start - stride, 0)
         start = tl.where(tl.load(keys + earlier) == key, earlier, start)
@@ -27,11 +27,13 @@ def group_start(
 
 @device_function
 def my_groups(
-    keys: tl.tensor, count: tl.tensor, halvings: tl.tensor, parts: tl.tensor
+    keys: tl.tensor, count: tl.tensor, search_steps: tl.tensor, parts: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """This core's even share of the updates, with each end moved back to a group's start."""
     begin, end = my_share(count, parts)
-    return group_start(keys, begin, count, halvings), group_start(keys, end, count, halvings)
+    return group_start(keys, begin, count, search_steps), group_start(
+        keys, end, count, search_steps
+    )
 
 
 @device_function
@@ -54,10 +56,10 @@ def is_tail(block: tl.tensor, following: tl.tensor, i: tl.tensor, rows: tl.tenso
 
 @device_function
 def load_order(
-    order: tl.tensor, first: tl.tensor, rows: tl.tensor, halvings: tl.tensor, ROWS: tl.constexpr
+    order: tl.tensor, first: tl.tensor, rows: tl.tensor, search_steps: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tensor:
     """Where in the batch a block of keys came from."""
-    if halvings > 0:
+    if search_steps > 0:
         places = load_row(order + first, rows, ROWS)
     else:
         places = first + tl.arange(0, ROWS).to(tl.int64)
@@ -67,17 +69,17 @@ def load_order(
 class Groups(NamedTuple):
     """Equal `keys` are neighbours, in batch order; `order` gives each one's place in the batch.
 
-    With no `halvings`, no key repeats: they are as the batch had them, and `order` is not read.
+    With no `search_steps`, no key repeats: they are as the batch had them, and `order` is not read.
     """
 
     keys: Tensor
     order: Tensor
-    halvings: int  # enough to bisect the longest group there can be
+    search_steps: int  # enough to bisect the longest group there can be
 
 
 def group(indices: Tensor, *, unique: bool = False) -> Groups:
     keys = indices.long()
     if unique:
-        return Groups(keys, keys, halvings=0)
+        return Groups(keys, keys, search_steps=0)
     keys, order = torch.sort(keys, stable=True)
-    return Groups(keys, order, halvings=(len(keys) - 1).bit_length())
+    return Groups(keys, order, search_steps=(len(keys) - 1).bit_length())

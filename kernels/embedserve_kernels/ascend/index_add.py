@@ -64,7 +64,7 @@ def add_groups(
     target: tl.tensor,
     keys: tl.tensor,
     order: tl.tensor,
-    halvings: tl.int64,
+    search_steps: tl.int64,
     values: tl.tensor,
     alpha: tl.tensor,
     layers: tl.int64,
@@ -83,7 +83,7 @@ def add_groups(
     it would move the scaling of a whole tile down beside the add; across loops it can do neither.
     """
     layer_begin, layer_end = my_share(layers, layer_parts)
-    begin, end = my_groups(keys, count, halvings, row_parts)
+    begin, end = my_groups(keys, count, search_steps, row_parts)
     column_begin, column_end = my_columns(width, column_parts)
     for layer in range(layer_begin, layer_end):
         for column in range(column_begin, column_end, COLUMNS):
@@ -95,7 +95,7 @@ def add_groups(
             for first in range(begin, end, ROWS):
                 rows = extent(first, end, ROWS)
                 scaled = tl.zeros((ROWS, COLUMNS), total.dtype)
-                places = load_order(order, first, rows, halvings, ROWS)
+                places = load_order(order, first, rows, search_steps, ROWS)
                 block, following = load_keys(keys, first, rows, count, ROWS)
                 for i in range(rows):
                     update = load_row(updates + element(places, i) * width, columns, COLUMNS)

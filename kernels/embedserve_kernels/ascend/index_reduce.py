@@ -54,7 +54,7 @@ def reduce_groups(
     target: tl.tensor,
     keys: tl.tensor,
     order: tl.tensor,
-    halvings: tl.int64,
+    search_steps: tl.int64,
     values: tl.tensor,
     reduction: tl.int32,
     include_self: tl.int32,
@@ -65,7 +65,7 @@ def reduce_groups(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    begin, end = my_groups(keys, count, halvings, row_parts)
+    begin, end = my_groups(keys, count, search_steps, row_parts)
     column_begin, column_end = my_columns(width, column_parts)
     for column in range(column_begin, column_end, COLUMNS):
         columns = extent(column, column_end, COLUMNS)
@@ -73,7 +73,7 @@ def reduce_groups(
         operands = 0
         for first in range(begin, end, ROWS):
             rows = extent(first, end, ROWS)
-            places = load_order(order, first, rows, halvings, ROWS)
+            places = load_order(order, first, rows, search_steps, ROWS)
             block, following = load_keys(keys, first, rows, count, ROWS)
             updates = widen(gather_tile(values + column, width, places, rows, columns, COLUMNS))
             for i in range(rows):

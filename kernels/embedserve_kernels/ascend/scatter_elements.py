@@ -19,7 +19,7 @@ def scatter_tail_elements(
     target: tl.tensor,
     keys: tl.tensor,
     order: tl.tensor,
-    halvings: tl.int64,
+    search_steps: tl.int64,
     values: tl.tensor,
     index_base: tl.int64,
     count: tl.int64,
@@ -35,7 +35,7 @@ def scatter_tail_elements(
         key = tl.load(keys + position, mask=live)
         following = tl.load(keys + position + 1, mask=live & (position + 1 < count), other=-1)
         wins = live & (key != following)
-        place = tl.where(halvings > 0, tl.load(order + position, mask=wins), position)
+        place = tl.where(search_steps > 0, tl.load(order + position, mask=wins), position)
         value = tl.load(values + place * width + column, mask=wins)
         tl.store(target + (key - index_base) * width + column, value, mask=wins)
 
