@@ -63,7 +63,7 @@ class Census:
         yield from (f"{size} bytes in {path}" for path, size in logs.items() if size > _LOG_BYTES)
         yield from (f"the file {path}" for path in paths if not _USUAL_FILE.fullmatch(path))
         yield from (f"snapshots/{name}" for name in self._world.volume.names(ROOT / "snapshots"))
-        if len({path.partition("/")[0] for path in paths if "/shard-" in path}) > 1:
+        if len({path.partition("/")[0] for path in paths if path.startswith("generation")}) > 1:
             yield "an earlier generation of shards"
         checkpoints = Counter(path.rpartition("/")[0] for path in paths if "checkpoint" in path)
         yield from (f"{n} checkpoints in {folder}" for folder, n in checkpoints.items() if n > 1)
