@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 from embedserve import AsyncClient
 from embedserve.core import errors
-from loadtests.simulation.machine.scheduler import Violation
+from loadtests.simulation.machine.scheduler import Killed, Violation
 from loadtests.simulation.machine.sockets import LONGEST_DELAY_S
 from loadtests.simulation.world import GATEWAY, TRUE_TIME_S, World
 
@@ -110,5 +110,5 @@ def _at_await(
         number -= 1
         try:
             yield awaited
-        except (Exception, asyncio.CancelledError) as error:
+        except (Exception, asyncio.CancelledError, Killed) as error:
             thrown = error
