@@ -197,3 +197,25 @@ def test_no_stream_begins_once_a_write_has_found_the_peer_gone():
     peer.shutdown(socket.SHUT_RD)
     connection.on_readable()
     assert connection.is_closed and not connection.streams
+
+
+@pytest.mark.parametrize(
+    ("sent", "said", "reason"),
+    [
+        (frame(PROMISE, 1, word(2), END_HEADERS), [("GOAWAY", PROTOCOL)], ""),
+        (frame(PING, 0, bytes(8)) * 1_100, [("GOAWAY", CALM)], "too many frames"),
+        (frame(GOAWAY, 0, word(1) + word(CALM) + b"too_many_pings"), [], "too_many_pings"),
+    ],
+    ids=["a push promise", "a flood of pings", "the server's own error"],
+)
+def test_a_client_tells_a_broken_server_why_it_leaves_and_its_caller_too(sent, said, reason):
+    ours, peer = socket.socketpair()
+    connection, reasons = Connection(ours, NoPoller()), []
+    handler = Echo(None)
+    handler.on_reset = lambda why: connection.streams.clear() or reasons.append(why) or ours.close()
+    connection.open_stream([(":status", "200")], handler)
+    peer.sendall(frame(SETTINGS) + sent)
+    connection.on_readable()
+    assert reason in reasons[0]
+    with peer:
+        assert verdicts(peer.recv(2**20).removeprefix(PREFACE)) == said

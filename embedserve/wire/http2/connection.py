@@ -112,6 +112,8 @@ class Connection:
         self._is_going_away = True
         if code:
             self.peer_watch.begin_ending()
+            with suppress(OSError):  # first, since a client closes a connection without a stream
+                self.output.write()
             self._drop_streams(reason)
         self.flush()
 
@@ -239,9 +241,14 @@ class Connection:
                 code = frames.WORD.unpack(payload)[0]
                 self._drop_stream(stream_id, f"the peer reset the stream with code {code}")
         elif kind == frames.GOAWAY and not self._accept:
-            last_id = frames.WORD.unpack_from(payload)[0] & frames.LOW_31_BITS
-            for unseen in [each for each in self.streams if each > last_id]:
-                self._drop_stream(unseen, "the server is going away")
+            self._on_go_away(payload)
+
+    def _on_go_away(self, payload: bytes) -> None:
+        """Without an error, the streams that the server has seen go on to their ends."""
+        last_id, code = (frames.WORD.unpack_from(payload, at)[0] for at in (0, 4))
+        why = f" with code {code}: {payload[8:108].decode(errors='replace')!r}" if code else ""
+        for ended in [each for each in self.streams if code or each > last_id & frames.LOW_31_BITS]:
+            self._drop_stream(ended, f"the server is going away{why}")
 
     def _receive_into_message(self) -> bool:
         """Read the rest of a large frame straight into its message, if much of that is missing."""
