@@ -22,6 +22,7 @@ from embedserve.engine.storage.purges import (
     Purges,
     erase_from_snapshot,
     read_purges,
+    remove_unfinished_record,
     write_purges,
 )
 from embedserve.engine.storage.records import UNFINISHED_SUFFIX, read_manifest, write_manifest
@@ -67,6 +68,7 @@ class DataDirectory(Snapshots):
                 _change_layout(disk, root, layout, Layout(layout.generation + 1, wanted))
             directory = cls(disk, root, wanted, lock)
             directory.remove_leftovers()
+            remove_unfinished_record(disk, root)
             on_failure.pop_all()
         return directory
 

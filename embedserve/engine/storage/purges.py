@@ -77,12 +77,19 @@ def read_purges(disk: Disk, root: Path) -> Purges:
 def write_purges(disk: Disk, root: Path, purges: Purges) -> None:
     path = root / PURGE_MANIFEST
     with writing(path):
-        if purges.unfinished:
-            write_manifest(disk, path, purges)
-        else:
-            disk.remove(path.with_name(path.name + UNFINISHED_SUFFIX))
-            disk.remove(path)
-            disk.sync_folder(root)
+        try:
+            if purges.unfinished:
+                write_manifest(disk, path, purges)
+            else:
+                disk.remove(path)
+                disk.sync_folder(root)
+        finally:
+            remove_unfinished_record(disk, root)
+
+
+def remove_unfinished_record(disk: Disk, root: Path) -> None:
+    """What a failure left in the middle of `write_purges`. It holds keys."""
+    disk.remove(root / (PURGE_MANIFEST + UNFINISHED_SUFFIX))
 
 
 def erase_from_snapshot(disk: Disk, snapshot: SnapshotFolder, purges: Purges) -> None:
