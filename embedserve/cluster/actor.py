@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 HEARTBEAT_GROUP = "heartbeat"
 _MAX_UNREAD_EVENTS = 1_000
 _HALT_POLL_S = 0.1
+_BUSY_SAMPLE_S, _BUSY_SHARE = 0.25, 0.25
 _log = logging.getLogger(__name__)
 
 
@@ -123,8 +125,14 @@ def _warm_device(choice: DeviceChoice) -> "Device":
 
 
 async def _take_a_turn(shard: "ShardServer") -> None:
-    with shard.engine.lock:
-        pass
+    """Returns once a request could get in, or a long one is seen to be at work."""
+    lock = shard.engine.lock
+    while not lock.acquire(blocking=False):  # to block would stop the event loop
+        before_s = time.process_time()
+        await asyncio.sleep(_BUSY_SAMPLE_S)
+        if time.process_time() - before_s > _BUSY_SHARE * _BUSY_SAMPLE_S:
+            return
+    lock.release()
 
 
 class _Forwarder(logging.Handler):

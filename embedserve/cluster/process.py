@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, ObjectStoreFullError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from embedserve.cluster.actor import HEARTBEAT_GROUP, ShardActor
@@ -65,8 +65,7 @@ class Process:
             _log.error("%s failed: %s", self.name, fault)
             raise Internal(f"{self.name} failed: {fault.cause!r}") from None
         except RayError as fault:
-            # A heartbeat may meet a passing break. Any other call might go on after it had failed.
-            if method != "heartbeat" or not isinstance(fault, ActorUnavailableError):
+            if not isinstance(fault, ActorUnavailableError | ObjectStoreFullError):  # which pass
                 self.end(_GONE)
             raise Unavailable(f"{self.name} {_GONE}") from None
         if isinstance(answer, Error):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from embedserve.cluster.private_home import private_home
-from embedserve.core.errors import Unavailable
+from embedserve.core.errors import InvalidArgument, Unavailable
 from embedserve.core.limits import MIB
 from embedserve.wire.addresses import Address
 
@@ -69,6 +69,11 @@ def private_ray(shard_count: int, resources: Mapping[str, float]) -> Iterator[No
 
 @contextmanager
 def joined_ray(address: str) -> Iterator[None]:
+    if address == "auto" and os.environ.get("RAY_ADDRESS") == "local":
+        raise InvalidArgument(
+            "with RAY_ADDRESS=local, Ray would start a new cluster with open ports; unset it, or "
+            "leave out --ray-address for a private one"
+        )
     if address != "auto":  # Ray itself would go on trying for minutes
         head = Address.parse(address)
         try:

@@ -60,6 +60,8 @@ def plan_for(seed: int) -> Plan:
         "REMOVED_TABLE_KEPT_S": 5,
     }
     forgets_writers = rng.random() < 0.2
+    if Random(f"sizes {seed}").random() < 0.3:  # small requests then take the large ones' ways
+        constants |= {"HEAVY_BYTES": 34_000, "LARGE_REQUEST_BYTES": 4_200}
     return Plan(
         workloads=tuple(rng.sample(list(WORKLOADS), rng.randint(1, 3))),
         faults=tuple(k for k in (*WEIGHTS, *OF_CALLERS) if k == "delay" or rng.random() < 0.7),

@@ -17,7 +17,13 @@ from embedserve.routing.reads import read_rows
 from embedserve.server.gateway.coordinator import Coordinator
 from embedserve.server.gateway.routes import Routes
 from embedserve.server.rpc.context import Budget, ServerContext
-from embedserve.server.rpc.large_reads import LARGE_REQUEST_BYTES, decoded, held_bytes, replies_to
+from embedserve.server.rpc.large_reads import (
+    LARGE_REQUEST_BYTES,
+    decoded,
+    estimated_bytes,
+    held_bytes,
+    replies_to,
+)
 from embedserve.server.rpc.method import HEAVY_BYTES, OVERHEAD_BYTES, Answer, Deferred
 from embedserve.v1 import rows_pb2
 from embedserve.wire.addresses import PATHS
@@ -63,9 +69,12 @@ class GatewayRows:
         deadline: float | None,
         streamed: bool = True,
     ) -> Answer:
-        is_large = request.tensor_bytes > LARGE_REQUEST_BYTES
-        reads = None if is_large else self._decode_reads(request, payload)
-        size_bytes = held_bytes(request, reads, self._limits.max_reply_bytes)
+        if request.tensor_bytes > LARGE_REQUEST_BYTES:
+            resolve, most = self._coordinator.resolve, self._limits.max_reply_bytes
+            reads, size_bytes = None, estimated_bytes(request, resolve, most)
+        else:
+            reads = self._decode_reads(request, payload)
+            size_bytes = held_bytes(reads)
         answer = self._read(request, payload, reads, deadline, streamed)
         return Deferred(answer, size_bytes, size_bytes)
 
@@ -126,13 +135,14 @@ class GatewayRows:
         streamed: bool,
     ) -> Answer:
         # Every shard is asked for one version, so no result mixes two matrices, or two restores.
-        routes, settling, backoff = self._routes, Deadline(_SETTLING_S), Backoff()
+        routes, settling, backoff = self._routes, None, Backoff()
         while True:
             reads = reads or await decoded(request, partial(self._decode_reads, request, payload))
             try:
                 read_some = partial(read_rows, routes.runtime, routes.shard_map, deadline=deadline)
                 return await replies_to(request.id, reads, read_some, streamed=streamed)
             except (StaleTable, Unavailable):
+                settling = settling or Deadline(_SETTLING_S)
                 pause_s = backoff.next_pause_s(settling.left_s)
                 if pause_s is None or not self._coordinator.shards.all_up:
                     raise

@@ -11,6 +11,7 @@ from embedserve.core.bags import Bags
 from embedserve.core.limits import KIB, MIB
 from embedserve.core.reads import Read, Result
 from embedserve.server.rpc.method import HEAVY_BYTES
+from embedserve.wire.messages.definitions import Resolve
 from embedserve.wire.messages.lookups import LookupFields
 from embedserve.wire.messages.payload import Encoded
 from embedserve.wire.messages.replies import encode_replies
@@ -30,11 +31,21 @@ def is_light(reads: Sequence[Read]) -> bool:
     return sum(map(_cost_bytes, reads)) <= HEAVY_BYTES
 
 
-def held_bytes(request: LookupFields, reads: Sequence[Read] | None, max_reply_bytes: int) -> int:
-    """What it takes while it is served. Until it is decoded into `reads`, the most that it may."""
-    if reads is None:
-        return max_reply_bytes + min(request.tensor_bytes, max_reply_bytes)
+def held_bytes(reads: Sequence[Read]) -> int:
+    """What a lookup takes while it is served."""
     return sum([read.counted_bytes for read in reads])
+
+
+def estimated_bytes(request: LookupFields, resolve: Resolve, max_reply_bytes: int) -> int:
+    """About the `held_bytes` of a lookup that is too large to decode on the event loop."""
+    reply_bytes = 0
+    for fields in request.reads:
+        table = resolve(fields.table)
+        dim = table.projection(fields.projection).dim if fields.projection else table.dim
+        counted = [fields.keys, fields.bags.offsets] if fields.bags else [fields.keys]
+        row_count = max(each.length // 8 + each.plain_count for each in counted)
+        reply_bytes += row_count * (1 if fields.omit_rows else dim * (8 if fields.is_plain else 4))
+    return min(reply_bytes, max_reply_bytes) + min(request.tensor_bytes, max_reply_bytes)
 
 
 async def decoded(request: LookupFields, decode: Callable[[], list[Read]]) -> list[Read]:

@@ -25,6 +25,7 @@ from embedserve.server.metrics.requests import RequestMetrics
 from embedserve.server.rpc.large_reads import (
     LARGE_REQUEST_BYTES,
     decoded,
+    estimated_bytes,
     held_bytes,
     is_light,
     replies_to,
@@ -83,8 +84,10 @@ class ShardRows:
                 reads = self._decode_reads(request, payload)
                 if is_light(reads):
                     return self._read_and_plan(request, reads, len(payload), streamed)
-        checked = None if is_large else self._decode_reads(request, payload)
-        size_bytes = held_bytes(request, checked, self._limits.max_reply_bytes)
+        if is_large:
+            size_bytes = estimated_bytes(request, engine.resolve, self._limits.max_reply_bytes)
+        else:
+            size_bytes = held_bytes(self._decode_reads(request, payload))
         # A few of a stream's may be under way, so that one of them does not hold up the rest.
         backlog_bytes = max(size_bytes, STREAM_BACKLOG_BYTES // 4)
         answer = self._read_on_worker(request, payload, deadline, streamed)
