@@ -1,8 +1,8 @@
 """Kills shards and the whole server under four writers, and times a large shard's return."""
 
 import random
+import signal
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -25,20 +25,22 @@ def kills(report: Report, folder: Path, count: int = 200, seed: int = 0) -> None
         Victim("--shards", "2", "--data-dir", folder, "--spare") as victim,
         Writers(victim.address, "kills", seed) as writers,
     ):
-        with suppress(KeyboardInterrupt):
-            while (done := sum(killed.values())) < count:
-                writers.await_progress()
-                time.sleep(chance.uniform(0, 0.1))
-                if done >= (killed["serve"] + 1) * _SERVER_KILL_PERIOD:
-                    victim.kill()
-                    victim.start()
-                    killed["serve"] += 1
-                else:
-                    shards = chance.choice([[0], [1], [0, 1]])[: count - done]
-                    victim.kill_shards(*shards)
-                    killed["shard"] += len(shards)
-                    victim.shards()
-                print(f"{sum(killed.values())} kills, {writers.batches} batches", flush=True)
+        # Noted and not raised, since an interrupt in a restart would leave no server to check.
+        interrupted: list[int] = []
+        signal.signal(signal.SIGINT, lambda number, _: interrupted.append(number))
+        while (done := sum(killed.values())) < count and not interrupted:
+            writers.await_progress()
+            time.sleep(chance.uniform(0, 0.1))
+            if done >= (killed["serve"] + 1) * _SERVER_KILL_PERIOD:
+                victim.kill()
+                victim.start()
+                killed["serve"] += 1
+            else:
+                shards = chance.choice([[0], [1], [0, 1]])[: count - done]
+                victim.kill_shards(*shards)
+                killed["shard"] += len(shards)
+                victim.shards()
+            print(f"{sum(killed.values())} kills, {writers.batches} batches", flush=True)
         wrong = writers.finish()
     report.table("kill -9", [{**killed, "batches": writers.batches, "wrong rows": wrong}])
     report.at_least("kills", sum(killed.values()), count)

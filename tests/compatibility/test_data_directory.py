@@ -73,6 +73,7 @@ def test_counts_toward_admission_are_kept(client, place):
 
 
 @places
+@pytest.mark.filterwarnings("ignore:.*were applied by an earlier writer")
 def test_an_open_group_goes_on_and_repeats_no_step(client, place):
     table = client.table(f"{place}-group")
     assert [(group.name, group.next_steps) for group in table.groups()] == [("job", [1, 1])]
