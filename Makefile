@@ -13,7 +13,7 @@ demo: $(VENV)/.ready
 
 # Side by side, since most of the suites spend much of their time waiting for a process.
 test: $(VENV)/.ready
-	@$(MAKE) --no-print-directory -k -O -j3 test-faults test-served test-ascend test-local
+	@$(MAKE) --no-print-directory -k -O -j4 test-faults test-served test-ascend test-local
 
 FAULTS := tests/cluster tests/faults tests/compatibility
 LOCAL := tests/core tests/kernels tests/storage tests/engine tests/wire tests/simulation tests/test_bench.py tests/test_fuzz.py

@@ -105,7 +105,7 @@ class Snapshots:
         self._disk = disk
         self._shelf = root / SNAPSHOTS
         self._begun: dict[str, str] = {}  # names, by folder
-        self.may_have_leftovers = False  # of a snapshot that was dropped or abandoned
+        self.may_have_leftovers = False  # unlisted folders, after a failure of the disk
         self._naming = threading.Lock()
         self._warned: set[str] = set()
 
@@ -113,7 +113,7 @@ class Snapshots:
         """Claim the name. Returns the folder in which every shard is then to save."""
         name = as_name(name, "a snapshot's name")
         id_ = time.strftime("%Y%m%dT%H%M%SZ-", time.gmtime()) + secrets.token_hex(4)
-        with self._naming, writing(self._shelf):
+        with self._naming, writing(self._shelf), self._noting_leftovers():
             if name in self._begun.values() or any(s.name == name for s in self.snapshots()):
                 raise AlreadyExists(f"snapshot {name!r} already exists")
             make_durable_folder(self._disk, self._folder(id_).unlisted)
@@ -141,7 +141,7 @@ class Snapshots:
         with self._naming:
             if self._begun.pop(folder, None) is None:
                 return
-        with writing(place.unlisted), self._removing():
+        with writing(place.unlisted), self._noting_leftovers():
             self._disk.remove(place.path)  # there if only the last sync failed
             self._disk.remove(place.unlisted)
 
@@ -156,18 +156,18 @@ class Snapshots:
             return place.id, image.summary.head.catalog, image.summary.matrices
 
     def drop_snapshot(self, name: str) -> None:
-        with self._naming, writing(self._shelf), self._removing():
+        with self._naming, writing(self._shelf), self._noting_leftovers():
             place = self._find(name)
             self._disk.remove(place.unlisted)
             self._disk.rename(place.path, place.unlisted)
             self._disk.sync_folder(self._shelf)
-        with writing(place.unlisted), self._removing():
+        with writing(place.unlisted), self._noting_leftovers():
             self._disk.remove(place.unlisted)
 
     def remove_leftovers(self) -> None:
         """Remove, durably, the unlisted folders in which no snapshot is being saved."""
         self.may_have_leftovers = False
-        with self._naming, writing(self._shelf), self._removing():
+        with self._naming, writing(self._shelf), self._noting_leftovers():
             make_durable_folder(self._disk, self._shelf)
             for name in self._disk.names(self._shelf):
                 if name.startswith(_UNLISTED) and name.removeprefix(_UNLISTED) not in self._begun:
@@ -175,7 +175,7 @@ class Snapshots:
             self._disk.sync_folder(self._shelf)
 
     @contextmanager
-    def _removing(self) -> Iterator[None]:
+    def _noting_leftovers(self) -> Iterator[None]:
         try:
             yield
         except OSError:

@@ -34,7 +34,7 @@ class SnapshotService:
         }
 
     async def keep_tidying(self) -> None:
-        """Remove what the disk refused to when a snapshot was dropped or abandoned."""
+        """Remove the folders that a failing disk has left of snapshots."""
         while directory := self._maybe_directory:
             await asyncio.sleep(_TIDY_PERIOD_S)
             if directory.may_have_leftovers:
