@@ -264,6 +264,10 @@ class _Promise(Generic[T]):
             self.value = value
         runtime = self._runtime
         if runtime._leader is not self:
+            if self in runtime._followers:
+                runtime.leave(
+                    self
+                )  # for it, so that many who wake at once do not queue at the lock
             self.wake()
         elif runtime._leader_is_asleep:
             runtime._wake_leader()
@@ -283,7 +287,8 @@ class _Promise(Generic[T]):
                     runtime.poll_once(left_s)
                 elif self.sleep:
                     self.sleep.acquire(timeout=min(left_s, _TICK_S))
-            runtime.leave(self)
+            if runtime._leader is self or self in runtime._followers:
+                runtime.leave(self)
         except BaseException:  # not `finally`, since the interrupt may strike `leave` itself
             runtime.leave(self)
             raise
