@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x65mbedserve/v1/cluster.proto\x12\rembedserve.v1\"]\n\x0cShardAddress\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x10\n\x08instance\x18\x03 \x01(\t\x12\n\n\x02up\x18\x04 \x01(\x08\x12\x13\n\x0bstream_port\x18\x05 \x01(\r\"\x14\n\x12GetShardMapRequest\"X\n\x13GetShardMapResponse\x12+\n\x06shards\x18\x01 \x03(\x0b\x32\x1b.embedserve.v1.ShardAddress\x12\x14\n\x0c\x63\x61pabilities\x18\x02 \x03(\t\"\xd3\x01\n\x0bShardStatus\x12\n\n\x02id\x18\x01 \x01(\r\x12\n\n\x02up\x18\x02 \x01(\x08\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x0c\n\x04rows\x18\x06 \x01(\x04\x12\x12\n\nsize_bytes\x18\x07 \x01(\x04\x12\x11\n\tlog_bytes\x18\x08 \x01(\x04\x12\x13\n\x0bsnapshot_ms\x18\t \x01(\x04\x12\x0f\n\x07problem\x18\n \x01(\t\x12\x13\n\x0brows_pushed\x18\x0b \x01(\x04\x12\x11\n\trows_read\x18\x0c \x01(\x04\"\x12\n\x10GetStatusRequest\"w\n\x11GetStatusResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12*\n\x06shards\x18\x02 \x03(\x0b\x32\x1a.embedserve.v1.ShardStatus\x12\x0e\n\x06tables\x18\x03 \x01(\r\x12\x15\n\rdeterministic\x18\x04 \x01(\x08\x32\xb6\x01\n\x0e\x43lusterService\x12T\n\x0bGetShardMap\x12!.embedserve.v1.GetShardMapRequest\x1a\".embedserve.v1.GetShardMapResponse\x12N\n\tGetStatus\x12\x1f.embedserve.v1.GetStatusRequest\x1a .embedserve.v1.GetStatusResponseB>\n\x10io.embedserve.v1B\x0c\x43lusterProtoP\x01Z\x1a\x65mbedserve/v1;embedservev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x65mbedserve/v1/cluster.proto\x12\rembedserve.v1\"]\n\x0cShardAddress\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x10\n\x08instance\x18\x03 \x01(\t\x12\n\n\x02up\x18\x04 \x01(\x08\x12\x13\n\x0bstream_port\x18\x05 \x01(\r\"\x14\n\x12GetShardMapRequest\"i\n\x13GetShardMapResponse\x12+\n\x06shards\x18\x01 \x03(\x0b\x32\x1b.embedserve.v1.ShardAddress\x12\x14\n\x0c\x63\x61pabilities\x18\x02 \x03(\t\x12\x0f\n\x07primary\x18\x03 \x01(\t\"\xd3\x01\n\x0bShardStatus\x12\n\n\x02id\x18\x01 \x01(\r\x12\n\n\x02up\x18\x02 \x01(\x08\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x0c\n\x04rows\x18\x06 \x01(\x04\x12\x12\n\nsize_bytes\x18\x07 \x01(\x04\x12\x11\n\tlog_bytes\x18\x08 \x01(\x04\x12\x13\n\x0bsnapshot_ms\x18\t \x01(\x04\x12\x0f\n\x07problem\x18\n \x01(\t\x12\x13\n\x0brows_pushed\x18\x0b \x01(\x04\x12\x11\n\trows_read\x18\x0c \x01(\x04\"\x12\n\x10GetStatusRequest\"\xb4\x01\n\x11GetStatusResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12*\n\x06shards\x18\x02 \x03(\x0b\x32\x1a.embedserve.v1.ShardStatus\x12\x0e\n\x06tables\x18\x03 \x01(\r\x12\x15\n\rdeterministic\x18\x04 \x01(\x08\x12\x0c\n\x04role\x18\x05 \x01(\t\x12\x12\n\x05lag_s\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07primary\x18\x07 \x01(\tB\x08\n\x06_lag_s2\xb6\x01\n\x0e\x43lusterService\x12T\n\x0bGetShardMap\x12!.embedserve.v1.GetShardMapRequest\x1a\".embedserve.v1.GetShardMapResponse\x12N\n\tGetStatus\x12\x1f.embedserve.v1.GetStatusRequest\x1a .embedserve.v1.GetStatusResponseB>\n\x10io.embedserve.v1B\x0c\x43lusterProtoP\x01Z\x1a\x65mbedserve/v1;embedservev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,13 +37,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSHARDMAPREQUEST']._serialized_start=141
   _globals['_GETSHARDMAPREQUEST']._serialized_end=161
   _globals['_GETSHARDMAPRESPONSE']._serialized_start=163
-  _globals['_GETSHARDMAPRESPONSE']._serialized_end=251
-  _globals['_SHARDSTATUS']._serialized_start=254
-  _globals['_SHARDSTATUS']._serialized_end=465
-  _globals['_GETSTATUSREQUEST']._serialized_start=467
-  _globals['_GETSTATUSREQUEST']._serialized_end=485
-  _globals['_GETSTATUSRESPONSE']._serialized_start=487
-  _globals['_GETSTATUSRESPONSE']._serialized_end=606
-  _globals['_CLUSTERSERVICE']._serialized_start=609
-  _globals['_CLUSTERSERVICE']._serialized_end=791
+  _globals['_GETSHARDMAPRESPONSE']._serialized_end=268
+  _globals['_SHARDSTATUS']._serialized_start=271
+  _globals['_SHARDSTATUS']._serialized_end=482
+  _globals['_GETSTATUSREQUEST']._serialized_start=484
+  _globals['_GETSTATUSREQUEST']._serialized_end=502
+  _globals['_GETSTATUSRESPONSE']._serialized_start=505
+  _globals['_GETSTATUSRESPONSE']._serialized_end=685
+  _globals['_CLUSTERSERVICE']._serialized_start=688
+  _globals['_CLUSTERSERVICE']._serialized_end=870
 # @@protoc_insertion_point(module_scope)

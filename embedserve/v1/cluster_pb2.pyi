@@ -24,12 +24,14 @@ class GetShardMapRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetShardMapResponse(_message.Message):
-    __slots__ = ("shards", "capabilities")
+    __slots__ = ("shards", "capabilities", "primary")
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
+    PRIMARY_FIELD_NUMBER: _ClassVar[int]
     shards: _containers.RepeatedCompositeFieldContainer[ShardAddress]
     capabilities: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, shards: _Optional[_Iterable[_Union[ShardAddress, _Mapping]]] = ..., capabilities: _Optional[_Iterable[str]] = ...) -> None: ...
+    primary: str
+    def __init__(self, shards: _Optional[_Iterable[_Union[ShardAddress, _Mapping]]] = ..., capabilities: _Optional[_Iterable[str]] = ..., primary: _Optional[str] = ...) -> None: ...
 
 class ShardStatus(_message.Message):
     __slots__ = ("id", "up", "pid", "node", "device", "rows", "size_bytes", "log_bytes", "snapshot_ms", "problem", "rows_pushed", "rows_read")
@@ -64,13 +66,19 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("version", "shards", "tables", "deterministic")
+    __slots__ = ("version", "shards", "tables", "deterministic", "role", "lag_s", "primary")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    LAG_S_FIELD_NUMBER: _ClassVar[int]
+    PRIMARY_FIELD_NUMBER: _ClassVar[int]
     version: str
     shards: _containers.RepeatedCompositeFieldContainer[ShardStatus]
     tables: int
     deterministic: bool
-    def __init__(self, version: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., tables: _Optional[int] = ..., deterministic: bool = ...) -> None: ...
+    role: str
+    lag_s: float
+    primary: str
+    def __init__(self, version: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., tables: _Optional[int] = ..., deterministic: bool = ..., role: _Optional[str] = ..., lag_s: _Optional[float] = ..., primary: _Optional[str] = ...) -> None: ...

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from embedserve.v1 import common_pb2 as embedserve_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x65mbedserve/v1/rows.proto\x12\rembedserve.v1\x1a\x1a\x65mbedserve/v1/common.proto\"\x86\x01\n\x04\x42\x61gs\x12\x0f\n\x07offsets\x18\x01 \x03(\x03\x12-\n\x0epacked_offsets\x18\x02 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x0f\n\x07weights\x18\x03 \x03(\x01\x12-\n\x0epacked_weights\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Packed\"\xd6\x02\n\x06Update\x12&\n\x05table\x18\x01 \x01(\x0b\x32\x17.embedserve.v1.TableRef\x12+\n\toperation\x18\x02 \x01(\x0e\x32\x18.embedserve.v1.Operation\x12\x0c\n\x04keys\x18\x03 \x03(\x03\x12*\n\x0bpacked_keys\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x0e\n\x06values\x18\x05 \x03(\x01\x12,\n\rpacked_values\x18\x06 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x12\n\x05\x61lpha\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07\x63olumns\x18\x08 \x03(\x05\x12-\n\x0epacked_columns\x18\t \x01(\x0b\x32\x15.embedserve.v1.Packed\x12!\n\x04\x62\x61gs\x18\n \x01(\x0b\x32\x13.embedserve.v1.BagsB\x08\n\x06_alpha\"\xf2\x01\n\x06Ticket\x12\x0e\n\x06writer\x18\x01 \x01(\x0c\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x0c\n\x04part\x18\x03 \x01(\r\x12\x11\n\tlast_part\x18\x04 \x01(\x08\x12\x11\n\tpipelined\x18\x05 \x01(\x08\x12\x1e\n\x16\x66ollows_unacknowledged\x18\x06 \x01(\x08\x12\r\n\x05retry\x18\x07 \x01(\x08\x12\x15\n\rfirst_sent_ms\x18\x08 \x01(\x04\x12-\n\nmembership\x18\t \x01(\x0b\x32\x19.embedserve.v1.Membership\x12\x0e\n\x06\x63lient\x18\n \x01(\x06\x12\r\n\x05\x65poch\x18\x0b \x01(\r\"\x9e\x02\n\nMembership\x12&\n\x05table\x18\x01 \x01(\x0b\x32\x17.embedserve.v1.TableRef\x12\r\n\x05group\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\x30\n\x06\x61\x63tion\x18\x05 \x01(\x0e\x32 .embedserve.v1.Membership.Action\x12\x0c\n\x04step\x18\x06 \x01(\x04\x12\x12\n\nstart_step\x18\x07 \x01(\x04\x12\r\n\x05\x65poch\x18\x08 \x01(\r\"T\n\x06\x41\x63tion\x12\x16\n\x12\x41\x43TION_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x41\x43TION_JOIN\x10\x01\x12\x0f\n\x0b\x41\x43TION_STEP\x10\x02\x12\x10\n\x0c\x41\x43TION_LEAVE\x10\x03\"\x8d\x01\n\x0bPushRequest\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\n\n\x02id\x18\x02 \x01(\x04\x12&\n\x07updates\x18\x03 \x03(\x0b\x32\x15.embedserve.v1.Update\x12%\n\x06ticket\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Ticket\x12\x12\n\ntimeout_ms\x18\x05 \x01(\r\"E\n\x0cPushResponse\x12\n\n\x02id\x18\x02 \x01(\x04\x12#\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x14.embedserve.v1.ErrorJ\x04\x08\x01\x10\x02\"\x93\x02\n\x04Read\x12&\n\x05table\x18\x01 \x01(\x0b\x32\x17.embedserve.v1.TableRef\x12\x0c\n\x04keys\x18\x02 \x03(\x03\x12*\n\x0bpacked_keys\x18\x03 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\'\n\x07missing\x18\x04 \x01(\x0e\x32\x16.embedserve.v1.Missing\x12\x12\n\nprojection\x18\x05 \x01(\t\x12\x12\n\nwith_found\x18\x06 \x01(\x08\x12\x11\n\tomit_rows\x18\x07 \x01(\x08\x12!\n\x04\x62\x61gs\x18\x08 \x01(\x0b\x32\x13.embedserve.v1.Bags\x12\x0c\n\x04mean\x18\t \x01(\x08\x12\x14\n\x0c\x61llow_places\x18\n \x01(\x08\"\xf6\x01\n\x06Result\x12\x0c\n\x04read\x18\x01 \x01(\r\x12\x11\n\tfirst_key\x18\x02 \x01(\x04\x12\x0b\n\x03\x64im\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x03(\x01\x12*\n\x0bpacked_rows\x18\x05 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\r\n\x05\x66ound\x18\x06 \x03(\x08\x12+\n\x0cpacked_found\x18\x07 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x1a\n\x12projection_version\x18\x08 \x01(\x04\x12,\n\rpacked_places\x18\t \x01(\x0b\x32\x15.embedserve.v1.Packed\"d\n\rLookupRequest\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\n\n\x02id\x18\x02 \x01(\x04\x12\"\n\x05reads\x18\x03 \x03(\x0b\x32\x13.embedserve.v1.Read\x12\x12\n\ntimeout_ms\x18\x04 \x01(\r\"\x88\x01\n\x0eLookupResponse\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\n\n\x02id\x18\x02 \x01(\x04\x12#\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x14.embedserve.v1.Error\x12&\n\x07results\x18\x04 \x03(\x0b\x32\x15.embedserve.v1.Result\x12\x0c\n\x04more\x18\x05 \x01(\x08\"\x84\x01\n\x0f\x43ontainsRequest\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12&\n\x05table\x18\x02 \x01(\x0b\x32\x17.embedserve.v1.TableRef\x12\x0c\n\x04keys\x18\x03 \x03(\x03\x12*\n\x0bpacked_keys\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Packed\"!\n\x10\x43ontainsResponse\x12\r\n\x05\x66ound\x18\x01 \x03(\x08\"F\n\nScanCursor\x12\r\n\x05shard\x18\x01 \x01(\r\x12\x0c\n\x04scan\x18\x02 \x01(\x04\x12\x0c\n\x04page\x18\x03 \x01(\x04\x12\r\n\x05\x62\x61sis\x18\x04 \x01(\x04\"\xb0\x01\n\x0bScanRequest\x12&\n\x05table\x18\x02 \x01(\x0b\x32\x17.embedserve.v1.TableRef\x12\x12\n\nprojection\x18\x03 \x01(\t\x12\x12\n\nwith_state\x18\x04 \x01(\x08\x12)\n\x06\x63ursor\x18\x05 \x01(\x0b\x32\x19.embedserve.v1.ScanCursor\x12\x0f\n\x07\x61\x62\x61ndon\x18\x06 \x01(\x08\x12\x0f\n\x07scan_id\x18\x07 \x01(\x06J\x04\x08\x01\x10\x02\"\xcd\x01\n\x0cScanResponse\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12*\n\x0bpacked_keys\x18\x02 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12*\n\x0bpacked_rows\x18\x03 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12+\n\x0cpacked_state\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\'\n\x04next\x18\x05 \x01(\x0b\x32\x19.embedserve.v1.ScanCursor*\xb2\x02\n\tOperation\x12\x19\n\x15OPERATION_UNSPECIFIED\x10\x00\x12\x11\n\rOPERATION_ADD\x10\x01\x12\x11\n\rOPERATION_SET\x10\x02\x12\x14\n\x10OPERATION_DELETE\x10\x03\x12\x11\n\rOPERATION_MUL\x10\x04\x12\x11\n\rOPERATION_MIN\x10\x05\x12\x11\n\rOPERATION_MAX\x10\x06\x12\x12\n\x0eOPERATION_MEAN\x10\x07\x12\x1a\n\x16OPERATION_ADD_ELEMENTS\x10\x08\x12\x1a\n\x16OPERATION_SET_ELEMENTS\x10\t\x12\x17\n\x13OPERATION_TRANSFORM\x10\n\x12\x17\n\x13OPERATION_GRADIENTS\x10\x0b\x12\x17\n\x13OPERATION_SET_STATE\x10\x0c*]\n\x07Missing\x12\x17\n\x13MISSING_UNSPECIFIED\x10\x00\x12\x13\n\x0fMISSING_INITIAL\x10\x01\x12\x11\n\rMISSING_ZEROS\x10\x02\x12\x11\n\rMISSING_ERROR\x10\x03\x32\xbe\x03\n\nRowService\x12?\n\x04Push\x12\x1a.embedserve.v1.PushRequest\x1a\x1b.embedserve.v1.PushResponse\x12I\n\nPushStream\x12\x1a.embedserve.v1.PushRequest\x1a\x1b.embedserve.v1.PushResponse(\x01\x30\x01\x12\x45\n\x06Lookup\x12\x1c.embedserve.v1.LookupRequest\x1a\x1d.embedserve.v1.LookupResponse\x12O\n\x0cLookupStream\x12\x1c.embedserve.v1.LookupRequest\x1a\x1d.embedserve.v1.LookupResponse(\x01\x30\x01\x12K\n\x08\x43ontains\x12\x1e.embedserve.v1.ContainsRequest\x1a\x1f.embedserve.v1.ContainsResponse\x12?\n\x04Scan\x12\x1a.embedserve.v1.ScanRequest\x1a\x1b.embedserve.v1.ScanResponseB;\n\x10io.embedserve.v1B\tRowsProtoP\x01Z\x1a\x65mbedserve/v1;embedservev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x65mbedserve/v1/rows.proto\x12\rembedserve.v1\x1a\x1a\x65mbedserve/v1/common.proto\"\x86\x01\n\x04\x42\x61gs\x12\x0f\n\x07offsets\x18\x01 \x03(\x03\x12-\n\x0epacked_offsets\x18\x02 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x0f\n\x07weights\x18\x03 \x03(\x01\x12-\n\x0epacked_weights\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Packed\"\xee\x02\n\x06Update\x12&\n\x05table\x18\x01 \x01(\x0b\x32\x17.embedserve.v1.TableRef\x12+\n\toperation\x18\x02 \x01(\x0e\x32\x18.embedserve.v1.Operation\x12\x0c\n\x04keys\x18\x03 \x03(\x03\x12*\n\x0bpacked_keys\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x0e\n\x06values\x18\x05 \x03(\x01\x12,\n\rpacked_values\x18\x06 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x12\n\x05\x61lpha\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07\x63olumns\x18\x08 \x03(\x05\x12-\n\x0epacked_columns\x18\t \x01(\x0b\x32\x15.embedserve.v1.Packed\x12!\n\x04\x62\x61gs\x18\n \x01(\x0b\x32\x13.embedserve.v1.Bags\x12\x0f\n\x02lr\x18\x0b \x01(\x01H\x01\x88\x01\x01\x42\x08\n\x06_alphaB\x05\n\x03_lr\"\xf2\x01\n\x06Ticket\x12\x0e\n\x06writer\x18\x01 \x01(\x0c\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x0c\n\x04part\x18\x03 \x01(\r\x12\x11\n\tlast_part\x18\x04 \x01(\x08\x12\x11\n\tpipelined\x18\x05 \x01(\x08\x12\x1e\n\x16\x66ollows_unacknowledged\x18\x06 \x01(\x08\x12\r\n\x05retry\x18\x07 \x01(\x08\x12\x15\n\rfirst_sent_ms\x18\x08 \x01(\x04\x12-\n\nmembership\x18\t \x01(\x0b\x32\x19.embedserve.v1.Membership\x12\x0e\n\x06\x63lient\x18\n \x01(\x06\x12\r\n\x05\x65poch\x18\x0b \x01(\r\"\x9e\x02\n\nMembership\x12&\n\x05table\x18\x01 \x01(\x0b\x32\x17.embedserve.v1.TableRef\x12\r\n\x05group\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\x30\n\x06\x61\x63tion\x18\x05 \x01(\x0e\x32 .embedserve.v1.Membership.Action\x12\x0c\n\x04step\x18\x06 \x01(\x04\x12\x12\n\nstart_step\x18\x07 \x01(\x04\x12\r\n\x05\x65poch\x18\x08 \x01(\r\"T\n\x06\x41\x63tion\x12\x16\n\x12\x41\x43TION_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x41\x43TION_JOIN\x10\x01\x12\x0f\n\x0b\x41\x43TION_STEP\x10\x02\x12\x10\n\x0c\x41\x43TION_LEAVE\x10\x03\"\x8d\x01\n\x0bPushRequest\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\n\n\x02id\x18\x02 \x01(\x04\x12&\n\x07updates\x18\x03 \x03(\x0b\x32\x15.embedserve.v1.Update\x12%\n\x06ticket\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Ticket\x12\x12\n\ntimeout_ms\x18\x05 \x01(\r\"E\n\x0cPushResponse\x12\n\n\x02id\x18\x02 \x01(\x04\x12#\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x14.embedserve.v1.ErrorJ\x04\x08\x01\x10\x02\"\x93\x02\n\x04Read\x12&\n\x05table\x18\x01 \x01(\x0b\x32\x17.embedserve.v1.TableRef\x12\x0c\n\x04keys\x18\x02 \x03(\x03\x12*\n\x0bpacked_keys\x18\x03 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\'\n\x07missing\x18\x04 \x01(\x0e\x32\x16.embedserve.v1.Missing\x12\x12\n\nprojection\x18\x05 \x01(\t\x12\x12\n\nwith_found\x18\x06 \x01(\x08\x12\x11\n\tomit_rows\x18\x07 \x01(\x08\x12!\n\x04\x62\x61gs\x18\x08 \x01(\x0b\x32\x13.embedserve.v1.Bags\x12\x0c\n\x04mean\x18\t \x01(\x08\x12\x14\n\x0c\x61llow_places\x18\n \x01(\x08\"\x91\x02\n\x06Result\x12\x0c\n\x04read\x18\x01 \x01(\r\x12\x11\n\tfirst_key\x18\x02 \x01(\x04\x12\x0b\n\x03\x64im\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x03(\x01\x12*\n\x0bpacked_rows\x18\x05 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\r\n\x05\x66ound\x18\x06 \x03(\x08\x12+\n\x0cpacked_found\x18\x07 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x1a\n\x12projection_version\x18\x08 \x01(\x04\x12,\n\rpacked_places\x18\t \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x19\n\x11published_version\x18\n \x01(\x04\"}\n\rLookupRequest\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\n\n\x02id\x18\x02 \x01(\x04\x12\"\n\x05reads\x18\x03 \x03(\x0b\x32\x13.embedserve.v1.Read\x12\x12\n\ntimeout_ms\x18\x04 \x01(\r\x12\x17\n\x0fmax_staleness_s\x18\x05 \x01(\x01\"\x88\x01\n\x0eLookupResponse\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\n\n\x02id\x18\x02 \x01(\x04\x12#\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x14.embedserve.v1.Error\x12&\n\x07results\x18\x04 \x03(\x0b\x32\x15.embedserve.v1.Result\x12\x0c\n\x04more\x18\x05 \x01(\x08\"\x9d\x01\n\x0f\x43ontainsRequest\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12&\n\x05table\x18\x02 \x01(\x0b\x32\x17.embedserve.v1.TableRef\x12\x0c\n\x04keys\x18\x03 \x03(\x03\x12*\n\x0bpacked_keys\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x17\n\x0fmax_staleness_s\x18\x05 \x01(\x01\"!\n\x10\x43ontainsResponse\x12\r\n\x05\x66ound\x18\x01 \x03(\x08\"F\n\nScanCursor\x12\r\n\x05shard\x18\x01 \x01(\r\x12\x0c\n\x04scan\x18\x02 \x01(\x04\x12\x0c\n\x04page\x18\x03 \x01(\x04\x12\r\n\x05\x62\x61sis\x18\x04 \x01(\x04\"\xb0\x01\n\x0bScanRequest\x12&\n\x05table\x18\x02 \x01(\x0b\x32\x17.embedserve.v1.TableRef\x12\x12\n\nprojection\x18\x03 \x01(\t\x12\x12\n\nwith_state\x18\x04 \x01(\x08\x12)\n\x06\x63ursor\x18\x05 \x01(\x0b\x32\x19.embedserve.v1.ScanCursor\x12\x0f\n\x07\x61\x62\x61ndon\x18\x06 \x01(\x08\x12\x0f\n\x07scan_id\x18\x07 \x01(\x06J\x04\x08\x01\x10\x02\"\xcd\x01\n\x0cScanResponse\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12*\n\x0bpacked_keys\x18\x02 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12*\n\x0bpacked_rows\x18\x03 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12+\n\x0cpacked_state\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\'\n\x04next\x18\x05 \x01(\x0b\x32\x19.embedserve.v1.ScanCursor*\xb2\x02\n\tOperation\x12\x19\n\x15OPERATION_UNSPECIFIED\x10\x00\x12\x11\n\rOPERATION_ADD\x10\x01\x12\x11\n\rOPERATION_SET\x10\x02\x12\x14\n\x10OPERATION_DELETE\x10\x03\x12\x11\n\rOPERATION_MUL\x10\x04\x12\x11\n\rOPERATION_MIN\x10\x05\x12\x11\n\rOPERATION_MAX\x10\x06\x12\x12\n\x0eOPERATION_MEAN\x10\x07\x12\x1a\n\x16OPERATION_ADD_ELEMENTS\x10\x08\x12\x1a\n\x16OPERATION_SET_ELEMENTS\x10\t\x12\x17\n\x13OPERATION_TRANSFORM\x10\n\x12\x17\n\x13OPERATION_GRADIENTS\x10\x0b\x12\x17\n\x13OPERATION_SET_STATE\x10\x0c*]\n\x07Missing\x12\x17\n\x13MISSING_UNSPECIFIED\x10\x00\x12\x13\n\x0fMISSING_INITIAL\x10\x01\x12\x11\n\rMISSING_ZEROS\x10\x02\x12\x11\n\rMISSING_ERROR\x10\x03\x32\xbe\x03\n\nRowService\x12?\n\x04Push\x12\x1a.embedserve.v1.PushRequest\x1a\x1b.embedserve.v1.PushResponse\x12I\n\nPushStream\x12\x1a.embedserve.v1.PushRequest\x1a\x1b.embedserve.v1.PushResponse(\x01\x30\x01\x12\x45\n\x06Lookup\x12\x1c.embedserve.v1.LookupRequest\x1a\x1d.embedserve.v1.LookupResponse\x12O\n\x0cLookupStream\x12\x1c.embedserve.v1.LookupRequest\x1a\x1d.embedserve.v1.LookupResponse(\x01\x30\x01\x12K\n\x08\x43ontains\x12\x1e.embedserve.v1.ContainsRequest\x1a\x1f.embedserve.v1.ContainsResponse\x12?\n\x04Scan\x12\x1a.embedserve.v1.ScanRequest\x1a\x1b.embedserve.v1.ScanResponseB;\n\x10io.embedserve.v1B\tRowsProtoP\x01Z\x1a\x65mbedserve/v1;embedservev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,42 +33,42 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'embedserve.v1.rows_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\020io.embedserve.v1B\tRowsProtoP\001Z\032embedserve/v1;embedservev1'
-  _globals['_OPERATION']._serialized_start=2700
-  _globals['_OPERATION']._serialized_end=3006
-  _globals['_MISSING']._serialized_start=3008
-  _globals['_MISSING']._serialized_end=3101
+  _globals['_OPERATION']._serialized_start=2801
+  _globals['_OPERATION']._serialized_end=3107
+  _globals['_MISSING']._serialized_start=3109
+  _globals['_MISSING']._serialized_end=3202
   _globals['_BAGS']._serialized_start=72
   _globals['_BAGS']._serialized_end=206
   _globals['_UPDATE']._serialized_start=209
-  _globals['_UPDATE']._serialized_end=551
-  _globals['_TICKET']._serialized_start=554
-  _globals['_TICKET']._serialized_end=796
-  _globals['_MEMBERSHIP']._serialized_start=799
-  _globals['_MEMBERSHIP']._serialized_end=1085
-  _globals['_MEMBERSHIP_ACTION']._serialized_start=1001
-  _globals['_MEMBERSHIP_ACTION']._serialized_end=1085
-  _globals['_PUSHREQUEST']._serialized_start=1088
-  _globals['_PUSHREQUEST']._serialized_end=1229
-  _globals['_PUSHRESPONSE']._serialized_start=1231
-  _globals['_PUSHRESPONSE']._serialized_end=1300
-  _globals['_READ']._serialized_start=1303
-  _globals['_READ']._serialized_end=1578
-  _globals['_RESULT']._serialized_start=1581
-  _globals['_RESULT']._serialized_end=1827
-  _globals['_LOOKUPREQUEST']._serialized_start=1829
-  _globals['_LOOKUPREQUEST']._serialized_end=1929
-  _globals['_LOOKUPRESPONSE']._serialized_start=1932
-  _globals['_LOOKUPRESPONSE']._serialized_end=2068
-  _globals['_CONTAINSREQUEST']._serialized_start=2071
-  _globals['_CONTAINSREQUEST']._serialized_end=2203
-  _globals['_CONTAINSRESPONSE']._serialized_start=2205
-  _globals['_CONTAINSRESPONSE']._serialized_end=2238
-  _globals['_SCANCURSOR']._serialized_start=2240
-  _globals['_SCANCURSOR']._serialized_end=2310
-  _globals['_SCANREQUEST']._serialized_start=2313
-  _globals['_SCANREQUEST']._serialized_end=2489
-  _globals['_SCANRESPONSE']._serialized_start=2492
-  _globals['_SCANRESPONSE']._serialized_end=2697
-  _globals['_ROWSERVICE']._serialized_start=3104
-  _globals['_ROWSERVICE']._serialized_end=3550
+  _globals['_UPDATE']._serialized_end=575
+  _globals['_TICKET']._serialized_start=578
+  _globals['_TICKET']._serialized_end=820
+  _globals['_MEMBERSHIP']._serialized_start=823
+  _globals['_MEMBERSHIP']._serialized_end=1109
+  _globals['_MEMBERSHIP_ACTION']._serialized_start=1025
+  _globals['_MEMBERSHIP_ACTION']._serialized_end=1109
+  _globals['_PUSHREQUEST']._serialized_start=1112
+  _globals['_PUSHREQUEST']._serialized_end=1253
+  _globals['_PUSHRESPONSE']._serialized_start=1255
+  _globals['_PUSHRESPONSE']._serialized_end=1324
+  _globals['_READ']._serialized_start=1327
+  _globals['_READ']._serialized_end=1602
+  _globals['_RESULT']._serialized_start=1605
+  _globals['_RESULT']._serialized_end=1878
+  _globals['_LOOKUPREQUEST']._serialized_start=1880
+  _globals['_LOOKUPREQUEST']._serialized_end=2005
+  _globals['_LOOKUPRESPONSE']._serialized_start=2008
+  _globals['_LOOKUPRESPONSE']._serialized_end=2144
+  _globals['_CONTAINSREQUEST']._serialized_start=2147
+  _globals['_CONTAINSREQUEST']._serialized_end=2304
+  _globals['_CONTAINSRESPONSE']._serialized_start=2306
+  _globals['_CONTAINSRESPONSE']._serialized_end=2339
+  _globals['_SCANCURSOR']._serialized_start=2341
+  _globals['_SCANCURSOR']._serialized_end=2411
+  _globals['_SCANREQUEST']._serialized_start=2414
+  _globals['_SCANREQUEST']._serialized_end=2590
+  _globals['_SCANRESPONSE']._serialized_start=2593
+  _globals['_SCANRESPONSE']._serialized_end=2798
+  _globals['_ROWSERVICE']._serialized_start=3205
+  _globals['_ROWSERVICE']._serialized_end=3651
 # @@protoc_insertion_point(module_scope)

@@ -60,7 +60,7 @@ class Bags(_message.Message):
     def __init__(self, offsets: _Optional[_Iterable[int]] = ..., packed_offsets: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., weights: _Optional[_Iterable[float]] = ..., packed_weights: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("table", "operation", "keys", "packed_keys", "values", "packed_values", "alpha", "columns", "packed_columns", "bags")
+    __slots__ = ("table", "operation", "keys", "packed_keys", "values", "packed_values", "alpha", "columns", "packed_columns", "bags", "lr")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     OPERATION_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +71,7 @@ class Update(_message.Message):
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     PACKED_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     BAGS_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
     table: _common_pb2.TableRef
     operation: Operation
     keys: _containers.RepeatedScalarFieldContainer[int]
@@ -81,7 +82,8 @@ class Update(_message.Message):
     columns: _containers.RepeatedScalarFieldContainer[int]
     packed_columns: _common_pb2.Packed
     bags: Bags
-    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., operation: _Optional[_Union[Operation, str]] = ..., keys: _Optional[_Iterable[int]] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., values: _Optional[_Iterable[float]] = ..., packed_values: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., alpha: _Optional[float] = ..., columns: _Optional[_Iterable[int]] = ..., packed_columns: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., bags: _Optional[_Union[Bags, _Mapping]] = ...) -> None: ...
+    lr: float
+    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., operation: _Optional[_Union[Operation, str]] = ..., keys: _Optional[_Iterable[int]] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., values: _Optional[_Iterable[float]] = ..., packed_values: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., alpha: _Optional[float] = ..., columns: _Optional[_Iterable[int]] = ..., packed_columns: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., bags: _Optional[_Union[Bags, _Mapping]] = ..., lr: _Optional[float] = ...) -> None: ...
 
 class Ticket(_message.Message):
     __slots__ = ("writer", "sequence", "part", "last_part", "pipelined", "follows_unacknowledged", "retry", "first_sent_ms", "membership", "client", "epoch")
@@ -186,7 +188,7 @@ class Read(_message.Message):
     def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., keys: _Optional[_Iterable[int]] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., projection: _Optional[str] = ..., with_found: bool = ..., omit_rows: bool = ..., bags: _Optional[_Union[Bags, _Mapping]] = ..., mean: bool = ..., allow_places: bool = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("read", "first_key", "dim", "rows", "packed_rows", "found", "packed_found", "projection_version", "packed_places")
+    __slots__ = ("read", "first_key", "dim", "rows", "packed_rows", "found", "packed_found", "projection_version", "packed_places", "published_version")
     READ_FIELD_NUMBER: _ClassVar[int]
     FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
@@ -196,6 +198,7 @@ class Result(_message.Message):
     PACKED_FOUND_FIELD_NUMBER: _ClassVar[int]
     PROJECTION_VERSION_FIELD_NUMBER: _ClassVar[int]
     PACKED_PLACES_FIELD_NUMBER: _ClassVar[int]
+    PUBLISHED_VERSION_FIELD_NUMBER: _ClassVar[int]
     read: int
     first_key: int
     dim: int
@@ -205,19 +208,22 @@ class Result(_message.Message):
     packed_found: _common_pb2.Packed
     projection_version: int
     packed_places: _common_pb2.Packed
-    def __init__(self, read: _Optional[int] = ..., first_key: _Optional[int] = ..., dim: _Optional[int] = ..., rows: _Optional[_Iterable[float]] = ..., packed_rows: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., found: _Optional[_Iterable[bool]] = ..., packed_found: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., projection_version: _Optional[int] = ..., packed_places: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ...) -> None: ...
+    published_version: int
+    def __init__(self, read: _Optional[int] = ..., first_key: _Optional[int] = ..., dim: _Optional[int] = ..., rows: _Optional[_Iterable[float]] = ..., packed_rows: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., found: _Optional[_Iterable[bool]] = ..., packed_found: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., projection_version: _Optional[int] = ..., packed_places: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., published_version: _Optional[int] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ("payload", "id", "reads", "timeout_ms")
+    __slots__ = ("payload", "id", "reads", "timeout_ms", "max_staleness_s")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     READS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    MAX_STALENESS_S_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     id: int
     reads: _containers.RepeatedCompositeFieldContainer[Read]
     timeout_ms: int
-    def __init__(self, payload: _Optional[bytes] = ..., id: _Optional[int] = ..., reads: _Optional[_Iterable[_Union[Read, _Mapping]]] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
+    max_staleness_s: float
+    def __init__(self, payload: _Optional[bytes] = ..., id: _Optional[int] = ..., reads: _Optional[_Iterable[_Union[Read, _Mapping]]] = ..., timeout_ms: _Optional[int] = ..., max_staleness_s: _Optional[float] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
     __slots__ = ("payload", "id", "error", "results", "more")
@@ -234,16 +240,18 @@ class LookupResponse(_message.Message):
     def __init__(self, payload: _Optional[bytes] = ..., id: _Optional[int] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ..., results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., more: bool = ...) -> None: ...
 
 class ContainsRequest(_message.Message):
-    __slots__ = ("payload", "table", "keys", "packed_keys")
+    __slots__ = ("payload", "table", "keys", "packed_keys", "max_staleness_s")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     PACKED_KEYS_FIELD_NUMBER: _ClassVar[int]
+    MAX_STALENESS_S_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     table: _common_pb2.TableRef
     keys: _containers.RepeatedScalarFieldContainer[int]
     packed_keys: _common_pb2.Packed
-    def __init__(self, payload: _Optional[bytes] = ..., table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., keys: _Optional[_Iterable[int]] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ...) -> None: ...
+    max_staleness_s: float
+    def __init__(self, payload: _Optional[bytes] = ..., table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., keys: _Optional[_Iterable[int]] = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., max_staleness_s: _Optional[float] = ...) -> None: ...
 
 class ContainsResponse(_message.Message):
     __slots__ = ("found",)
