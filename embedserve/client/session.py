@@ -95,6 +95,15 @@ class Session:
         data = await self.retry(lambda: self._send(method, request, deadline), deadline)
         return parse(response, data)
 
+    def on_any_server(
+        self, work: Callable[["Session"], Awaitable[T]], deadline: Deadline
+    ) -> Awaitable[T]:
+        """Do `work`, which reads rows and changes nothing, with a server that can answer it.
+
+        A client of several addresses may do it more than once, each time with another session.
+        """
+        return work(self)
+
     async def require(self, capability: str, deadline: Deadline) -> None:
         """Refuse a call that this server is too old for."""
         listed = await self.call("GetShardMap", b"", cluster_pb2.GetShardMapResponse, deadline)

@@ -71,19 +71,24 @@ class LookupFields:
     reads: Sequence[Any]  # `ReadFields`, unless there are too many
     payload: bytes
     tensor_bytes: int
+    max_staleness_s: float = 0.0  # or 0 for no limit
     is_known: bool = False  # whether a shard has served this shape before
     plan: Any = None  # and its `LookupPlan`, if it has one
 
 
-def encode_lookup(reads: Sequence[Read], timeout_ms: int = 0) -> Encoded:
+def encode_lookup(
+    reads: Sequence[Read], timeout_ms: int = 0, max_staleness_s: float = 0.0
+) -> Encoded:
     """A request without an id."""
     arrays: list[Array] = []
-    return lookup_layout(reads, timeout_ms, arrays).pack(arrays)
+    return lookup_layout(reads, timeout_ms, arrays, max_staleness_s).pack(arrays)
 
 
-def lookup_layout(reads: Sequence[Read], timeout_ms: int, arrays: list[Array]) -> PayloadLayout:
+def lookup_layout(
+    reads: Sequence[Read], timeout_ms: int, arrays: list[Array], max_staleness_s: float = 0.0
+) -> PayloadLayout:
     """That of a request for these reads, whose arrays are appended to `arrays`."""
-    shapes: list[Any] = [timeout_ms]
+    shapes: list[Any] = [timeout_ms, max_staleness_s]
     for read in reads:
         keys, bags = read.keys, read.bags
         arrays.append(keys)
@@ -101,14 +106,17 @@ def lookup_fields(request: rows_pb2.LookupRequest) -> LookupFields:
         return LookupFields(request.id, request.timeout_ms, reads, b"", 0)
     fields = list(map(_read_fields, reads[:]))
     size_bytes = sum(tensor_bytes(each.bags, each.keys) for each in fields)
-    return LookupFields(request.id, request.timeout_ms, fields, request.payload, size_bytes)
+    return LookupFields(
+        request.id, request.timeout_ms, fields, request.payload, size_bytes, request.max_staleness_s
+    )
 
 
 def contains_fields(request: rows_pb2.ContainsRequest) -> LookupFields:
     """The lookup that answers it, with a packed mask."""
     keys = tensor_field(request.packed_keys, request.keys)
     read = _read_fields(rows_pb2.Read(table=request.table, packed_keys={}, omit_rows=True))
-    return LookupFields(0, 0, [read._replace(keys=keys)], b"", tensor_bytes(None, keys))
+    reads = [read._replace(keys=keys)]
+    return LookupFields(0, 0, reads, b"", tensor_bytes(None, keys), request.max_staleness_s)
 
 
 def decode_lookup(
@@ -116,6 +124,8 @@ def decode_lookup(
 ) -> list[Read]:
     """The reads, checked whole, and with them the size of their reply."""
     check_batch_count(request.reads)
+    if not request.max_staleness_s >= 0:
+        raise InvalidArgument(f"max_staleness_s must be 0 or more; got {request.max_staleness_s}")
     reads, reply_bytes = [], 0
     for fields in request.reads:
         table, bags = resolve(fields.table), fields.bags
@@ -154,8 +164,9 @@ def _too_large(table: TableDefinition, max_bytes: int) -> ResourceExhausted:
     )
 
 
-def _layout(timeout_ms: int, *shapes: Any) -> PayloadLayout:
-    request, layout = rows_pb2.LookupRequest(timeout_ms=timeout_ms), PayloadLayout()
+def _layout(timeout_ms: int, max_staleness_s: float, *shapes: Any) -> PayloadLayout:
+    request = rows_pb2.LookupRequest(timeout_ms=timeout_ms, max_staleness_s=max_staleness_s)
+    layout = PayloadLayout()
     for ref, key_count, bag_sizes, options in shapes:
         missing, projection, with_found, omit_rows, mean, allows_places = options
         message = request.reads.add(allow_places=allows_places)
