@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from types import TracebackType
 from typing import Any, Literal, Self
 
@@ -192,22 +192,36 @@ class AsyncClient:
         alpha: float = 1.0,
         mode: Literal["sum", "mean"] | None = None,
         include_last_offset: bool = False,
+        lr: float | Mapping[str, float] | None = None,
         timeout_s: float | None = None,
     ) -> None:
         """Push each table's (keys, values) in one round trip: "add", "set" or a reduction.
 
         Or "gradients", whose batches may go on with offsets and weights, as `apply_gradients` does.
+        `lr` is then one rate for all, or a rate by table name. A table without one takes its own.
         """
         chosen = operation_named(operation, _ROW_OPERATIONS, "operation")
-        build: Callable[..., Update]
+        if lr is not None and chosen is not Operation.GRADIENTS:
+            raise InvalidArgument(f"{chosen} takes no lr")
         if chosen is Operation.GRADIENTS and alpha == 1:
             named = _batches(batches, "keys, gradients[, offsets[, weights]]", range(2, 5))
-            build = partial(checked_gradients, mode=mode, include_last_offset=include_last_offset)
+            rates = _rates(lr, batches)
+            if rates:
+                await self._session.require("lr", self._session.deadline(timeout_s))
+
+            def build(table: TableDefinition, *batch: Any) -> Update:
+                return checked_gradients(
+                    table,
+                    *batch,
+                    mode=mode,
+                    include_last_offset=include_last_offset,
+                    lr=rates.get(table.name),
+                )
         elif mode is None:
             named = _batches(batches, "keys, values", range(2, 3))
 
-            def build(table: TableDefinition, keys: Any, values: Any) -> Update:
-                return checked_update(table, chosen, keys, values, alpha=alpha)
+            def build(table: TableDefinition, *batch: Any) -> Update:
+                return checked_update(table, chosen, *batch, alpha=alpha)
         else:
             raise InvalidArgument("a mode goes with gradients only, and alpha with add only")
         await self._rows.push(
@@ -322,6 +336,16 @@ def _items(by_table: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
     if not isinstance(by_table, Mapping):
         raise InvalidArgument(f"expected a mapping by table name; got {type(by_table).__name__}")
     return by_table.items()
+
+
+def _rates(
+    lr: float | Mapping[str, float] | None, batches: Mapping[str, Any]
+) -> Mapping[str, float]:
+    if not isinstance(lr, Mapping):
+        return {} if lr is None else dict.fromkeys(batches, lr)
+    if stray := lr.keys() - batches.keys():
+        raise InvalidArgument(f"lr names table {stray.pop()!r}, which has no batch in this call")
+    return lr
 
 
 def _batches(by_table: Mapping[str, Any], form: str, lengths: range) -> list[tuple[TableRef, Any]]:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
+from embedserve.client.session import Session
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import InvalidArgument
 from embedserve.core.gradients import checked_gradients
@@ -18,6 +19,8 @@ class AsyncPushing(ABC):
 
     A call is checked whole before any of it is sent. The arrays are the caller's again on return.
     """
+
+    _session: Session
 
     async def add(
         self, keys: Any, values: Any, alpha: float = 1.0, *, timeout_s: float | None = None
@@ -79,12 +82,16 @@ class AsyncPushing(ABC):
         mode: Literal["sum", "mean"] | None = None,
         weights: Any = None,
         include_last_offset: bool = False,
+        lr: float | None = None,
         timeout_s: float | None = None,
     ) -> None:
         """Sum each key's gradients, then take one step of the table's optimizer for it.
 
         With `offsets` or a `mode` it is the backward of `pool`, and takes one gradient a bag.
+        `lr` is the rate of this step alone, in place of the table's.
         """
+        if lr is not None:
+            await self._session.require("lr", self._session.deadline(timeout_s))
         build = partial(
             checked_gradients,
             keys=keys,
@@ -93,6 +100,7 @@ class AsyncPushing(ABC):
             weights=weights,
             mode=mode,
             include_last_offset=include_last_offset,
+            lr=lr,
         )
         await self._push(build, timeout_s)
 

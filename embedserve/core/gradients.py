@@ -10,6 +10,7 @@ from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import FLOAT32, Array
 from embedserve.core.errors import InvalidArgument
 from embedserve.core.inputs import as_keys, as_values
+from embedserve.core.scalars import as_number
 from embedserve.core.updates import Operation, Update, checked_update
 
 
@@ -22,12 +23,16 @@ def checked_gradients(
     *,
     mode: str | None = None,
     include_last_offset: bool = True,
+    lr: Any = None,
 ) -> Update:
     """One gradient a key; or, with `offsets` or a `mode`, one a bag."""
+    lr = None if lr is None else as_rate(table, lr)
     if offsets is None and mode is None:
         if weights is not None:
             raise InvalidArgument(f"{table}: weights need bags: give offsets, or a mode")
-        return checked_update(table, Operation.GRADIENTS, keys, gradients)
+        update = checked_update(table, Operation.GRADIENTS, keys, gradients)
+        update.lr = lr
+        return update
     table.check_has_optimizer()
     keys = as_keys(table, keys)
     bags = as_bags(
@@ -40,22 +45,39 @@ def checked_gradients(
     )
     values = as_values(table, gradients, (len(bags), table.dim), stored=False, what="gradients")
     bags = bags.for_mean() if mode == "mean" else bags
-    return Update(table, Operation.GRADIENTS, keys.reshape(-1), values, bags=bags)
+    return Update(table, Operation.GRADIENTS, keys.reshape(-1), values, bags=bags, lr=lr)
+
+
+def as_rate(table: TableDefinition, given: Any) -> float:
+    rate = given if type(given) is float and 0 <= given <= 1 else as_number(given, f"{table}: lr")
+    if rate < 0:
+        raise InvalidArgument(f"{table}: lr must be at least 0; got {rate}")
+    return abs(rate)  # -0.0 is 0
 
 
 def with_gradients_merged(step: Sequence[Update]) -> list[Update]:
-    """A group's step, in which all gradients are one batch.
+    """A group's step, in which all gradients of one table and one rate are one batch.
 
-    That batch goes last. The place of its first part would depend on who has keys on this shard.
+    Those go last, by rate. The place of a first part would depend on who has keys on this shard.
     """
-    parts = [update for update in step if update.operation is Operation.GRADIENTS]
-    others = [update for update in step if update.operation is not Operation.GRADIENTS]
-    if len(parts) < 2:
-        return others + parts
+    others: list[Update] = []
+    alike: dict[tuple[int, float], list[Update]] = {}
+    for update in step:
+        if update.operation is not Operation.GRADIENTS:
+            others.append(update)
+        elif len(update.keys):
+            rate = -1 if update.lr is None else update.lr
+            alike.setdefault((update.table.id, rate), []).append(update)
+    return others + [_merged(alike[kind]) for kind in sorted(alike)]
+
+
+def _merged(parts: Sequence[Update]) -> Update:
+    if len(parts) == 1:
+        return parts[0]
     keys = np.concatenate([part.keys for part in parts])
     values = np.concatenate([cast(Array, part.values) for part in parts], dtype=FLOAT32)
     bags = None if all(part.bags is None for part in parts) else _joined_bags(parts)
-    return [*others, Update(parts[0].table, Operation.GRADIENTS, keys, values, bags=bags)]
+    return Update(parts[0].table, Operation.GRADIENTS, keys, values, bags=bags, lr=parts[0].lr)
 
 
 def _joined_bags(parts: Sequence[Update]) -> Bags:

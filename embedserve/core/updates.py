@@ -44,7 +44,7 @@ _OVERWRITING = (Operation.SET, Operation.SET_ELEMENTS)
 class Update:
     """`keys` is (n,). `values` is (n, dim), or (n,) beside `columns`, or a row for each of `bags`.
 
-    A transform has `matrix` instead.
+    A transform has `matrix` instead. Gradients with an `lr` take that rate, and not the table's.
     """
 
     table: TableDefinition
@@ -55,6 +55,7 @@ class Update:
     matrix: Array | None = None
     alpha: float = 1
     bags: Bags | None = None
+    lr: float | None = None
 
     @property
     def size_bytes(self) -> int:
@@ -78,6 +79,7 @@ class Update:
             None if matrix is None else matrix.copy(),
             self.alpha,
             None if bags is None else bags.copy(),
+            self.lr,
         )
 
     def take(self, positions: Positions) -> "Update":
@@ -92,6 +94,7 @@ class Update:
             self.matrix,
             self.alpha,
             bags,
+            self.lr,
         )
 
 

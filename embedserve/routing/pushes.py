@@ -72,8 +72,14 @@ def shares_of(shard_map: ShardMap, push: Push) -> dict[int, Push]:
     updates, ticket = push.updates, push.ticket
     if len(shard_map.endpoints) == 1:
         return {0: push}
+    # Every shard must see each rank's rate, or only some would refuse a step whose rates differ.
+    in_step = ticket is not None and ticket.membership is not None
     shares = [
-        [_share(update, own) for update, own in zip(updates, positions, strict=True) if len(own)]
+        [
+            _share(update, own)
+            for update, own in zip(updates, positions, strict=True)
+            if len(own) or (in_step and _has_rate_to_agree_on(update))
+        ]
         for positions in shard_map.split([update.keys for update in updates])
     ]
     to_all = ticket is not None and ticket.pipelined  # so that each shard can notice a gap
@@ -96,6 +102,10 @@ def send_shares(
     collector = ReplyCollector(len(shares), done, fail_fast=bool(ticket and ticket.membership))
     for shard, share in shares.items():
         shard_map.endpoints[shard].push(share, deadline, partial(collector.add, shard))
+
+
+def _has_rate_to_agree_on(update: Update) -> bool:
+    return update.operation is Operation.GRADIENTS and update.table.deterministic
 
 
 def _share(update: Update, positions: Positions) -> Update:

@@ -145,7 +145,7 @@ def _gradients(batch: _Batch) -> Plan:
             batch.state,
             slots,
             as_operand(gradients, rows),
-            _rule(batch.table.check_has_optimizer()),
+            _rule(batch.table.check_has_optimizer(), batch.update.lr),
             sources=sources,
             scales=scales,
             unique=batch.unique,
@@ -166,8 +166,10 @@ def _set_state(batch: _Batch) -> Plan:
     return Plan("scatter_rows", (batch.placement.slots, batch.values), launch)
 
 
-def _rule(optimizer: Optimizer) -> Rule:
+def _rule(optimizer: Optimizer, lr: float | None) -> Rule:
     settings = dict(vars(optimizer))
+    if lr is not None:
+        settings["lr"] = lr
     if "betas" in settings:
         settings["beta1"], settings["beta2"] = settings.pop("betas")
     return Rule(cast(Any, optimizer.kind), **settings)

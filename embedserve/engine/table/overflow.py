@@ -71,7 +71,7 @@ class OverflowCounter:
             case Operation.GRADIENTS:
                 if update.bags is not None and update.bags.weights is not None:
                     size *= largest(update.bags.weights)
-                return bound + _ROUNDED_STEP * self._step(table, 2 * repeats * size)
+                return bound + _ROUNDED_STEP * self._step(table, 2 * repeats * size, update.lr)
             case Operation.SET_STATE:
                 self._note_state(table, given)
                 return bound
@@ -88,13 +88,14 @@ class OverflowCounter:
                 return bound * max(1, _ROUNDED * table.dim * size)
         return math.inf
 
-    def _step(self, table: TableDefinition, gradient: float) -> float:
+    def _step(self, table: TableDefinition, gradient: float, lr: float | None) -> float:
         """How far the optimizer can move an element whose summed gradient is within `gradient`."""
         optimizer = table.check_has_optimizer()
+        lr = optimizer.lr if lr is None else lr
         if optimizer.weight_decay:
             gradient += optimizer.weight_decay * self._bound
         if isinstance(optimizer, SGD):
-            return optimizer.lr * gradient if gradient < _LARGEST_SUM else math.inf
+            return lr * gradient if gradient < _LARGEST_SUM else math.inf
         if not gradient < _LARGEST_GRADIENT or self._gradient_bound >= _LARGEST_GRADIENT:
             self._gradient_bound = math.inf
             return math.inf
@@ -105,7 +106,7 @@ class OverflowCounter:
             ratio = min(by_moments, self._gradient_bound / optimizer.eps) / (1 - optimizer.betas[0])
         else:  # Adagrad divides by at least the gradient's root mean square
             ratio = math.sqrt(table.dim) * (1 + _SMALLEST_GRADIENT / optimizer.eps)
-        return optimizer.lr * ratio if ratio < _LARGEST_SUM else math.inf
+        return lr * ratio if ratio < _LARGEST_SUM else math.inf
 
     def _next_moment_ratio(self, beta1: float, beta2: float) -> float:
         """After a step with any gradient, by Cauchy-Schwarz. It levels off if beta1² < beta2."""

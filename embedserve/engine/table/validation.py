@@ -19,8 +19,9 @@ def rechecked(update: Update) -> Update:
     table, bags = update.table, update.bags
     if update.operation in REMOVALS:
         return checked_update(table, Operation.DELETE, update.keys)
-    if bags is not None:
-        return checked_gradients(table, update.keys, update.values, bags.offsets, bags.weights)
+    if bags is not None or update.lr is not None:
+        pooling = () if bags is None else (bags.offsets, bags.weights)
+        return checked_gradients(table, update.keys, update.values, *pooling, lr=update.lr)
     values = update.values if update.matrix is None else update.matrix
     return checked_update(
         table, update.operation, update.keys, values, columns=update.columns, alpha=update.alpha

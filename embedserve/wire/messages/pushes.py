@@ -9,7 +9,7 @@ import numpy as np
 from embedserve.core.definition import TableRef
 from embedserve.core.dtypes import FLOAT32, INT32, INT64
 from embedserve.core.errors import InvalidArgument, ResourceExhausted
-from embedserve.core.gradients import checked_gradients
+from embedserve.core.gradients import as_rate, checked_gradients
 from embedserve.core.limits import MAX_BATCHES_PER_MESSAGE, MAX_MESSAGE_BYTES
 from embedserve.core.tickets import Action, Membership, Push, Ticket
 from embedserve.core.updates import BY_ROW, ON_ELEMENTS, Operation, Update, checked_update
@@ -61,6 +61,7 @@ class _UpdateFields(NamedTuple):
     columns: TensorField | None
     bags: BagsFields | None
     alpha: float | None
+    lr: float | None
     is_usual: bool  # packed keys, and a packed float32 row for each
     tensor_bytes: int
     integer_bytes: int  # of its repeated integers, which grow when they are decoded
@@ -92,7 +93,7 @@ def encode_push(push: Push, timeout_ms: int = 0) -> Encoded:
             arrays += update.bags.arrays
             bag_sizes = update.bags.sizes_bytes
         alpha = update.alpha or str(update.alpha)  # as keys of the cache, 0.0 and -0.0 are equal
-        how = update.operation, alpha, update.columns is not None
+        how = update.operation, alpha, update.lr, update.columns is not None
         shapes.append((update.table.ref, len(update.keys), value_shape, bag_sizes, how))
     layout = (_known_layout if len(shapes) <= REMEMBERED_BATCHES else _layout)(timeout_ms, *shapes)
     # Two serialized messages, one after the other, parse as one with the fields of both.
@@ -131,6 +132,10 @@ def decode_push(
         if size_bytes + fields.integer_bytes > max_bytes:
             raise _too_large(max_bytes)
         update = _decode_update(fields, payload, resolve)
+        if fields.lr is not None:
+            if update.operation is not Operation.GRADIENTS:
+                raise InvalidArgument(f"{update.table}: {update.operation} takes no lr")
+            update.lr = as_rate(update.table, fields.lr)
         updates.append(update)
         size_bytes += update.size_bytes
         if size_bytes > max_bytes:  # tensors may share bytes of the payload
@@ -151,8 +156,8 @@ def _too_large(max_bytes: int) -> ResourceExhausted:
 
 def _layout(timeout_ms: int, *shapes: Any) -> PayloadLayout:
     request, layout = rows_pb2.PushRequest(timeout_ms=timeout_ms), PayloadLayout()
-    for ref, key_count, value_shape, bag_sizes, (operation, alpha, has_columns) in shapes:
-        message = request.updates.add(operation=_TO_WIRE[operation])
+    for ref, key_count, value_shape, bag_sizes, (operation, alpha, lr, has_columns) in shapes:
+        message = request.updates.add(operation=_TO_WIRE[operation], lr=lr)
         encode_ref(ref, message.table)
         layout.place(8 * key_count, message.packed_keys)
         if value_shape:
@@ -193,6 +198,7 @@ def _update_fields(message: rows_pb2.Update) -> _UpdateFields:
         columns if has_columns else None,
         bags,
         message.alpha if message.HasField("alpha") else None,
+        message.lr if message.HasField("lr") else None,
         operation in BY_ROW and values.dtype == common_pb2.DATA_TYPE_FLOAT32 and not is_unusual,
         tensor_bytes(bags, keys, values, columns),
         8 * (keys.plain_count + (bags.offsets.plain_count if bags else 0))
@@ -204,11 +210,11 @@ _known_layout = lru_cache(REMEMBERED_SHAPES)(_layout)
 
 
 def _decode_update(fields: _UpdateFields, payload: memoryview, resolve: Resolve) -> Update:
-    ref, operation, key_field, value_field, column_field, bag_fields, alpha, is_usual, _, _ = fields
+    ref, operation, key_field, value_field, column_field, bag_fields, alpha = fields[:7]
     table = resolve(ref)
     if operation is None:
         raise InvalidArgument(f"{table}: an update needs a known operation, such as OPERATION_ADD")
-    if is_usual:  # then few steps will do, unless something is wrong, which the others then name
+    if fields.is_usual:  # then few steps will do, unless something is wrong, which the others name
         count, (offset, length, _, _) = key_field.length // 8, value_field
         end = max(key_field.offset + key_field.length, offset + length)
         if length == 4 * count * table.dim and end <= len(payload):
