@@ -1,6 +1,6 @@
 """Scatter, gather and fused gather-matmul-scatter operators on torch tensors, for CPU and NPU."""
 
-from embedserve_kernels.backend import Backend, Optimizer, Reduction, Rule
+from embedserve_kernels.backend import Backend, Optimizer, Reduction, Rounding, Rule
 from embedserve_kernels.dispatch import backend_for
 from embedserve_kernels.operators import (
     gather_elements,
@@ -20,6 +20,7 @@ __all__ = [
     "Backend",
     "Optimizer",
     "Reduction",
+    "Rounding",
     "Rule",
     "apply_gradients_",
     "backend_for",

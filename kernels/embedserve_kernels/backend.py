@@ -6,10 +6,15 @@ from torch import Tensor
 
 Reduction = Literal["mul", "min", "max", "mean"]
 Optimizer = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
+Rounding = Literal["nearest", "stochastic"]
 
 
 class Rule(NamedTuple):
-    """An optimizer, with `torch.optim`'s formulas. Weight decay is L2: it joins the gradient."""
+    """An optimizer, with `torch.optim`'s formulas. Weight decay is L2: it joins the gradient.
+
+    Stochastic `rounding` is for half-precision rows. Its draws come from `seed`, of 64 bits, as
+    `embedserve_kernels.rounding` defines.
+    """
 
     kind: Optimizer
     lr: float
@@ -17,14 +22,18 @@ class Rule(NamedTuple):
     eps: float = 1e-8
     beta1: float = 0.9
     beta2: float = 0.999
+    rounding: Rounding = "nearest"
+    seed: int = 0
 
     def state_width(self, width: int) -> int:
         """How many float32 of state, starting from zero, a row of `width` elements has.
 
         Adagrad sums each element's squared gradients, and row-wise Adagrad their mean over the row.
         Adam keeps first moments, second moments, and last the row's own count of steps.
+        Stochastic rounding keeps a count of its own after those.
         """
-        return {"sgd": 0, "adagrad": width, "rowwise_adagrad": 1, "adam": 2 * width + 1}[self.kind]
+        own = {"sgd": 0, "adagrad": width, "rowwise_adagrad": 1, "adam": 2 * width + 1}[self.kind]
+        return own + (self.rounding == "stochastic")
 
 
 class Backend(Protocol):
@@ -154,14 +163,14 @@ class Backend(Protocol):
         """One step of `rule` for each row named, on the sum of its gradients in batch order.
 
         Update i's gradient is `scales[i] * gradients[sources[i]]`; int64 `sources` default to i,
-        and float32 `scales` to 1. `state` is float32 (rows, `rule.state_width(width)`), or None for
-        SGD, and counts among the results. On one backend, a row's result depends on nothing but
-        that row, its state and its gradients.
+        and float32 `scales` to 1. `state` is float32 (rows, `rule.state_width(width)`), or None if
+        the rule has none, and counts among the results. On one backend, a row's result depends on
+        nothing but that row, its state and its gradients.
         """
 
 
 class ExtendedBackend(Backend, Protocol):
-    """What this package's own backends add, each to save a device a launch or a pass over rows."""
+    """What this package's own backends add, most to save a device a launch or a pass over rows."""
 
     def gather_matmul_scatter(
         self,
@@ -193,5 +202,10 @@ class ExtendedBackend(Backend, Protocol):
         scales: Tensor | None = None,
         unique: bool = False,
         deterministic: bool = True,
+        keys: Tensor | None = None,
     ) -> bool:
-        """Unless `deterministic`, plain SGD may add each gradient to its row, in any order."""
+        """Unless `deterministic`, plain SGD may add each gradient to its row, in any order.
+
+        The rule's rounding may be stochastic. Row `indices[i]` then draws as the int64 `keys[i]`,
+        which by default is its index. Equal indices have equal keys.
+        """

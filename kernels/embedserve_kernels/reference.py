@@ -159,6 +159,7 @@ class ReferenceBackend:
         scales: Tensor | None = None,
         unique: bool = False,
         deterministic: bool = True,
+        keys: Tensor | None = None,
     ) -> bool:
         terms = _scaled(gradients if sources is None else gradients[sources], scales)
         state = target.new_empty(len(target), 0) if state is None else state
@@ -168,7 +169,13 @@ class ReferenceBackend:
             gradient = _sum_in_order(terms[positions])
             if rule.weight_decay:
                 gradient += rule.weight_decay * row
-            row -= rule.lr * _direction(rule, gradient, kept)
+            is_stochastic = rule.rounding == "stochastic"
+            row -= rule.lr * _direction(rule, gradient, kept[:-1] if is_stochastic else kept)
+            if is_stochastic:
+                kept[-1] = kept[-1] + 1 if 0 <= kept[-1] < 2**24 else 1
+                key = index if keys is None else int(keys[positions[0]])
+                draws = _draws(int(rule.seed), key, int(kept[-1]), len(row))
+                row = _round_by_draws(row, draws, torch.finfo(target.dtype))
             overflowed |= _round_into(target[index], row) | _round_into(state[index], kept)
         return overflowed
 
@@ -189,6 +196,30 @@ def _direction(rule: Rule, gradient: Array, state: Array) -> Array:
         squares = state
     direction: Array = gradient / (np.sqrt(squares) + rule.eps)
     return direction
+
+
+def _draws(seed: int, key: int, count: int, width: int) -> Array:
+    """A number in [0, 1) for each column."""
+    stream = np.zeros(1, np.uint32)
+    for word in (seed, seed >> 32, key, key >> 32, count):
+        stream = _mix(stream ^ np.uint32(word % 2**32))
+    return _mix(stream + np.arange(width, dtype=np.uint32) * np.uint32(0x9E37_79B9)) / 2.0**32
+
+
+def _mix(words: Array) -> Array:
+    words = (words ^ words >> 16) * np.uint32(0x85EB_CA6B)
+    words = (words ^ words >> 13) * np.uint32(0xC2B2_AE35)
+    return words ^ words >> 16
+
+
+def _round_by_draws(row: Array, draws: Array, half: torch.finfo) -> Array:
+    """Away from zero if the draw and the fraction of a last place add up to one; else towards."""
+    size = np.abs(row).astype(np.float64)
+    last_place = np.ldexp(half.eps, np.frexp(np.maximum(size, half.tiny))[1] - 1)
+    fractions = half.eps * 2**23  # float32 has so many numbers to one last place
+    places = np.rint(size / last_place * fractions) / fractions
+    rounded = np.copysign(np.floor(places + draws) * last_place, row)
+    return np.where(size < half.max, rounded, row).astype(np.float32)
 
 
 def _scaled(rows: Tensor, scales: Tensor | None) -> Array:

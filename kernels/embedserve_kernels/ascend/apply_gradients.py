@@ -11,10 +11,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import Optimizer, Rule
+from ..rounding import mix_seed
 from .chips import Chip
 from .groups import group, is_tail, load_keys, load_order, my_groups
 from .language import INDEX_BLOCK, element, extent, load_row, row_of, store_row, widen, with_row
-from .launch import device_function, tile_kernel
+from .launch import as_int32, device_function, tile_kernel
+from .rounding import next_stream, round_by_draws
 from .tiles import plan_steps
 
 _CODES = {name: code for code, name in enumerate(get_args(Optimizer))}
@@ -96,6 +98,10 @@ def step_groups(
     has_sources: tl.int32,
     scales: tl.tensor,
     has_scales: tl.int32,
+    draw_keys: tl.tensor,
+    has_draw_keys: tl.int32,
+    is_stochastic: tl.int32,
+    mixed_seed: tl.int32,
     kind: tl.int32,
     lr: tl.tensor,
     weight_decay: tl.tensor,
@@ -115,6 +121,8 @@ def step_groups(
     Row-wise Adagrad needs the whole gradient before it can move any column, so a row wider than a
     tile is swept twice: once to measure, once to move.
     """
+    DTYPE: tl.constexpr = target.dtype.element_ty
+    IS_HALF: tl.constexpr = target.dtype.element_ty != tl.float32
     begin, end = my_groups(keys, count, search_steps, tl.num_programs(0))
     tiles = (width + COLUMNS - 1) // COLUMNS
     measuring = tl.where(kind == ROWWISE_ADAGRAD, tiles - 1, 0)
@@ -131,6 +139,16 @@ def step_groups(
                     steps = accumulate(kept + 2 * width, 1.0)
                     rate = lr / bias_correction(steps, log_beta1)
                     correction = bias_correction(steps, log_beta2)
+                stream = mixed_seed
+                if IS_HALF:  # noqa: SIM102 (decided at compile time)
+                    if is_stochastic != 0:
+                        draw_key = key
+                        if has_draw_keys != 0:
+                            first_update = head
+                            if search_steps > 0:
+                                first_update = tl.load(order + head)
+                            draw_key = tl.load(draw_keys + first_update)
+                        stream = next_stream(kept + state_width - 1, mixed_seed, draw_key, LANES)
                 # The last tile to be measured is the first to be moved, while it is on the chip.
                 for turn in range(measuring + tiles):
                     column = turn % tiles * COLUMNS
@@ -166,7 +184,11 @@ def step_groups(
                                 kept + width + column, columns, gradient * gradient, gain2
                             )
                             gradient = first / (tl.sqrt(second / correction) + eps)
-                        store_row(place, columns, row - gradient * rate)
+                        moved = row - gradient * rate
+                        if IS_HALF:  # noqa: SIM102
+                            if is_stochastic != 0:
+                                moved = round_by_draws(moved, stream, column, DTYPE)
+                        store_row(place, columns, moved)
                 head = tail
 
 
@@ -197,6 +219,7 @@ def apply_gradients_(
     sources: Tensor | None,
     scales: Tensor | None,
     unique: bool,
+    keys: Tensor | None,
 ) -> None:
     count, width = len(indices), target.shape[1]
     plan = plan_steps(chip, count, width)
@@ -213,6 +236,10 @@ def apply_gradients_(
         int(sources is not None),
         gradients if scales is None else scales,
         int(scales is not None),
+        groups.keys if keys is None else keys,
+        int(keys is not None),
+        int(rule.rounding == "stochastic"),
+        as_int32(mix_seed(int(rule.seed))),
         _CODES[rule.kind],
         *map(float, (rule.lr, rule.weight_decay, rule.eps)),
         *(1.0 - beta for beta in betas),

@@ -183,6 +183,7 @@ class AscendBackend:
         scales: Tensor | None = None,
         unique: bool = False,
         deterministic: bool = True,
+        keys: Tensor | None = None,
     ) -> bool:
         if not indices.numel() or not target.numel():
             return False
@@ -191,7 +192,9 @@ class AscendBackend:
         if plain_sgd and one_each and not deterministic and target.dtype == torch.float32:
             return self.index_add_(target, indices, gradients, alpha=-rule.lr, unique=unique)
         operands = (target, state, indices, gradients, rule)
-        apply_gradients_(self.chip, *operands, sources=sources, scales=scales, unique=unique)
+        apply_gradients_(
+            self.chip, *operands, sources=sources, scales=scales, unique=unique, keys=keys
+        )
         return True
 
 

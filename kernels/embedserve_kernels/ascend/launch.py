@@ -70,4 +70,9 @@ def scale_for(target: Tensor, alpha: float) -> float:
     """`alpha` as the Python value that Triton passes as float32, or as a wrapped int32."""
     if target.is_floating_point():
         return float(alpha)
-    return (int(alpha) + 2**31) % 2**32 - 2**31
+    return as_int32(int(alpha))
+
+
+def as_int32(number: int) -> int:
+    """The signed integer with the same low 32 bits."""
+    return (number + 2**31) % 2**32 - 2**31

@@ -105,6 +105,10 @@ def _row_calls(dtype: torch.dtype, width: int, index_type: torch.dtype) -> Itera
         # All optimizers are one kernel, and only this one is exact.
         rule = Rule("sgd", lr=0.5, weight_decay=0.25)
         yield Call("apply_gradients_", (table, None, repeated, values), {"rule": rule})
+        if dtype.itemsize == 2:  # a power of two keeps the step exact, and this one needs rounding
+            rule = Rule("sgd", lr=2**-12, rounding="stochastic", seed=width)
+            counts = torch.zeros(_HEIGHT, 1)
+            yield Call("apply_gradients_", (table, counts, repeated, values), {"rule": rule})
 
 
 def _element_calls(dtype: torch.dtype, index_type: torch.dtype) -> Iterator[Call]:

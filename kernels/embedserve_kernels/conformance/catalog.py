@@ -198,3 +198,9 @@ def _extensions(dtype: torch.dtype) -> Iterator[Case]:
     yield from _cases("transform_rows_", checks.transform_rows, dtype, layouts)
     if dtype == torch.float32:
         yield from _cases("apply_gradients_", checks.sgd_in_any_order, dtype, _ROW_LAYOUTS)
+    else:
+        rounding = ("apply_gradients_", training.stochastic_steps, dtype)
+        yield from _cases(*rounding, _ROW_LAYOUTS[::2], kind="sgd")
+        yield from _cases(*rounding, _ROW_LAYOUTS[1::2], kind="sgd", keyed=False)
+        for kind in get_args(Optimizer)[1:]:
+            yield from _cases(*rounding, _ROW_LAYOUTS[:1], kind=kind)

@@ -13,6 +13,7 @@ from embedserve_kernels.reference import ReferenceBackend, as_bits
 
 _WRITTEN = ("out", "target", "state")
 _STEP_COUNTS = (0, 1, 6, 100, 5000, 2**24)
+_ROUNDING_COUNTS = (*_STEP_COUNTS, 2**24 - 1, -3, 1e30, 2.5)
 
 
 def pool_rows(trial: Trial, on: Setting, weighted: bool) -> None:
@@ -79,16 +80,41 @@ def a_step_reports_overflow(trial: Trial, on: Setting, kind: Optimizer) -> None:
     trial.require(got["returned"], "a step overflowed, but the results were said to be finite")
 
 
+def stochastic_steps(trial: Trial, on: Setting, kind: Optimizer, keyed: bool = True) -> None:
+    """The draws are defined, so an exact step gives the reference's bits, at any magnitude."""
+    rule = Rule(kind, lr=2**-6, eps=0.01, rounding="stochastic", seed=2**63 + on.width)
+    arguments = _step(trial, on, rule) | {"unique": on.unique}
+    arguments["state"][:, -1] = torch.from_numpy(trial.random.choice(_ROUNDING_COUNTS, ROWS))
+    if keyed:
+        keys = torch.from_numpy(trial.random.integers(-(2**63), 2**63, ROWS))
+        arguments["keys"] = keys[arguments["indices"]]
+    if kind == "sgd":
+        # From float16's subnormals to the type's largest number, of which some steps overflow.
+        largest = torch.finfo(on.dtype).max
+        sizes = torch.from_numpy(trial.random.choice([2**-22, 2**-14, 1, largest], on.width))
+        arguments["target"] = (arguments["target"] * sizes).clamp(-largest, largest).to(on.dtype)
+        arguments["gradients"] = (arguments["gradients"] * sizes / 64).float()
+    got, expected = (_call(t, "apply_gradients_", arguments) for t in (trial, _on_reference(trial)))
+    trial.expect_bits(got["state"][:, -1], expected["state"][:, -1])
+    if kind == "sgd":
+        trial.expect_bits(got["target"], expected["target"])
+    else:  # a step that differs in float32's last place may, rarely, fall on the draw's other side
+        differing = (got["target"] != expected["target"]).sum()
+        trial.require(bool(differing <= 2), f"{differing} elements were rounded the other way")
+        error = 64 * FLOAT32_ROUNDOFF * (1 + expected["state"][:, :-1].abs())
+        trial.expect_near(got["state"][:, :-1], expected["state"][:, :-1], error)
+
+
 def _step(trial: Trial, on: Setting, rule: Rule) -> dict[str, Any]:
     """Arguments for a table in mid-training, of which every fourth row is new."""
     target, indices, gradients = on.operands(trial, float32_values=False)
     state = trial.numbers(torch.float32, ROWS, rule.state_width(on.width)).abs()
     if rule.kind == "adam":
-        state[:, -1] = torch.from_numpy(trial.random.choice(_STEP_COUNTS, ROWS))
+        state[:, 2 * on.width] = torch.from_numpy(trial.random.choice(_STEP_COUNTS, ROWS))
     state[::4] = 0
     return {
         "target": target,
-        "state": None if rule.kind == "sgd" else state,
+        "state": state if state.numel() else None,
         "indices": indices,
         "gradients": gradients,
         "rule": rule,

@@ -13,6 +13,7 @@ from embedserve_kernels.cpu.optimizers import read_float, settings_of, step_rows
 from embedserve_kernels.cpu.plan import END, Integers, make_plan, work_bytes
 from embedserve_kernels.cpu.pool_rows import ABSENT, address_of, sum_bags
 from embedserve_kernels.cpu.threads import count_parts, run_parts
+from embedserve_kernels.rounding import mix_seed
 
 # Summed gradients wait for their step in the second-level cache.
 BLOCK_BYTES = 256 << 10
@@ -29,6 +30,7 @@ def apply_gradients_(
     scales: Tensor | None = None,
     unique: bool = False,
     deterministic: bool = True,
+    keys: Tensor | None = None,
 ) -> bool:
     count, width = indices.numel(), target.shape[1]
     if not count or not width:
@@ -41,9 +43,13 @@ def apply_gradients_(
     def apply_part(part: int) -> bool:
         tables = (target.data_ptr(), address_of(state), width, state_bytes)
         share = (part, parts, not unique)
-        distinct, offsets, members, weights = _make_bags(
+        distinct, firsts, offsets, members, weights = _make_bags(
             indices_of(indices), address_of(sources), address_of(scales), row_bytes, share
         )
+        draws = (ABSENT, 0)
+        if rule.rounding == "stochastic":
+            row_keys = distinct if keys is None else keys.numpy()[firsts]
+            draws = (row_keys.ctypes.data, mix_seed(int(rule.seed)))
         rows = (distinct.ctypes.data, len(distinct))
         weights_at = ABSENT if scales is None else weights.ctypes.data
         bags = (offsets.ctypes.data, members.ctypes.data, weights_at, len(members))
@@ -53,7 +59,7 @@ def apply_gradients_(
         for start in range(0, len(distinct), block):
             stop = min(start + block, len(distinct))
             sum_bags(gradient_form, gradients.data_ptr(), width, bags, start, stop, sums)
-            overflowed |= step_rows(form, tables, rows, start, stop, sums, settings)
+            overflowed |= step_rows(form, tables, rows, start, stop, sums, settings, draws)
         return overflowed
 
     return any(run_parts(apply_part, parts))
@@ -62,8 +68,8 @@ def apply_gradients_(
 @kernel
 def _make_bags(
     indices: Indices, sources: int, scales: int, row_bytes: int, share: tuple[int, int, bool]
-) -> tuple[Integers, Integers, Integers, NDArray[np.float32]]:
-    """A thread's distinct rows, and their bags of gradients: offsets, members and weights."""
+) -> tuple[Integers, Integers, Integers, Integers, NDArray[np.float32]]:
+    """A thread's distinct rows, their first updates, and their bags: offsets, members, weights."""
     (part, parts, grouped), total = share, indices[2]
     plan = make_plan(0, row_bytes, indices, part, parts, grouped)
     firsts, links = plan.positions, plan.links
@@ -80,4 +86,4 @@ def _make_bags(
             count += 1
             position = links[position] if grouped else END
         offsets[bag + 1] = count
-    return rows, offsets, members[:count], weights
+    return rows, firsts, offsets, members[:count], weights

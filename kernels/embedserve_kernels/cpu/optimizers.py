@@ -11,7 +11,9 @@ from embedserve_kernels.backend import Optimizer, Rule
 from embedserve_kernels.cpu.formats import FLOAT32, Format
 from embedserve_kernels.cpu.intrinsics import LINE_BYTES, prefetch, read_integer
 from embedserve_kernels.cpu.jit import inline, kernel
+from embedserve_kernels.cpu.rounding import round_by_draws, stream_of
 from embedserve_kernels.cpu.simd import (
+    Vector,
     load,
     overflows,
     size_of,
@@ -20,6 +22,7 @@ from embedserve_kernels.cpu.simd import (
     store,
     sum_lanes,
 )
+from embedserve_kernels.rounding import COUNT_LIMIT
 
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
 LANES = 16
@@ -29,10 +32,12 @@ _LINES_AHEAD = 48
 Settings: TypeAlias = tuple[int, float, float, float, float, float]
 # The addresses of the rows and of their states; elements in a row; bytes in a state.
 Tables: TypeAlias = tuple[int, int, int, int]
+# The address of the rows' int64 keys, or 0 to round to nearest; the mixed seed.
+Draws: TypeAlias = tuple[int, int]
 
 
 def settings_of(rule: Rule) -> Settings:
-    kind, lr, decay, eps, beta1, beta2 = rule
+    kind, lr, decay, eps, beta1, beta2, *_ = rule
     code = get_args(Optimizer).index(kind)
     return code, float(lr), float(decay), float(eps), float(beta1), float(beta2)
 
@@ -46,6 +51,7 @@ def step_rows(
     stop: int,
     gradient: int,
     settings: Settings,
+    draws: Draws,
 ) -> bool:
     """Step the rows from `start` to `stop` of int64 `indices`, given as address and count.
 
@@ -74,11 +80,21 @@ def step_rows(
             prefetch(states + later * state_bytes)
             rate, state_overflowed = _adapt(state, state_soon, gradient, width, settings)
             overflowed |= state_overflowed
-        for column in range(0, whole, LANES):
-            prefetch(soon + (column + LANES) * size_of(form) - 1)
-            overflowed |= _move(form, row, gradient, rate, column, LANES)
-        for column in range(whole, width):
-            overflowed |= _move(form, row, gradient, rate, column, 1)
+        if size_of(form) == 2 and draws[0]:
+            prefetch(states + (coming + 1) * state_bytes - 4)
+            steps = _count_step(states + (index + 1) * state_bytes - 4)
+            stream = stream_of(draws[1], read_integer(draws[0] + 8 * step, 8), steps)
+            for column in range(0, whole, LANES):
+                prefetch(soon + (column + LANES) * size_of(form) - 1)
+                overflowed |= _move_by_draws(form, row, gradient, rate, stream, column, LANES)
+            for column in range(whole, width):
+                overflowed |= _move_by_draws(form, row, gradient, rate, stream, column, 1)
+        else:
+            for column in range(0, whole, LANES):
+                prefetch(soon + (column + LANES) * size_of(form) - 1)
+                overflowed |= _move(form, row, gradient, rate, column, LANES)
+            for column in range(whole, width):
+                overflowed |= _move(form, row, gradient, rate, column, 1)
         if whole < width:
             prefetch(soon + row_bytes - 1)
         gradient += 4 * width
@@ -93,12 +109,34 @@ def _decay(form: Format, row: int, gradient: int, decay: float, column: int, lan
 
 @inline
 def _move(form: Format, row: int, direction: int, rate: float, column: int, lanes: int) -> bool:
-    row += column * size_of(form)
-    change = splat(FLOAT32, rate, lanes) * load(FLOAT32, direction + 4 * column, lanes)
-    moved = load(form, row, lanes) - change
-    store(form, row, moved)
+    moved = _moved(form, row, direction, rate, column, lanes)
+    store(form, row + column * size_of(form), moved)
     overflowed: bool = overflows(form, moved)
     return overflowed
+
+
+@inline
+def _move_by_draws(
+    form: Format, row: int, direction: int, rate: float, stream: int, column: int, lanes: int
+) -> bool:
+    moved = _moved(form, row, direction, rate, column, lanes)
+    store(form, row + column * size_of(form), round_by_draws(form, moved, stream, column))
+    overflowed: bool = overflows(form, moved)
+    return overflowed
+
+
+@inline
+def _moved(form: Format, row: int, direction: int, rate: float, column: int, lanes: int) -> Vector:
+    change = splat(FLOAT32, rate, lanes) * load(FLOAT32, direction + 4 * column, lanes)
+    return load(form, row + column * size_of(form), lanes) - change
+
+
+@inline
+def _count_step(address: int) -> int:
+    earlier = read_float(address)
+    count = earlier + np.float32(1) if 0 <= earlier < COUNT_LIMIT else np.float32(1)
+    store(FLOAT32, address, splat(FLOAT32, np.float64(count), 1))
+    return int(count)
 
 
 @inline

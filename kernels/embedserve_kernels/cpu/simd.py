@@ -52,7 +52,7 @@ def _is_float(vector: Any) -> bool:
     return bool(vector.type.element == F32)
 
 
-def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
+def broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
     first = builder.insert_element(ir.VectorType(scalar.type, lanes)(ir.Undefined), scalar, I32(0))
     return builder.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None))
 
@@ -73,14 +73,14 @@ def load(builder: Any, form: Format, address: Any, lanes: Any) -> Vector:
 def load_one(builder: Any, form: Format, address: Any, lanes: Any) -> Vector:
     """One element in every lane."""
     stored = builder.load(pointer(builder, address, form.stored), align=1)
-    return form.widen(builder, _broadcast(builder, stored, lanes.constant))
+    return form.widen(builder, broadcast(builder, stored, lanes.constant))
 
 
 @primitive(_new_vector)
 def splat(builder: Any, form: Format, number: Any, lanes: Any) -> Vector:
     """A float64 in every lane, as float32 or int32."""
     scalar = builder.fptrunc(number, F32) if form.is_float else builder.fptosi(number, I32)
-    return _broadcast(builder, scalar, lanes.constant)
+    return broadcast(builder, scalar, lanes.constant)
 
 
 @primitive(types.void)
