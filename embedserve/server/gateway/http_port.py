@@ -22,10 +22,16 @@ _log = logging.getLogger(__name__)
 
 
 class HttpPort:
-    """Listens from when it is made. `answer` gives a whole response, as `respond` does."""
+    """Listens from when it is made. `answer` gives a whole response, as `respond` does.
+
+    `on_full` is called when a connection is closed to make room for another.
+    """
 
     def __init__(
-        self, address: Address, answer: Callable[[WSGIEnvironment], Awaitable[bytes]]
+        self,
+        address: Address,
+        answer: Callable[[WSGIEnvironment], Awaitable[bytes]],
+        on_full: Callable[[], None],
     ) -> None:
         try:
             family, *_, place = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
@@ -34,7 +40,7 @@ class HttpPort:
         except OSError as error:
             raise FailedPrecondition(f"cannot listen on {address}: {error.strerror}") from None
         self.address = Address(address.host, listener.getsockname()[1])
-        self._answer = answer
+        self._answer, self._on_full = answer, on_full
         # Oldest first, each with whether its request has arrived.
         self._connections: dict[asyncio.StreamWriter, bool] = {}
         self._server = asyncio.create_task(asyncio.start_server(self._serve, sock=listener))
@@ -49,6 +55,7 @@ class HttpPort:
             oldest = min(self._connections, key=self._connections.__getitem__)
             del self._connections[oldest]
             oldest.transport.abort()
+            self._on_full()
         self._connections[writer] = False
         try:
             with suppress(OSError, EOFError):  # the client has gone, or is too slow

@@ -28,7 +28,11 @@ class MetricsEndpoint(Collector):
         self._metrics = make_wsgi_app(registry)
         # Writing out many tables' metrics takes too long for the event loop.
         self._threads = ThreadPoolExecutor(_SCRAPES_AT_ONCE, "embedserve-metrics")
-        self._port = HttpPort(address, self._answer)
+        refusals = own.metrics.refusals
+        refusals["metrics_connections"] = 0
+        self._port = HttpPort(
+            address, self._answer, lambda: refusals.update(["metrics_connections"])
+        )
         self.address = self._port.address
         self.is_ready = False
 

@@ -17,6 +17,7 @@ _ROW_COUNTERS = {
     "duplicate": "Row updates whose key came earlier in the same batch.",
     "overflowed": "Rows that were not finite after a batch's arithmetic.",
     "read": "Rows read.",
+    "missed": "Keys that were read and had no row.",
     "evicted": "Rows removed for ttl_s or max_rows.",
     "unadmitted": "Row updates dropped because their key had not reached min_count.",
 }
@@ -31,6 +32,7 @@ def engine_metrics(engine: "ShardEngine") -> list[Metric]:
         text = "Batches that wait for their group's step."
         families.gauge("waiting_bytes", text, engine.sequencer.waiting.size_bytes)
         families.gauge("scans_open", "Scans that have begun and not ended.", len(engine.scans))
+        families.refusals({"scan_backlog_bytes": engine.store.meter.scans_cut_off})
         if storage := engine.storage:
             text = "The log that a restart would replay."
             families.gauge("log_size_bytes", text, storage.log_bytes)
@@ -41,13 +43,16 @@ def engine_metrics(engine: "ShardEngine") -> list[Metric]:
     return list(families)
 
 
+def table_limit_bytes(engine: "ShardEngine") -> int:
+    limit_bytes, memory = engine.memory.limit_bytes, engine.store.device.memory()
+    return min(limit_bytes, memory.table_limit_bytes) if memory else limit_bytes
+
+
 def _add_memory(families: Families, engine: "ShardEngine") -> None:
-    limit_bytes = engine.memory.limit_bytes
     if memory := engine.store.device.memory():
-        limit_bytes = min(limit_bytes, memory.table_limit_bytes)
         families.gauge("device_memory_used_bytes", "The NPU's memory in use.", memory.used_bytes)
         families.gauge("device_memory_total_bytes", "All of the NPU's memory.", memory.total_bytes)
-    families.gauge("memory_limit_bytes", "What the tables may take.", limit_bytes)
+    families.gauge("memory_limit_bytes", "What the tables may take.", table_limit_bytes(engine))
 
 
 def _add_tables(families: Families, store: "Store") -> None:
@@ -64,6 +69,8 @@ def _add_tables(families: Families, store: "Store") -> None:
         families.counters(f"rows_{what}", text, ["table"], counted(what))
     text = "Group members' steps that were dropped because an earlier writer had sent them."
     families.counters("steps_repeated", text, ["table"], counted("repeated_steps"))
+    text = "When its rows last changed, or 0 if they have not since the shard started."
+    families.gauges("table_last_write_timestamp_seconds", text, ["table"], counted("last_write_s"))
 
 
 def _add_histograms(families: Families, store: "Store") -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from math import inf
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -35,18 +36,26 @@ class Families(list[Metric]):
             family.add_metric([self._shard, *values], value)
         self.append(family)
 
+    def refusals(self, by_limit: Mapping[str, int]) -> None:
+        series: dict[tuple[str, ...], float] = {(name,): count for name, count in by_limit.items()}
+        self.counters("limit_refusals", "Requests refused at a limit.", ["limit"], series)
+
     def histograms(
         self,
         name: str,
         text: str,
         labels: Sequence[str],
         series: Mapping[tuple[str, ...], Histogram],
+        shown_bounds: Sequence[float] | None = None,
     ) -> None:
-        """One that is still empty is left out."""
+        """One that is still empty is left out. `shown_bounds` are some of each one's bounds."""
         family = HistogramMetricFamily(f"embedserve_{name}", text, labels=["shard", *labels])
         for values, histogram in series.items():
             if any(histogram.counts):
-                bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
-                buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+                counts = dict(
+                    zip([*histogram.bounds, inf], accumulate(histogram.counts), strict=True)
+                )
+                bounds = [*(shown_bounds or histogram.bounds), inf]
+                buckets = [(floatToGoString(bound), counts[bound]) for bound in bounds]
                 family.add_metric([self._shard, *values], buckets, histogram.total)
         self.append(family)
