@@ -26,6 +26,7 @@ from embedserve.core.errors import (
 )
 from embedserve.core.initializers import Normal, Uniform
 from embedserve.core.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
+from embedserve.core.publishing import Model
 from embedserve.core.reports import GroupStatus, ShardStatus, Snapshot, Status
 from embedserve.core.text_keys import hash_keys
 from embedserve.core.version import __version__
@@ -51,6 +52,7 @@ __all__ = [
     "Internal",
     "InvalidArgument",
     "MissingKey",
+    "Model",
     "Normal",
     "NotFound",
     "OutcomeUnknown",

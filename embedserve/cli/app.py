@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from embedserve import Error, __version__
-from embedserve.cli import rows, snapshots, tables, transfer
+from embedserve.cli import models, rows, snapshots, tables, transfer
 from embedserve.cli.demo import demo
 from embedserve.cli.doctor import doctor
 from embedserve.cli.loadtest import loadtest
@@ -35,6 +35,9 @@ app.command(context_settings=rows.NEGATIVE_KEYS)(rows.purge)
 app.command("import")(transfer.import_files)
 app.command()(transfer.export)
 app.command()(loadtest)
+app.command()(models.publish)
+app.command()(models.rollback)
+app.add_typer(models.app, name="model")
 app.add_typer(tables.app, name="table")
 app.add_typer(snapshots.app, name="snapshot")
 

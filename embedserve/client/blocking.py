@@ -101,7 +101,6 @@ class Table(_Pushing):
 
     def __init__(self, inner: AsyncTable) -> None:
         self._inner = inner
-        self.dim, self.dtype = inner.dim, inner.dtype
 
     get = _blocking(AsyncTable.get)
     pool = _blocking(AsyncTable.pool)
@@ -126,6 +125,14 @@ class Table(_Pushing):
     @property
     def name(self) -> str:
         return self._inner.name
+
+    @property
+    def dim(self) -> int:
+        return self.definition.dim
+
+    @property
+    def dtype(self) -> str:
+        return self.definition.dtype
 
     @property
     def definition(self) -> TableDefinition:
@@ -166,6 +173,10 @@ class Client:
     get_many = _blocking(AsyncClient.get_many)
     pool_many = _blocking(AsyncClient.pool_many)
     push_many = _blocking(AsyncClient.push_many)
+    publish = _blocking(AsyncClient.publish)
+    rollback = _blocking(AsyncClient.rollback)
+    prune = _blocking(AsyncClient.prune)
+    list_models = _blocking(AsyncClient.list_models)
     capabilities = _blocking(AsyncClient.capabilities)
     status = _blocking(AsyncClient.status)
     snapshot = _blocking(AsyncClient.snapshot)

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from embedserve.client.connector import NetworkConnector
 from embedserve.client.forks import forked_after_connecting
 from embedserve.client.lookup import Lookup, Pooling
+from embedserve.client.publishing import AsyncPublishing
 from embedserve.client.pushing import operation_named
 from embedserve.client.rows import Rows
 from embedserve.client.session import Session
@@ -37,7 +38,7 @@ from embedserve.wire.runtime.interface import Runtime
 _ROW_OPERATIONS = (Operation.ADD, Operation.SET, *REDUCTIONS, Operation.GRADIENTS)
 
 
-class AsyncClient:
+class AsyncClient(AsyncPublishing):
     """A connection to an embedserve server, made at the first call.
 
     Rows go straight to the shards if they can be reached and `direct` allows, else through the
@@ -151,10 +152,18 @@ class AsyncClient:
         keys: Mapping[str, Any],
         *,
         missing: Missing = "initial",
+        return_version: bool = False,
         timeout_s: float | None = None,
-    ) -> dict[str, Array]:
-        """The rows of each table's keys, by table name, in one round trip."""
+    ) -> Any:
+        """The rows of each table's keys, by table name, in one round trip. No publish splits them.
+
+        With `return_version` the result is a pair: those, and by name what `publish` returned for
+        each table's rows, or 0.
+        """
         by_name = dict(_items(keys))
+        if return_version:
+            lookups = {_named(name): Lookup(batch, missing) for name, batch in by_name.items()}
+            return await self._read_many(lookups, timeout_s), _published_versions(lookups)
         refs, batches = list(map(_named, by_name)), list(by_name.values())
         return dict(
             zip(by_name, await self._rows.get(refs, batches, missing, timeout_s), strict=True)
@@ -167,9 +176,10 @@ class AsyncClient:
         *,
         include_last_offset: bool = False,
         missing: Literal["initial", "zeros"] = "initial",
+        return_version: bool = False,
         timeout_s: float | None = None,
-    ) -> dict[str, Array]:
-        """`pool` for each table's (keys, offsets) or (keys, offsets, weights), in one trip."""
+    ) -> Any:
+        """`get_many` with `pool`, for each table's (keys, offsets) or (keys, offsets, weights)."""
         named = _batches(bags, "keys, offsets[, weights]", range(2, 4))
         lookups = {
             ref: Pooling(
@@ -182,7 +192,8 @@ class AsyncClient:
             )
             for ref, (keys, offsets, *weights) in named
         }
-        return await self._read_many(lookups, timeout_s)
+        rows = await self._read_many(lookups, timeout_s)
+        return (rows, _published_versions(lookups)) if return_version else rows
 
     async def push_many(
         self,
@@ -330,6 +341,10 @@ def _named(name: str) -> TableRef:
 @lru_cache(MAX_TABLES)
 def _checked_name(name: str) -> TableRef:
     return TableRef(as_name(name, "a table's name"))
+
+
+def _published_versions(lookups: Mapping[TableRef, Lookup]) -> dict[str, int]:
+    return {ref.name: each.table.published_version for ref, each in lookups.items() if each.table}
 
 
 def _items(by_table: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:

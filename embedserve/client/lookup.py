@@ -19,10 +19,11 @@ class Lookup:
     projection: str | None = None
     with_found: bool = False
     omit_rows: bool = False
+    table: TableDefinition | None = None  # of the last attempt, which all shards were asked for
     _shape: tuple[int, ...] | None = None  # unless it is flat
 
     def read(self, table: TableDefinition) -> Read:
-        keys = as_keys(table, self.keys)
+        keys, self.table = as_keys(table, self.keys), table
         if keys.ndim != 1:
             self._shape, keys = keys.shape, keys.reshape(-1)
         projection = "" if self.projection is None else as_projection_name(self.projection)
@@ -49,7 +50,7 @@ class Pooling(Lookup):
     include_last_offset: bool = False
 
     def read(self, table: TableDefinition) -> Read:
-        keys = as_keys(table, self.keys)
+        keys, self.table = as_keys(table, self.keys), table
         bags = as_bags(
             table,
             keys.shape,

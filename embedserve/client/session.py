@@ -84,9 +84,16 @@ class Session:
     ) -> M:
         """Call the gateway. A call that must not run twice is sent once, when the server is up."""
         if repeatable:
-            return (await self.fetch(method, request, response, deadline))[0]
-        await self.fetch("GetShardMap", b"", cluster_pb2.GetShardMapResponse, deadline)
-        return parse(response, await self._send(method, request, deadline))[0]
+            reply = (await self.fetch(method, request, response, deadline))[0]
+        else:
+            await self.fetch("GetShardMap", b"", cluster_pb2.GetShardMapResponse, deadline)
+            reply = parse(response, await self._send(method, request, deadline))[0]
+        if isinstance(table := getattr(reply, "table", None), tables_pb2.Table):
+            known = self.catalog.by_id.get(table.id)
+            if table.restored_version != (known.restored_version if known else 0):
+                # To learn of one table of a publish without the others would let a read mix them.
+                await self.retry(lambda: self.fetch_catalog(deadline), deadline)
+        return reply
 
     async def fetch(
         self, method: str, request: Message | bytes, response: type[M], deadline: Deadline

@@ -33,7 +33,6 @@ class AsyncTable(AsyncPushing):
         self._rows, self._session = rows, rows.session
         self._ref = TableRef(definition.name, definition.id)
         self._first_seen = definition
-        self.dim, self.dtype = definition.dim, definition.dtype
 
     def __repr__(self) -> str:
         return f"<table {self.name!r}: {self.dim} x {self.dtype}>"
@@ -41,6 +40,14 @@ class AsyncTable(AsyncPushing):
     @property
     def name(self) -> str:
         return self._ref.name
+
+    @property
+    def dim(self) -> int:
+        return self.definition.dim
+
+    @property
+    def dtype(self) -> str:
+        return self.definition.dtype
 
     @property
     def definition(self) -> TableDefinition:
@@ -227,7 +234,7 @@ class AsyncTable(AsyncPushing):
     ) -> None:
         """Take another name. With `replace`, the rows of a table of that name give way at once.
 
-        If dim, dtype, key_limit and initializer agree, that table's handles and projections stay.
+        If dim and dtype agree, that table's handles and projections stay.
         """
         fields = {"name": as_name(name, "a table's name"), "replace": bool(replace)}
         kind = tables_pb2.RenameTableResponse

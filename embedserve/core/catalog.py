@@ -16,6 +16,7 @@ from embedserve.core.errors import (
 )
 from embedserve.core.limits import MAX_PROJECTIONS
 
+SHAPE = ("dim", "dtype")
 FIXED_SETTINGS = ("dim", "dtype", "key_limit", "initializer")
 CHANGEABLE_SETTINGS = ("optimizer", "ttl_s", "max_rows", "min_count")
 
@@ -49,6 +50,10 @@ class Catalog:
     def by_name(self) -> dict[str, TableDefinition]:
         return {table.name: table for table in self.tables}
 
+    @property
+    def visible(self) -> list[TableDefinition]:
+        return [table for table in self.tables if not table.is_hidden]
+
     def after(self, change: CatalogChange) -> "Catalog":
         """The later catalog. Python's own work here is only for the tables that change."""
         by_id, by_name = self.by_id.copy(), self.by_name.copy()
@@ -69,7 +74,7 @@ class Catalog:
         if change := self.made_from(earlier.version):
             return change
         known = earlier.by_id
-        changed = tuple(t for t in self.tables if t.version > earlier.version or t.id not in known)
+        changed = tuple(t for t in self.tables if known.get(t.id) != t)
         dropped = tuple(sorted(known.keys() - self.by_id.keys()))
         return CatalogChange(earlier.version, self.version, self.last_id, changed, dropped)
 
@@ -77,6 +82,17 @@ class Catalog:
         """The change that made this catalog of that one, if a single one did."""
         change: CatalogChange | None = vars(self).get("_change")
         return change if change and change.base_version == version else None
+
+    def replaces_rows(self, later: TableDefinition) -> bool:
+        """Whether a later catalog's table has other rows than its id has here."""
+        present = self.by_id.get(later.id)
+        origin = (present.restored_version, present.adopted_id) if present else (0, 0)
+        return origin != (later.restored_version, later.adopted_id)
+
+    def new_projections(self, later: TableDefinition) -> list[Projection]:
+        """Those of a later catalog's table that its rows do not have here."""
+        source = self.by_id.get(later.adopted_id if self.replaces_rows(later) else later.id)
+        return [p for p in later.projections if not source or p not in source.projections]
 
     def resolve(self, ref: TableRef) -> TableDefinition:
         table = self.by_id.get(ref.id) if ref.id else self.by_name.get(ref.name)
@@ -93,33 +109,39 @@ class Catalog:
     def create(self, table: TableDefinition) -> "Catalog":
         if table.name in self.by_name:
             raise AlreadyExists(f"{table} already exists")
-        return self._with([replace(table, id=self.last_id + 1)])
+        return self.with_tables([replace(table, id=self.last_id + 1)])
 
     def alter(self, table: TableDefinition, **changes: Any) -> "Catalog":
-        return self._with([replace(table, **changes)])
+        return self.with_tables([replace(table, **changes)])
 
     def drop(self, table: TableDefinition) -> "Catalog":
-        return self._with([], dropped=[table.id])
+        return self.with_tables([], dropped=[table.id])
 
     def rename(self, table: TableDefinition, name: str, *, replacing: bool) -> "Catalog":
-        """A replaced table of the same fixed settings keeps its id, for its readers' sake."""
-        present, version = self.by_name.get(name), self.version + 1
+        """A replaced table of the same shape keeps its id, for its readers' sake."""
+        present = self.by_name.get(name)
         if present is None or present.id == table.id:
             return self.alter(table, name=name)
         if not replacing:
             raise AlreadyExists(f"{present} already exists")
-        if differences(present, table):
-            return self._with([replace(table, name=name)], dropped=[present.id])
-        projections = {p.name: p for p in (*table.projections, *present.projections)}
-        successor = replace(
+        if differences(present, table, SHAPE):
+            return self.with_tables([replace(table, name=name)], dropped=[present.id])
+        successor = self.successor(present, table, (*table.projections, *present.projections))
+        return self.with_tables([successor], dropped=[table.id])
+
+    def successor(
+        self, present: TableDefinition, table: TableDefinition, projections: Iterable[Projection]
+    ) -> TableDefinition:
+        """`table` under the name and id of `present`. Of namesake projections, the last wins."""
+        version, by_name = self.version + 1, {p.name: p for p in projections}
+        return replace(
             table,
-            name=name,
+            name=present.name,
             id=present.id,
             adopted_id=table.id,
             restored_version=version,
-            projections=tuple(replace(p, version=version) for p in projections.values()),
+            projections=tuple(replace(p, version=version) for p in by_name.values()),
         )
-        return self._with([successor], dropped=[table.id])
 
     def set_projection(self, table: TableDefinition, name: str, dim: int) -> "Catalog":
         others = [projection for projection in table.projections if projection.name != name]
@@ -140,7 +162,7 @@ class Catalog:
         restored, dropped = [], []
         for table in saved:
             present = self.by_name.get(table.name)
-            if present is None or present.id != table.id or differences(present, table):
+            if present is None or present.id != table.id or differences(present, table, SHAPE):
                 dropped += [present.id] if present else []
                 last_id += 1
                 table = replace(table, id=last_id)
@@ -148,13 +170,22 @@ class Catalog:
             restored.append(
                 replace(table, restored_version=version, adopted_id=0, projections=projections)
             )
-        return self._with(restored, dropped)
+        return self.with_tables(restored, dropped)
 
-    def _with(self, changed: Iterable[TableDefinition], dropped: Iterable[int] = ()) -> "Catalog":
-        version = self.version + 1
+    def with_tables(
+        self, changed: Iterable[TableDefinition], dropped: Iterable[int] = ()
+    ) -> "Catalog":
+        """The next catalog. A table that is dropped takes its kept versions with it."""
+        version, gone = self.version + 1, set(dropped)
+        if gone:
+            gone |= {
+                table.id for table in self.tables if table.kept and table.kept.table_id in gone
+            }
         tables = tuple(replace(table, version=version) for table in changed)
         last_id = max([self.last_id, *(table.id for table in tables)])
-        return self.after(CatalogChange(self.version, version, last_id, tables, tuple(dropped)))
+        return self.after(
+            CatalogChange(self.version, version, last_id, tables, tuple(sorted(gone)))
+        )
 
 
 def differences(

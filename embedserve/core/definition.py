@@ -13,6 +13,8 @@ from embedserve.core.limits import MAX_DIM
 from embedserve.core.optimizers import Optimizer
 from embedserve.core.scalars import as_flag, as_integer, as_name, as_number
 
+# Begins the name of a hidden table. Users' names are printable, so none of them can.
+HIDDEN = "\0"
 _POLICIES = ("ttl_s", "max_rows", "min_count")
 _NOT_REPRODUCIBLE = {
     "ttl_s": "what expires depends on the clock",
@@ -39,6 +41,15 @@ class Projection:
 
 
 @dataclass(frozen=True)
+class Kept:
+    """Marks the rows that table `table_id` had until `model` was published as `replaced_by`."""
+
+    table_id: int
+    model: str
+    replaced_by: int
+
+
+@dataclass(frozen=True)
 class TableDefinition:
     """A table's settings. The server never gives out an `id` twice; a change raises `version`."""
 
@@ -58,9 +69,18 @@ class TableDefinition:
     min_count: int | None = None
     # The table whose rows this one took over at `restored_version`, if not from a snapshot.
     adopted_id: int = 0
+    # The publish that these rows came from, if one did.
+    model: str = ""
+    published_version: int = 0
+    kept: Kept | None = None
 
     def __str__(self) -> str:
-        return f"table {self.name!r}"
+        return f"hidden table {self.id}" if self.is_hidden else f"table {self.name!r}"
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether it is the server's own: a kept version, or a follower's copy in the making."""
+        return self.name.startswith(HIDDEN)
 
     @cached_property
     def ref(self) -> TableRef:

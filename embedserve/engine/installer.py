@@ -85,7 +85,7 @@ class Installer:
         switching = {
             table.id: table
             for table in later.since(present).changed
-            if table.restored_version <= present.version
+            if not present.replaces_rows(table)
             and table.deterministic != present.by_id.get(table.id, table).deterministic
         }
         for table_id, name in self._store.groups:

@@ -55,8 +55,8 @@ class MemoryLimit:
         if needed_bytes and self._room_bytes < 0:
             raise ResourceExhausted(
                 f"a shard holds {used_bytes} bytes and needs {needed_bytes} more, but "
-                f"max_shard_memory_bytes is {self.limit_bytes}; drop tables, or delete three "
-                "quarters of a table's rows",
+                f"max_shard_memory_bytes is {self.limit_bytes}; drop tables, prune models, or "
+                "delete three quarters of a table's rows",
                 limit="max_shard_memory_bytes",
                 retry_after_s=_RETRY_AFTER_S,
             )

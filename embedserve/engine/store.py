@@ -123,9 +123,8 @@ class Store:
             if table is None or table.definition is not definition:
                 table = self._table_for(definition)
             tables[definition.id] = table
-            for projection in definition.projections:
-                if projection.version > self.catalog.version:
-                    table.prepare(projection, install.matrices[definition.id, projection.name])
+            for projection in self.catalog.new_projections(definition):
+                table.prepare(projection, install.matrices[definition.id, projection.name])
         return tables
 
     def discard_prepared(self) -> None:
@@ -136,7 +135,7 @@ class Store:
 
     def _table_for(self, definition: TableDefinition) -> Table:
         """The rows that a definition of a later catalog stands for."""
-        if definition.restored_version > self.catalog.version:
+        if self.catalog.replaces_rows(definition):
             if definition.adopted_id in self.tables:
                 return self.tables[definition.adopted_id]
             if self.catalog.version or definition.id in self.restored:
@@ -158,7 +157,7 @@ class Store:
 
     def _replaced(self, catalog: Catalog) -> list[TableDefinition]:
         changed = catalog.since(self.catalog).changed
-        return [table for table in changed if table.restored_version > self.catalog.version]
+        return [table for table in changed if self.catalog.replaces_rows(table)]
 
     def _install(self, install: Install) -> None:
         change, tables = install.catalog.since(self.catalog), self.prepare_tables(install)

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Table(_message.Message):
-    __slots__ = ("name", "dim", "dtype", "key_limit", "normal", "uniform", "deterministic", "optimizer", "ttl_s", "max_rows", "min_count", "id", "version", "projections", "restored_version", "published_version")
+    __slots__ = ("name", "dim", "dtype", "key_limit", "normal", "uniform", "deterministic", "optimizer", "ttl_s", "max_rows", "min_count", "id", "version", "projections", "restored_version", "published_version", "model")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +25,7 @@ class Table(_message.Message):
     PROJECTIONS_FIELD_NUMBER: _ClassVar[int]
     RESTORED_VERSION_FIELD_NUMBER: _ClassVar[int]
     PUBLISHED_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     name: str
     dim: int
     dtype: _common_pb2.DataType
@@ -41,7 +42,8 @@ class Table(_message.Message):
     projections: _containers.RepeatedCompositeFieldContainer[Projection]
     restored_version: int
     published_version: int
-    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., dtype: _Optional[_Union[_common_pb2.DataType, str]] = ..., key_limit: _Optional[int] = ..., normal: _Optional[_Union[Normal, _Mapping]] = ..., uniform: _Optional[_Union[Uniform, _Mapping]] = ..., deterministic: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., ttl_s: _Optional[float] = ..., max_rows: _Optional[int] = ..., min_count: _Optional[int] = ..., id: _Optional[int] = ..., version: _Optional[int] = ..., projections: _Optional[_Iterable[_Union[Projection, _Mapping]]] = ..., restored_version: _Optional[int] = ..., published_version: _Optional[int] = ...) -> None: ...
+    model: str
+    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., dtype: _Optional[_Union[_common_pb2.DataType, str]] = ..., key_limit: _Optional[int] = ..., normal: _Optional[_Union[Normal, _Mapping]] = ..., uniform: _Optional[_Union[Uniform, _Mapping]] = ..., deterministic: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., ttl_s: _Optional[float] = ..., max_rows: _Optional[int] = ..., min_count: _Optional[int] = ..., id: _Optional[int] = ..., version: _Optional[int] = ..., projections: _Optional[_Iterable[_Union[Projection, _Mapping]]] = ..., restored_version: _Optional[int] = ..., published_version: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
 
 class Normal(_message.Message):
     __slots__ = ("mean", "std", "seed")

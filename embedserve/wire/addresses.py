@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 from embedserve.core.errors import InvalidArgument
 from embedserve.core.limits import MIB
-from embedserve.v1 import cluster_pb2, rows_pb2, snapshots_pb2, tables_pb2
+from embedserve.v1 import cluster_pb2, models_pb2, rows_pb2, snapshots_pb2, tables_pb2
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 SHARD_INSTANCE_KEY = "embedserve-shard"
 # What this server has that an earlier one lacks. cluster.proto says what each means.
-CAPABILITIES = ("stream_port", "fencing", "rank_epochs", "scan_id", "purge")
+CAPABILITIES = ("stream_port", "fencing", "rank_epochs", "scan_id", "purge", "publish")
 
 SERVICES = {
     service.name: service
-    for module in (cluster_pb2, rows_pb2, snapshots_pb2, tables_pb2)
+    for module in (cluster_pb2, models_pb2, rows_pb2, snapshots_pb2, tables_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
 }
 DESCRIPTORS = {method.name: method for service in SERVICES.values() for method in service.methods}

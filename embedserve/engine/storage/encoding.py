@@ -15,7 +15,7 @@ import numpy as np
 
 from embedserve.core.bags import Bags
 from embedserve.core.catalog import Catalog
-from embedserve.core.definition import Projection, TableDefinition
+from embedserve.core.definition import Kept, Projection, TableDefinition
 from embedserve.core.dtypes import DTYPES
 from embedserve.core.initializers import Normal, Uniform
 from embedserve.core.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
@@ -51,6 +51,7 @@ def stored(tag: str) -> Callable[[type[T]], type[T]]:
 stored("Catalog")(Catalog)
 stored("TableDefinition")(TableDefinition)
 stored("Projection")(Projection)
+stored("Kept")(Kept)
 stored("Normal")(Normal)
 stored("Uniform")(Uniform)
 stored("Bags")(Bags)

@@ -110,8 +110,7 @@ def entry_of(change: Change, catalog: Catalog) -> Entry:
             matrices = [
                 Matrix(table.id, projection.name, change.matrices[table.id, projection.name])
                 for table in changed
-                for projection in table.projections
-                if projection.version > catalog.version
+                for projection in catalog.new_projections(table)
             ]
             return Installed(later.version, later.last_id, changed, dropped, matrices)
         case DropGroup():

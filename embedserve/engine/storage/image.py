@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from embedserve.core.catalog import CHANGEABLE_SETTINGS, FIXED_SETTINGS, Catalog, Matrices
-from embedserve.core.definition import Projection, TableDefinition, define_table
+from embedserve.core.definition import HIDDEN, Projection, TableDefinition, define_table
 from embedserve.core.dtypes import Array, Keys, Mask
 from embedserve.core.limits import MIB
 from embedserve.engine.index.stamps import shifted_stamps
@@ -185,7 +185,7 @@ def _position_of(writer: str, *fields: Any) -> tuple[bytes, Position]:
 def _check_definition(table: TableDefinition) -> None:
     """A snapshot may come from anywhere, and its definitions go into a live catalog."""
     settings = {name: getattr(table, name) for name in (*FIXED_SETTINGS, *CHANGEABLE_SETTINGS)}
-    define_table(table.name, deterministic=table.deterministic, **settings)
+    define_table(table.name.removeprefix(HIDDEN), deterministic=table.deterministic, **settings)
     if not all(isinstance(projection, Projection) for projection in table.projections):
         raise ValueError(f"{table} has something other than a projection")
 

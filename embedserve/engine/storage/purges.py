@@ -38,7 +38,7 @@ class Purge:
 
     def with_earlier_ids(self, live: Catalog, saved: Sequence[Catalog]) -> "Purge":
         """With the ids that the same rows had before a restore, or before they replaced others."""
-        others = [t for t in live.tables if t.name != self.name and t.id not in self.ids]
+        others = [t for t in live.visible if t.name != self.name and t.id not in self.ids]
         taken = {id_ for table in others for id_ in (table.id, table.adopted_id)} | {0}
         ids = {each.by_name[self.name].id for each in saved if self.name in each.by_name} - taken
         ids, count = ids | {*self.ids}, -1

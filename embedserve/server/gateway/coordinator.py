@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 class Proposal(NamedTuple):
-    """The next catalog, its new matrices, and the snapshot that holds its restored tables."""
+    """The next catalog, the matrices new to its ids, and the snapshot of its restored tables."""
 
     catalog: Catalog
     matrices: Matrices | None = None
@@ -46,6 +46,7 @@ class Coordinator:
         self._in_memory, self._max_tables = in_memory, max_tables
         self._catalog: Catalog | None = None
         self._matrices: Matrices = {}
+        self._new_matrices: Matrices = {}  # all that a shard with the catalog before this one lacks
         self._in_doubt = False  # whether shard 0 may have stored a change that it did not confirm
         self._is_changing = False
         self._job_lock = asyncio.Lock()
@@ -58,9 +59,9 @@ class Coordinator:
         return self._catalog
 
     @property
-    def known_tables(self) -> tuple[TableDefinition, ...]:
+    def known_tables(self) -> list[TableDefinition]:
         """For reports, which are also wanted while the server starts."""
-        return self._catalog.tables if self._catalog else ()
+        return self._catalog.visible if self._catalog else []
 
     def matrices_of(self, table: TableDefinition) -> dict[str, Array]:
         return {name: matrix for (id_, name), matrix in self._matrices.items() if id_ == table.id}
@@ -134,16 +135,22 @@ class Coordinator:
     async def _decide(self, catalog: Catalog, matrices: Matrices, snapshot: str | None) -> None:
         """Prepare the change on all shards, and install it on shard 0."""
         change, owner = catalog.since(self.catalog), self.shards[0]
+        new = {
+            (table.id, projection.name): matrices[table.id, projection.name]
+            for table in change.changed
+            for projection in self.catalog.new_projections(table)
+        }
         self._is_changing = True
         try:
             for shard in self.shards:
                 shard.may_have_prepared = True
-            await self.shards.each(lambda control: control.prepare(change, matrices, snapshot))
+            await self.shards.each(lambda control: control.prepare(change, new, snapshot))
             async with owner.lock:
                 owner.check_up()  # a new run of it must first learn what it has lost
                 self._in_doubt = True
-                await owner.control.install(change, matrices)
+                await owner.control.install(change, new)
                 self._adopt(catalog, self._matrices | matrices)
+                self._new_matrices = new
                 owner.may_have_prepared = False
         finally:
             self._is_changing = False
@@ -152,7 +159,7 @@ class Coordinator:
         """Take up the catalog that shard 0 has stored."""
         self._catalog, self._in_doubt = catalog, False
         self.shards[0].catalog_version = catalog.version
-        self._matrices = {
+        self._matrices = self._new_matrices = {
             (id_, name): matrix
             for (id_, name), matrix in matrices.items()
             if id_ in catalog.by_id and any(p.name == name for p in catalog.by_id[id_].projections)
@@ -192,12 +199,8 @@ class Coordinator:
     async def _catch_up(self, shard: ShardEntry, *, lost: bool = False) -> None:
         """Install what shard 0 has stored, and abort what it has not."""
         while shard.catalog_version < (catalog := self.catalog).version:
-            matrices = {
-                (id_, name): matrix
-                for (id_, name), matrix in self._matrices.items()
-                if catalog.by_id[id_].projection(name).version > shard.catalog_version
-            }
             later = catalog.made_from(shard.catalog_version) or catalog
+            matrices = self._matrices if later is catalog else self._new_matrices
             await shard.control.install(later, matrices, lost=lost)
             shard.catalog_version, lost = catalog.version, False
             shard.may_have_prepared = self._is_changing

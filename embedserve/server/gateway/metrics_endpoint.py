@@ -63,9 +63,16 @@ class MetricsEndpoint(Collector):
             "1 in deterministic mode, 0 in fast.",
             labels=["table"],
         )
+        published = GaugeMetricFamily(
+            "embedserve_table_published_version",
+            "The publish that the table's rows came from.",
+            labels=["model", "table"],
+        )
         for table in self._coordinator.known_tables:
+            if table.model:
+                published.add_metric([table.model, table.name], table.published_version)
             mode.add_metric([table.name], table.deterministic)
-        merged = {family.name: family for family in (up, mode, *self._own.families())}
+        merged = {family.name: family for family in (up, mode, published, *self._own.families())}
         for shard, families in enumerate(answers):
             up.add_metric([str(shard)], families is not None)
             for family in families or ():

@@ -6,6 +6,7 @@ from embedserve.engine.storage.data_directory import DataDirectory
 from embedserve.server.gateway.cluster_service import ClusterService
 from embedserve.server.gateway.coordinator import Coordinator
 from embedserve.server.gateway.erasure import Erasure
+from embedserve.server.gateway.model_service import ModelService
 from embedserve.server.gateway.snapshot_service import SnapshotService
 from embedserve.server.gateway.table_service import TableService
 
@@ -21,6 +22,7 @@ class Services:
         self.handlers = (
             TableService(coordinator, deterministic=deterministic).handlers()
             | ClusterService(coordinator, deterministic=deterministic).handlers()
+            | ModelService(coordinator).handlers()
             | snapshots.handlers()
             | self.erasure.handlers()
         )

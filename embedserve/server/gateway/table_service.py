@@ -66,7 +66,7 @@ class TableService:
         return pb.DescribeTableResponse(table=encode_table(self._table(request.table)))
 
     async def _list(self, _request: pb.ListTablesRequest, _: memoryview) -> pb.ListTablesResponse:
-        tables = sorted(self._coordinator.catalog.tables, key=lambda table: table.name)
+        tables = sorted(self._coordinator.catalog.visible, key=lambda table: table.name)
         return pb.ListTablesResponse(tables=map(encode_table, tables))
 
     async def _alter(self, request: pb.AlterTableRequest, _: memoryview) -> pb.AlterTableResponse:

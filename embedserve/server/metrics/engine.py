@@ -56,8 +56,10 @@ def _add_memory(families: Families, engine: "ShardEngine") -> None:
 
 
 def _add_tables(families: Families, store: "Store") -> None:
+    visible = store.catalog.visible
+
     def by_table(value: Callable[["Table"], float]) -> dict[tuple[str, ...], float]:
-        return {(table.definition.name,): value(table) for table in store.tables.values()}
+        return {(table.name,): value(store.tables[table.id]) for table in visible}
 
     def counted(what: str) -> dict[tuple[str, ...], float]:
         return by_table(lambda table: getattr(store.meter.rows[table.definition.id], what))
@@ -65,6 +67,9 @@ def _add_tables(families: Families, store: "Store") -> None:
     families.gauges("table_rows", "Rows that exist.", ["table"], by_table(len))
     text = "Memory of rows, projections and index."
     families.gauges("table_size_bytes", text, ["table"], by_table(lambda table: table.size_bytes))
+    text = "Memory of models' earlier versions, and of the copies that a follower is making."
+    hidden = (table for table in store.tables.values() if table.definition.is_hidden)
+    families.gauge("hidden_tables_size_bytes", text, sum(table.size_bytes for table in hidden))
     for what, text in _ROW_COUNTERS.items():
         families.counters(f"rows_{what}", text, ["table"], counted(what))
     text = "Group members' steps that were dropped because an earlier writer had sent them."

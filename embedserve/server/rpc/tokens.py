@@ -26,7 +26,7 @@ class Role(IntEnum):
 _NEEDED = {
     **dict.fromkeys(("Lookup", "LookupStream", "Contains", "Scan", "Count", "Digest"), Role.read),
     **dict.fromkeys(("DescribeTable", "ListTables", "ListGroups", "ListSnapshots"), Role.read),
-    **dict.fromkeys(("GetShardMap", "GetStatus"), Role.read),
+    **dict.fromkeys(("GetShardMap", "GetStatus", "ListModels"), Role.read),
     **dict.fromkeys(("Push", "PushStream", "CreateTable", "AlterTable"), Role.write),
     **dict.fromkeys(("SetProjection", "DropProjection"), Role.write),
 }

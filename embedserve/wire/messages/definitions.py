@@ -35,6 +35,8 @@ def encode_table(table: TableDefinition) -> tables_pb2.Table:
         version=table.version,
         projections=[asdict(projection) for projection in table.projections],
         restored_version=table.restored_version,
+        model=table.model,
+        published_version=table.published_version,
         optimizer=_encode_optimizer(table.optimizer) if table.optimizer else None,
         ttl_s=table.ttl_s,
         max_rows=table.max_rows,
@@ -63,6 +65,8 @@ def decode_table(message: tables_pb2.Table) -> TableDefinition:
         version=message.version,
         projections=tuple(Projection(p.name, p.dim, p.version) for p in message.projections),
         restored_version=message.restored_version,
+        model=message.model,
+        published_version=message.published_version,
     )
 
 

@@ -63,7 +63,7 @@ def encode_replies(
     if not streamed or size_bytes <= STREAMED_REPLY_BYTES:
         if is_known:
             arrays: list[Array] = []
-            shapes = [_shape(result, arrays) for result in results]
+            shapes = [_shape(*each, arrays) for each in zip(reads, results, strict=True)]
             return [_known_layout(request_id, *shapes).pack(arrays)]
         whole = [(index, slice(0, read.row_count)) for index, read in enumerate(reads)]
         return [_encode_pieces(request_id, reads, results, whole, more=False)]
@@ -110,8 +110,9 @@ def around_rows(request_id: int, reads: Sequence[Read]) -> tuple[bytes, bytes]:
     start = whole.offset
     for index, read in enumerate(reads):
         rows = {"offset": start, "length": read.row_bytes, "dtype": WIRE_DTYPES[read.dtype]}
-        version = read.projection_version
-        reply.results.add(read=index, dim=read.dim, packed_rows=rows, projection_version=version)
+        result = reply.results.add(read=index, dim=read.dim, packed_rows=rows)
+        result.projection_version = read.projection_version
+        result.published_version = read.table.published_version
         start += read.row_bytes
     return layout.finish(reply).ends
 
@@ -141,10 +142,11 @@ def _encode_pieces(
         if read.plain:
             result = result.expanded()
             message.dim, message.projection_version = read.dim, result.projection_version
+            message.published_version = read.table.published_version
             numbers += _repeated(message.ROWS_FIELD_NUMBER, result.rows.astype(np.float64))
             numbers += _repeated(message.FOUND_FIELD_NUMBER, result.found)
         else:
-            _place(_shape(result, arrays), message, layout)
+            _place(_shape(read, result, arrays), message, layout)
         content = [message.SerializeToString(), *numbers]
         header = field_header(rows_pb2.LookupResponse.RESULTS_FIELD_NUMBER, sum(map(len, content)))
         fields += (header + content[0], *numbers)
@@ -158,7 +160,7 @@ def _repeated(number: int, array: Array | None) -> Encoded:
     return [field_header(number, array.nbytes), array.data.cast("B")]
 
 
-def _shape(result: Result, arrays: list[Array]) -> tuple[Any, ...]:
+def _shape(read: Read, result: Result, arrays: list[Array]) -> tuple[Any, ...]:
     """All that a result's fields depend on. Its arrays are appended to `arrays`."""
     rows, found_bytes, places_bytes = result.rows, None, None
     arrays.append(rows)
@@ -168,12 +170,13 @@ def _shape(result: Result, arrays: list[Array]) -> tuple[Any, ...]:
     if result.places is not None:
         arrays.append(result.places)
         places_bytes = result.places.nbytes
-    return rows.shape, rows.dtype, found_bytes, places_bytes, result.projection_version
+    versions = result.projection_version, read.table.published_version
+    return rows.shape, rows.dtype, found_bytes, places_bytes, versions
 
 
 def _place(shape: tuple[Any, ...], message: rows_pb2.Result, layout: PayloadLayout) -> None:
-    (row_count, dim), dtype, found_bytes, places_bytes, message.projection_version = shape
-    message.dim = dim
+    (row_count, dim), dtype, found_bytes, places_bytes, versions = shape
+    message.dim, (message.projection_version, message.published_version) = dim, versions
     layout.place(row_count * dim * dtype.itemsize, message.packed_rows, dtype)
     if found_bytes is not None:
         layout.place(found_bytes, message.packed_found)
