@@ -110,6 +110,12 @@ class Unavailable(Error):
     status_name = reason = "UNAVAILABLE"
 
 
+class TooStale(Unavailable):
+    """A follower is further behind its primary than the read's `max_staleness_s`."""
+
+    reason = "TOO_STALE"
+
+
 class DeadlineExceeded(Error, TimeoutError):
     """No answer came in time."""
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 
 from embedserve.core.deadline import as_timeout_ms
@@ -10,6 +11,7 @@ from embedserve.core.reads import Read, Result
 from embedserve.core.reports import ShardAddress
 from embedserve.core.tickets import Push
 from embedserve.routing.link import Link, Request
+from embedserve.routing.shard_map import ShardMap
 from embedserve.wire.addresses import SHARD_INSTANCE_KEY, Address
 from embedserve.wire.messages.lookups import encode_lookup
 from embedserve.wire.messages.pushes import encode_push
@@ -25,6 +27,7 @@ class RemoteEndpoint:
 
     def __init__(self, runtime: Runtime, address: Address, instance: str = "") -> None:
         self.address, self.instance = address, instance
+        self.max_staleness_s = 0.0  # that its lookups ask for
         self._pushes = Link(runtime, address, "PushStream", metadata_for(instance))
         self.lookups = Link(runtime, address, "LookupStream", metadata_for(instance))
 
@@ -38,7 +41,7 @@ class RemoteEndpoint:
         deadline: float | None,
         done: Callable[[list[Result] | Error], None],
     ) -> None:
-        message = encode_lookup(reads, as_timeout_ms(deadline))
+        message = encode_lookup(reads, as_timeout_ms(deadline), self.max_staleness_s)
         self.lookups.send(Request(message, deadline, done, partial(decode_results, reads)))
 
     def push(
@@ -55,6 +58,17 @@ class RemoteEndpoint:
         """Disconnect once every request is answered."""
         self._pushes.retire()
         self.lookups.retire()
+
+
+def limit_staleness(shard_map: ShardMap, max_staleness_s: float) -> ShardMap:
+    """The same connections, for lookups that carry this limit. 0 is none."""
+    if not max_staleness_s:
+        return shard_map
+    endpoints = list(map(copy, shard_map.endpoints))
+    for endpoint in endpoints:
+        assert isinstance(endpoint, RemoteEndpoint)
+        endpoint.max_staleness_s = max_staleness_s
+    return ShardMap(endpoints)
 
 
 def metadata_for(instance: str) -> Metadata:

@@ -8,12 +8,13 @@ from functools import partial
 
 from embedserve.core.deadline import Backoff, Deadline
 from embedserve.core.definition import TableDefinition, TableRef
-from embedserve.core.errors import Error, StaleTable, Unavailable
+from embedserve.core.errors import Error, StaleTable, TooStale, Unavailable
 from embedserve.core.limits import MAX_WAITING_BYTES, STREAM_BACKLOG_BYTES
 from embedserve.core.reads import Read
 from embedserve.core.tickets import Push
 from embedserve.routing.pushes import send_shares, shares_of
 from embedserve.routing.reads import read_rows
+from embedserve.routing.remote import limit_staleness
 from embedserve.server.gateway.coordinator import Coordinator
 from embedserve.server.gateway.routes import Routes
 from embedserve.server.rpc.context import Budget, ServerContext
@@ -139,8 +140,11 @@ class GatewayRows:
         while True:
             reads = reads or await decoded(request, partial(self._decode_reads, request, payload))
             try:
-                read_some = partial(read_rows, routes.runtime, routes.shard_map, deadline=deadline)
+                shard_map = limit_staleness(routes.shard_map, request.max_staleness_s)
+                read_some = partial(read_rows, routes.runtime, shard_map, deadline=deadline)
                 return await replies_to(request.id, reads, read_some, streamed=streamed)
+            except TooStale:  # at once, so that the caller can ask another server
+                raise
             except (StaleTable, Unavailable):
                 settling = settling or Deadline(_SETTLING_S)
                 pause_s = backoff.next_pause_s(settling.left_s)
