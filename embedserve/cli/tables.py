@@ -51,6 +51,9 @@ def create(
     key_limit: Annotated[
         int | None, Option(metavar="N", help="Refuse keys outside 0 to N - 1.")
     ] = None,
+    padding_key: Annotated[
+        int | None, Option(metavar="KEY", help="Reads as zeros, and is never written.")
+    ] = None,
     normal: Annotated[
         tuple[float, float] | None, Option(metavar="MEAN STD", help="Start rows at random.")
     ] = None,
@@ -93,6 +96,7 @@ def create(
             dtype,
             key_limit=key_limit,
             initializer=initializer,
+            padding_key=padding_key,
             optimizer=rule,
             deterministic=deterministic,
             ttl_s=ttl_s,
@@ -204,6 +208,7 @@ def _show(table: TableDefinition, as_json: bool, **counts: int) -> None:
         "dtype": table.dtype,
         "mode": table.mode,
         "key limit": table.key_limit or "none",
+        "padding key": "none" if table.padding_key is None else table.padding_key,
         "initializer": table.initializer or "zeros",
         "optimizer": table.optimizer or "none",
         "ttl": f"{table.ttl_s:,.15g} s" if table.ttl_s else "none",
@@ -223,6 +228,8 @@ def _as_json(table: TableDefinition) -> dict[str, Any]:
         described["optimizer"] |= {"kind": table.optimizer.kind}
     if table.key_limit:
         described["key_limit"] = str(table.key_limit)
+    if table.padding_key is not None:
+        described["padding_key"] = str(table.padding_key)
     if start := table.initializer:
         described["initializer"] |= {"kind": type(start).__name__.lower(), "seed": str(start.seed)}
     return described

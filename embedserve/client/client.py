@@ -78,6 +78,7 @@ class AsyncClient(AsyncPublishing):
         *,
         key_limit: int | None = None,
         initializer: Initializer | None = None,
+        padding_key: int | None = None,
         optimizer: Optimizer | None = None,
         deterministic: bool | None = None,
         ttl_s: float | None = None,
@@ -90,20 +91,23 @@ class AsyncClient(AsyncPublishing):
 
         A row is evicted `ttl_s` after its last write, or as the least recently written past
         `max_rows`. A key gets its row with its `min_count`th update, or with a `set`.
+        `padding_key` reads as zeros, does not count in a bag's mean, and is never written.
         With `exist_ok`, a table of this name will do if its definition is equal.
         """
         policies = {"ttl_s": ttl_s, "max_rows": max_rows, "min_count": min_count}
-        table = encode_table(
-            define_table(name, dim, dtype, key_limit, initializer, optimizer=optimizer, **policies)
-        )
+        fixed = name, dim, dtype, key_limit, initializer, padding_key
+        table = encode_table(define_table(*fixed, optimizer=optimizer, **policies))
         table.ClearField("deterministic")
         if deterministic is not None:
             table.deterministic = as_flag(deterministic, "deterministic")
+        deadline = self._session.deadline(timeout_s)
+        if padding_key is not None:
+            await self._session.require("padding_key", deadline)
         reply = await self._session.call(
             "CreateTable",
             tables_pb2.CreateTableRequest(table=table, exist_ok=as_flag(exist_ok, "exist_ok")),
             tables_pb2.CreateTableResponse,
-            self._session.deadline(timeout_s),
+            deadline,
             repeatable=exist_ok,
         )
         return AsyncTable(self._rows, self._session.learn(reply.table))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from embedserve.core.definition import TableDefinition
-from embedserve.core.dtypes import FLOAT32, Array, Positions
+from embedserve.core.dtypes import FLOAT32, Array, Keys, Positions
 from embedserve.core.errors import InvalidArgument
 from embedserve.core.inputs import as_offsets, as_values
 
@@ -62,10 +62,16 @@ class Bags:
             offsets - keys.start, None if self.weights is None else self.weights[keys]
         ), keys
 
-    def for_mean(self) -> "Bags":
-        """With the weights that make each sum a mean."""
+    def divisors(self, keys: Keys, padding_key: int | None) -> Array:
+        """What turns each bag's sum into its mean, in float32: its size without padding, or 1."""
         sizes = self.sizes
-        return Bags(self.offsets, np.repeat(1 / np.maximum(sizes, 1).astype(FLOAT32), sizes))
+        if padding_key is not None:
+            sizes -= np.diff(np.flatnonzero(keys == padding_key).searchsorted(self.offsets))
+        return np.maximum(sizes, 1).astype(FLOAT32)
+
+    def for_mean(self, keys: Keys, padding_key: int | None) -> "Bags":
+        """With the weights that make each sum a mean."""
+        return Bags(self.offsets, np.repeat(1 / self.divisors(keys, padding_key), self.sizes))
 
     def sum_in_order(self, rows: Array, sums: Array | None = None) -> Array:
         """Pool one row a key, with the bits that a shard's kernel gives for a whole bag.

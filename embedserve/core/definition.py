@@ -67,6 +67,7 @@ class TableDefinition:
     ttl_s: float | None = None
     max_rows: int | None = None
     min_count: int | None = None
+    padding_key: int | None = None  # signed, as keys are
     # The table whose rows this one took over at `restored_version`, if not from a snapshot.
     adopted_id: int = 0
     # The publish that these rows came from, if one did.
@@ -121,6 +122,7 @@ def define_table(
     dtype: Any = "float32",
     key_limit: int | None = None,
     initializer: Initializer | None = None,
+    padding_key: int | None = None,
     **changeable: Any,
 ) -> TableDefinition:
     """Check the settings, and fix the initializer's seed."""
@@ -133,7 +135,12 @@ def define_table(
         _check_initializer(name, dtype, initializer)
         if initializer.seed is None:
             initializer = replace(initializer, seed=seed_from_name(name))
-    return _checked(TableDefinition(name, dim, dtype, key_limit, initializer, **changeable))
+    if padding_key is not None:
+        low, high = (-(2**63), 2**64 - 1) if key_limit is None else (0, key_limit - 1)
+        padding_key = as_integer(padding_key, f"table {name!r}: padding_key", low, high)
+        padding_key -= 2**64 * (padding_key >= 2**63)
+    fixed = name, dim, dtype, key_limit, initializer
+    return _checked(TableDefinition(*fixed, padding_key=padding_key, **changeable))
 
 
 def altered(table: TableDefinition, **changes: Any) -> TableDefinition:

@@ -44,7 +44,7 @@ def checked_gradients(
         include_last_offset=include_last_offset,
     )
     values = as_values(table, gradients, (len(bags), table.dim), stored=False, what="gradients")
-    bags = bags.for_mean() if mode == "mean" else bags
+    bags = bags.for_mean(keys, table.padding_key) if mode == "mean" else bags
     return Update(table, Operation.GRADIENTS, keys.reshape(-1), values, bags=bags, lr=lr)
 
 

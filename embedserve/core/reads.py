@@ -113,7 +113,7 @@ class Read:
 
     def divide_sums(self, rows: Array) -> None:
         if self.mean and self.bags is not None:
-            rows /= np.maximum(self.bags.sizes, 1).astype(FLOAT32)[:, None]
+            rows /= self.bags.divisors(self.keys, self.table.padding_key)[:, None]
 
     def _share(self, keys: Keys, bags: Bags | None) -> "Read":
         missing: Missing = "zeros" if self.missing == "error" else self.missing
@@ -121,10 +121,17 @@ class Read:
         return Read(self.table, keys, missing, self.projection, *flags, bags, allows_places=True)
 
     def check_found(self, found: Mask | None) -> None:
-        if self.missing == "error" and found is not None and not found.all():
-            position = int(found.argmin())
+        if self.missing != "error" or found is None or found.all():
+            return
+        if (missed := self.missed(~found)).any():
+            position = int(missed.argmax())
             key = self.keys[position]
             raise MissingKey(f"{self.table}: keys[{position}] is {key}, which has no row")
+
+    def missed(self, absent: Mask) -> Mask:
+        """Those of the keys without a row that might have had one: all but the padding key."""
+        padding_key = self.table.padding_key
+        return absent if padding_key is None else absent & (self.keys != padding_key)
 
 
 @dataclass(slots=True)

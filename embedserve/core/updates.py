@@ -97,6 +97,13 @@ class Update:
             self.lr,
         )
 
+    def without_padding(self) -> "Update":
+        """The update without its table's padding key, which is never written."""
+        key = self.table.padding_key
+        if key is None or (kept := self.keys != key).all():
+            return self
+        return self.take(kept.nonzero()[0])
+
 
 def checked_update(
     table: TableDefinition,

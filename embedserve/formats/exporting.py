@@ -77,7 +77,8 @@ def _definition(table: TableDefinition, projection: str | None) -> TableDefiniti
     if projection is None:
         return table
     dim = table.projection(projection).dim
-    return TableDefinition(table.name, dim, table.dtype, table.key_limit, None, table.deterministic)
+    plain = table.name, dim, table.dtype, table.key_limit, None, table.deterministic
+    return TableDefinition(*plain, padding_key=table.padding_key)
 
 
 @contextmanager

@@ -71,6 +71,9 @@ def including(summary: FileSummary, table: TableDefinition, chunk: "Chunk") -> F
     if chunk.done == 1 and chunk.ids and chunk.ids[-1] in _TOTALS:
         note = f"the last id is {chunk.ids[-1]!r}; if that is a row of totals, remove it"
         summary = replace(summary, notes=(*summary.notes, note))
+    if table.padding_key is not None and chunk.keys is not None and table.padding_key in chunk.keys:
+        note = f"the row of key {table.padding_key} is left out: that is the table's padding key"
+        summary = replace(summary, notes=tuple(dict.fromkeys([*summary.notes, note])))
     rows, skipped = summary.rows + len(chunk.rows), summary.skipped_rows + chunk.skipped
     return replace(summary, rows=rows, skipped_rows=skipped)
 

@@ -44,7 +44,7 @@ def split_into_parts(updates: Sequence[Update], shard_count: int) -> list[list[U
     parts: list[list[Update]] = [[]]
     room = PART_BYTES
     is_shared = shard_count > 1 and total_bytes > PART_BYTES
-    for update in updates:
+    for update in map(Update.without_padding, updates):  # which may be too large for any part
         share = _largest_share(update, shard_count) if is_shared else 1
         for piece, size_bytes in _pieces(update, share):
             if parts[-1] and (size_bytes > room or len(parts[-1]) == _BATCHES_PER_PART):

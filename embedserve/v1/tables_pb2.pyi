@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Table(_message.Message):
-    __slots__ = ("name", "dim", "dtype", "key_limit", "normal", "uniform", "deterministic", "optimizer", "ttl_s", "max_rows", "min_count", "id", "version", "projections", "restored_version", "published_version", "model")
+    __slots__ = ("name", "dim", "dtype", "key_limit", "normal", "uniform", "deterministic", "optimizer", "ttl_s", "max_rows", "min_count", "padding_key", "id", "version", "projections", "restored_version", "published_version", "model")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,7 @@ class Table(_message.Message):
     TTL_S_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    PADDING_KEY_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PROJECTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -37,13 +38,14 @@ class Table(_message.Message):
     ttl_s: float
     max_rows: int
     min_count: int
+    padding_key: int
     id: int
     version: int
     projections: _containers.RepeatedCompositeFieldContainer[Projection]
     restored_version: int
     published_version: int
     model: str
-    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., dtype: _Optional[_Union[_common_pb2.DataType, str]] = ..., key_limit: _Optional[int] = ..., normal: _Optional[_Union[Normal, _Mapping]] = ..., uniform: _Optional[_Union[Uniform, _Mapping]] = ..., deterministic: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., ttl_s: _Optional[float] = ..., max_rows: _Optional[int] = ..., min_count: _Optional[int] = ..., id: _Optional[int] = ..., version: _Optional[int] = ..., projections: _Optional[_Iterable[_Union[Projection, _Mapping]]] = ..., restored_version: _Optional[int] = ..., published_version: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., dtype: _Optional[_Union[_common_pb2.DataType, str]] = ..., key_limit: _Optional[int] = ..., normal: _Optional[_Union[Normal, _Mapping]] = ..., uniform: _Optional[_Union[Uniform, _Mapping]] = ..., deterministic: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., ttl_s: _Optional[float] = ..., max_rows: _Optional[int] = ..., min_count: _Optional[int] = ..., padding_key: _Optional[int] = ..., id: _Optional[int] = ..., version: _Optional[int] = ..., projections: _Optional[_Iterable[_Union[Projection, _Mapping]]] = ..., restored_version: _Optional[int] = ..., published_version: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
 
 class Normal(_message.Message):
     __slots__ = ("mean", "std", "seed")

@@ -49,9 +49,10 @@ class ReadableTable:
         projected = self._projected(read.projection) if read.projection else None
         column = projected.column if projected else self._rows
         has_initial_rows = self.definition.initializer and read.missing == "initial"
-        if has_initial_rows and np.count_nonzero(slots) < len(slots):
+        has_absent = has_initial_rows and np.count_nonzero(slots) < len(slots)
+        if has_absent and (missed := read.missed(slots == ABSENT)).any():
             began_s = perf_counter()
-            rows = self._with_initial_rows(read, column.gather(slots), slots == ABSENT, projected)
+            rows = self._with_initial_rows(read, column.gather(slots), missed, projected)
             self._note_time("gather_rows" if read.bags is None else "pool_rows", began_s)
         elif read.bags is not None:
             rows = column.pool(slots, read.bags, seconds["pool_rows"])

@@ -119,13 +119,17 @@ class Table(ReadableTable):
         return pending
 
     def count_new(self, keys: Keys) -> int:
-        return len(np.unique(keys[self._index.find(keys) == ABSENT]))
+        new = np.unique(keys[self._index.find(keys) == ABSENT])
+        padding_key = self.definition.padding_key
+        return len(new) - (padding_key is not None and padding_key in new)
 
     def apply(self, update: Update, time_ms: int = 0) -> None:
         """The one way to change rows. Afterwards every projection of them is current.
 
         `update` is only read. `time_ms` becomes the rows' time of last write.
         """
+        if self.definition.padding_key is not None:
+            update = update.without_padding()
         if not len(update.keys):
             return
         if update.operation in REMOVALS:

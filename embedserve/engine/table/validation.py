@@ -36,6 +36,8 @@ def check_chunk(table: TableDefinition, chunk: Chunk) -> None:
         columns["rows"] = table.dim, table.numpy_dtype
         columns |= {"state": (table.state_dim, FLOAT32)} if table.state_dim else {}
     check_array(table, "keys", chunk.keys, (len(chunk.keys),), _INT64)
+    if table.padding_key is not None and table.padding_key in chunk.keys:
+        raise ValueError(f"{table} has a row for its padding key")
     for name, (width, dtype) in columns.items():
         check_array(table, name, chunk.arrays[name], (len(chunk.keys), width), dtype)
 

@@ -28,6 +28,7 @@ def encode_table(table: TableDefinition) -> tables_pb2.Table:
         dim=table.dim,
         dtype=WIRE_DTYPES[table.numpy_dtype],
         key_limit=table.key_limit,
+        padding_key=table.padding_key,
         normal=asdict(initializer) if isinstance(initializer, Normal) else None,
         uniform=asdict(initializer) if isinstance(initializer, Uniform) else None,
         deterministic=table.deterministic,
@@ -53,6 +54,7 @@ def decode_new_table(message: tables_pb2.Table, deterministic: bool = False) -> 
         dtype_from(message.dtype, FLOAT32, f"table {message.name!r}"),
         message.key_limit if message.HasField("key_limit") else None,
         _decode_initializer(message),
+        message.padding_key if message.HasField("padding_key") else None,
         optimizer=_decode_optimizer(message.optimizer) if message.HasField("optimizer") else None,
         **{"deterministic": deterministic} | given,
     )
