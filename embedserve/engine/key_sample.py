@@ -23,6 +23,10 @@ class SampledKeys(NamedTuple):
     keys: Keys
     total: float
 
+    def without(self, key: int | None) -> "SampledKeys":
+        others = self.keys if key is None else self.keys[self.keys != key]
+        return SampledKeys(others, self.total * len(others) / max(1, len(self.keys)))
+
     def hottest(self, k: int) -> tuple[Keys, Array]:
         """Up to `k` keys, in no set order, and how much of `total` each is."""
         keys, counts = np.unique(self.keys, return_counts=True)

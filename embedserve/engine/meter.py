@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
+
 from embedserve.core.activity import HOT_KEYS_HALF_LIFE_S
 from embedserve.core.histogram import Histogram
 from embedserve.core.reads import Read
@@ -85,8 +87,8 @@ class Meter:
         counts = self.rows[read.table.id]
         self.rows_read += rows
         if missed_rows:
-            if (padding_key := getattr(read.table, "padding_key", None)) is not None:
-                missed_rows -= int((read.keys == padding_key).sum())  # it never has a row
+            if read.table.padding_key is not None:  # which never has a row, and is no miss
+                missed_rows -= int(np.count_nonzero(read.keys == read.table.padding_key))
             self.rows_missed += missed_rows
             counts.missed += missed_rows
         sample = counts.read_keys

@@ -28,7 +28,7 @@ def engine_activity(engine: "ShardEngine") -> ShardActivity:
     store = engine.store
     with engine.lock:
         meter, tables = store.meter, []
-        for table in store.catalog.tables:
+        for table in store.catalog.visible:
             if counts := meter.rows.get(table.id):
                 totals = counts.read, counts.missed, counts.pushed, int(1000 * counts.last_write_s)
                 tables.append(TableActivity(table.name, table.id, *totals))
@@ -50,6 +50,7 @@ def engine_hot_keys(
     with engine.lock:
         engine.resolve(table.ref._replace(version=0))
         sample = engine.store.meter.sampled_keys(table.id, pushed=pushed)
+    sample = sample.without(table.padding_key)
     keys, amounts = sample.hottest(k)
     by_key = dict(zip(keys.tolist(), amounts.tolist(), strict=True))
     return ShardHotKeys(by_key, sample.total, len(sample.keys))

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+from embedserve.engine import meter as meter_module
+from embedserve.engine.key_sample import KeySample
+from embedserve.engine.meter import Meter
+
+
+def show(sample, *batches):
+    for keys in batches:
+        sample.seen += len(keys)
+        if sample.seen > sample.due:
+            sample.take(keys)
+
+
+def shares(sample):
+    sampled = sample.copy()
+    keys, amounts = sampled.hottest(10)
+    return dict(zip(keys.tolist(), amounts / sampled.total, strict=True))
+
+
+def test_light_traffic_is_counted_exactly():
+    sample = KeySample()
+    show(sample, np.array([5, -1, 5]), np.array([5, 0, 7, 0])[::2])
+    assert shares(sample) == pytest.approx({5: 0.6, -1: 0.2, 7: 0.2})
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 7, 24), (16, 16, 32), (3, 100, 5000)])
+def test_a_key_counts_the_same_in_a_batch_of_any_size(sizes):
+    """Each size of batch has its own key, and they come in a fixed rhythm."""
+    sample, batches = KeySample(2**14), [np.full(size, key) for key, size in enumerate(sizes)]
+    for _ in range(300_000 // sum(sizes)):
+        show(sample, *batches)
+    assert 2**12 < len(sample.copy().keys) <= 2**14 + 32
+    expected = {key: size / sum(sizes) for key, size in enumerate(sizes)}
+    assert shares(sample) == pytest.approx(expected, rel=0.15, abs=0.002)
+
+
+def test_a_keys_place_in_its_batch_does_not_matter():
+    sample = KeySample(2**14)
+    show(sample, *[np.arange(4).repeat(16)] * 5000)
+    assert shares(sample) == pytest.approx(dict.fromkeys(range(4), 0.25), rel=0.15)
+
+
+def test_one_huge_batch_does_not_pass_the_bound():
+    sample = KeySample(1000)
+    show(sample, np.arange(10**6))
+    assert 500 <= len(sample.copy().keys) <= 1000
+
+
+@pytest.mark.parametrize("count", [4000, 400_000])
+def test_earlier_traffic_fades_by_half_and_then_goes(count):
+    sample = KeySample(2**14)
+    show(sample, np.full(count, 1))
+    sample.fade()
+    show(sample, np.full(count, 2))
+    assert shares(sample) == pytest.approx({1: 1 / 3, 2: 2 / 3}, rel=0.1)
+    assert sample.copy().total == 1.5 * count
+    for _ in range(50):
+        sample.fade()
+    assert (len(sample.copy().keys), sample.copy().total) == (0, 0)
+
+
+def test_a_meter_fades_its_samples_on_time_and_shares_its_room_between_tables(monkeypatch):
+    monkeypatch.setattr(meter_module, "_period", lambda: 1)
+    meter = Meter()
+    samples = [meter.rows[table_id].read_keys for table_id in range(1024)]
+    meter.count_histograms()
+    show(samples[0], np.arange(100_000))
+    assert len(meter.sampled_keys(0, pushed=False).keys) * 8 * 2 * 1024 <= 64 * 2**20
+    assert meter.sampled_keys(0, pushed=False).total == 100_000
+    monkeypatch.setattr(meter_module, "_period", lambda: 2)
+    assert meter.sampled_keys(0, pushed=False).total == 50_000
