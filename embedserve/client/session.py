@@ -43,6 +43,7 @@ class Session:
         # The fence of its pushes: see `Ticket` in rows.proto.
         self.client_id = self.epoch = 0
         self.warned_of: set[object] = set()
+        self._capabilities: frozenset[str] = frozenset()  # as last seen
         # Orders news of the catalog by when it was asked for, so that none replaces later news.
         self._clock = itertools.count(1).__next__
         self._catalog_as_of = self._listed_as_of = 0
@@ -112,8 +113,11 @@ class Session:
         return work(self)
 
     async def require(self, capability: str, deadline: Deadline) -> None:
-        """Refuse a call that this server is too old for."""
+        """Refuse a call that this server is too old for. Mostly this costs no round trip."""
+        if capability in self._capabilities:
+            return
         listed = await self.call("GetShardMap", b"", cluster_pb2.GetShardMapResponse, deadline)
+        self._capabilities = frozenset(listed.capabilities)
         if capability not in listed.capabilities:
             status = await self.call("GetStatus", b"", cluster_pb2.GetStatusResponse, deadline)
             raise FailedPrecondition(
@@ -152,6 +156,7 @@ class Session:
 
     async def refresh(self, deadline: Deadline) -> None:
         """Fetch the tables and choose the route again, in one attempt."""
+        self._capabilities = frozenset()  # another version may have taken the server's place
         await self.fetch_catalog(deadline)
         # Not sooner, since a client that has made no call may yet be copied by a fork.
         self.client_id = self.client_id or secrets.randbits(64)

@@ -10,7 +10,19 @@ from embedserve.v1 import cluster_pb2, models_pb2, rows_pb2, snapshots_pb2, tabl
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 SHARD_INSTANCE_KEY = "embedserve-shard"
 # What this server has that an earlier one lacks. cluster.proto says what each means.
-CAPABILITIES = ("stream_port", "fencing", "rank_epochs", "scan_id", "purge", "publish")
+CAPABILITIES = (
+    "stream_port",
+    "fencing",
+    "rank_epochs",
+    "scan_id",
+    "purge",
+    "publish",
+    "lr",
+    "padding_key",
+    "snapshot_tables",
+    "alter_optimizer",
+    "rounding",
+)
 
 SERVICES = {
     service.name: service
