@@ -35,7 +35,10 @@ _PANEL = "Connection"
 _Address = Annotated[
     str,
     Option(
-        metavar="HOST:PORT", envvar="EMBEDSERVE_ADDRESS", help="The server.", rich_help_panel=_PANEL
+        metavar="HOST:PORT",
+        envvar="EMBEDSERVE_ADDRESS",
+        help="The server, or several with commas: followers first.",
+        rich_help_panel=_PANEL,
     ),
 ]
 _Timeout = Annotated[float, seconds_option(help="The limit on each call.", rich_help_panel=_PANEL)]

@@ -50,11 +50,15 @@ class Connector(Protocol):
 
 
 class NetworkConnector:
-    def __init__(self, runtime: Runtime, gateway: Address, wants_direct: bool) -> None:
-        self.runtime = runtime
+    """Its lookups carry `max_staleness_s`, unless that is 0."""
+
+    def __init__(
+        self, runtime: Runtime, gateway: Address, wants_direct: bool, max_staleness_s: float = 0.0
+    ) -> None:
+        self.runtime, self.max_staleness_s = runtime, max_staleness_s
         self.shard_map: ShardMap | None = None
         self.is_direct = self.is_detoured = False
-        self._gateway, self._wants_direct = gateway, wants_direct
+        self.gateway, self._wants_direct = gateway, wants_direct
         self._channel: Channel | None = None
         self._endpoints: list[RemoteEndpoint] = []
         self._chosen_for: Sequence[ShardAddress] = ()
@@ -66,7 +70,7 @@ class NetworkConnector:
         with self.runtime.lock:
             self._check_open()
             note_connection()
-            channel = self._channel = self._channel or self.runtime.channel(self._gateway)
+            channel = self._channel = self._channel or self.runtime.channel(self.gateway)
         return await channel.call(PATHS[method], request, timeout_s)
 
     async def refresh(self, deadline: Deadline) -> None:
@@ -92,6 +96,15 @@ class NetworkConnector:
             self._detour_ends_at = time.monotonic() + _LONGEST_DETOUR_S  # until it has chosen
             self.runtime.spawn(seek())
 
+    async def interrupt(self) -> None:
+        """Fail every call that is under way with `Unavailable`. Later ones connect anew."""
+        with self.runtime.lock:
+            channel, self._channel = self._channel, None
+            for endpoint in self._endpoints:
+                endpoint.close("it does not answer")
+        if channel:
+            await channel.close()
+
     async def close(self) -> None:
         with self.runtime.lock:
             self._is_closed = True
@@ -109,7 +122,7 @@ class NetworkConnector:
         data = await self.call("GetShardMap", b"", deadline.left_s)
         listed = cluster_pb2.GetShardMapResponse.FromString(data).shards
         shards = [decode_report(ShardAddress, shard) for shard in listed]
-        return [replace(shard, host=shard.host or self._gateway.host) for shard in shards]
+        return [replace(shard, host=shard.host or self.gateway.host) for shard in shards]
 
     async def _choose(
         self, shards: Sequence[ShardAddress], timeout_s: float, *, upgrading: bool = False
@@ -157,7 +170,7 @@ class NetworkConnector:
     def _are_elsewhere(self, shards: Sequence[ShardAddress]) -> bool:
         """A shard on the server's loopback is not at that address here, whatever else may be."""
         on_loopback = any(Address(shard.host, 0).is_loopback for shard in shards)
-        return on_loopback and not self._gateway.is_loopback
+        return on_loopback and not self.gateway.is_loopback
 
     def _switch_to(self, direct: list[RemoteEndpoint]) -> None:
         self._check_open()
@@ -165,8 +178,10 @@ class NetworkConnector:
             return
         earlier, endpoints = (
             self._endpoints,
-            direct or [RemoteEndpoint(self.runtime, self._gateway)],
+            direct or [RemoteEndpoint(self.runtime, self.gateway)],
         )
+        for endpoint in endpoints:
+            endpoint.max_staleness_s = self.max_staleness_s
         self.shard_map, self.is_direct, self._endpoints = (
             ShardMap(endpoints),
             bool(direct),

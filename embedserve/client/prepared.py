@@ -28,7 +28,8 @@ class PreparedLookup:
 
     def __init__(self, endpoint: RemoteEndpoint, reads: list[Read], timeout_s: float) -> None:
         self._link, self._reads = endpoint.lookups, reads
-        self._layout = lookup_layout(reads, min(math.ceil(1000 * timeout_s), 2**32 - 1), [])
+        timeout_ms = min(math.ceil(1000 * timeout_s), 2**32 - 1)
+        self._layout = lookup_layout(reads, timeout_ms, [], endpoint.max_staleness_s)
         self._reply: ReplyFields | None = None  # the last, which `_views` are for
         self._views: list[tuple[tuple[int, int], DType, int]] = []
         self._payload_bytes = 0

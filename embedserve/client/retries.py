@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from embedserve.core.catalog import Catalog
 from embedserve.core.deadline import Backoff, Deadline
 from embedserve.core.errors import (
-    RETRYABLE,
     DeadlineExceeded,
     Error,
     InvalidArgument,
@@ -56,10 +55,11 @@ class Retries:
         if isinstance(error, DeadlineExceeded) and isinstance(self._last, Unavailable | Overloaded):
             raise self._last from None  # it says more
         pause_s = self._backoff.next_pause_s(self._deadline.left_s, error.retry_after_s)
-        if pause_s is None or not (isinstance(error, RETRYABLE) and self._session.waits_for_server):
+        session = self._session
+        if pause_s is None or not (isinstance(error, session.retried) and session.waits_for_server):
             raise error
         self._last = error
-        await self._session.runtime.sleep(pause_s)
+        await session.runtime.sleep(pause_s)
 
     async def _tables_have_changed(self, known: Catalog) -> bool:
         """An old catalog may be why the call looked wrong. That is asked until it is answered."""

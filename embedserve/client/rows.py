@@ -9,7 +9,7 @@ from embedserve.client.lookup import Lookup
 from embedserve.client.prepared import PreparedLookups
 from embedserve.client.retries import Retries
 from embedserve.client.sender import Sender, unsettled_of
-from embedserve.client.session import Session
+from embedserve.client.session import Session, Timeout
 from embedserve.core.deadline import Deadline
 from embedserve.core.definition import TableRef
 from embedserve.core.dtypes import Array
@@ -58,7 +58,7 @@ class Rows:
         refs: Sequence[TableRef],
         batches: Sequence[Any],
         missing: Missing,
-        timeout_s: float | None,
+        timeout_s: Timeout,
     ) -> list[Array]:
         """The rows for each table's batch of keys: a `read` without options, and often quicker."""
         session, coalescer, retries = self.session, self._coalescer, None
@@ -74,7 +74,7 @@ class Rows:
         return [result.rows for result in await self._read(lookups, deadline, retries)]
 
     def read(
-        self, lookups: Mapping[TableRef, Lookup], timeout_s: float | None
+        self, lookups: Mapping[TableRef, Lookup], timeout_s: Timeout
     ) -> Awaitable[list[Result]]:
         return self._read(lookups, self.session.deadline(timeout_s))
 

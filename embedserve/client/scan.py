@@ -22,18 +22,27 @@ async def scan_pages(
     ref = {"name": table.name, "id": table.id}
     request = ScanRequest(table=ref, projection=projection, with_state=state)
     request.scan_id, has_ended = secrets.randbits(52) + 1, False
+    source = session  # a cursor is of one server, so the first page's gives all pages
+
+    async def fetch_page(server: Session) -> tuple[ScanResponse, memoryview]:
+        nonlocal source
+        source = server
+        return await server.fetch("Scan", request, ScanResponse, deadline)
+
     try:
+        deadline = session.deadline(timeout_s)
+        page, payload = await session.on_any_server(fetch_page, deadline)
         while True:
-            deadline = session.deadline(timeout_s)
-            page, payload = await session.fetch("Scan", request, ScanResponse, deadline)
             request.cursor.CopyFrom(page.next)
             has_ended = not page.HasField("next")
             if page.packed_keys.length:
                 yield decode_page(page, payload, table.numpy_dtype)[: 3 if state else 2]
             if has_ended:
                 return
+            deadline = session.deadline(timeout_s)
+            page, payload = await session.retry(lambda: fetch_page(source), deadline)
     finally:
         if not has_ended:  # a request that was cut short may have opened it on a shard
             request.abandon = True
             with suppress(Error):  # the shard will time it out
-                await session.fetch("Scan", request, ScanResponse, Deadline(_ABANDON_TIMEOUT_S))
+                await source.fetch("Scan", request, ScanResponse, Deadline(_ABANDON_TIMEOUT_S))

@@ -5,7 +5,7 @@ import secrets
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from google.protobuf.message import Message
 
@@ -15,11 +15,7 @@ from embedserve.client.retries import Retries
 from embedserve.core.catalog import Catalog, CatalogChange
 from embedserve.core.deadline import Deadline
 from embedserve.core.definition import TableDefinition, TableRef
-from embedserve.core.errors import (
-    Error,
-    FailedPrecondition,
-    InvalidArgument,
-)
+from embedserve.core.errors import RETRYABLE, Error, FailedPrecondition, InvalidArgument
 from embedserve.core.scalars import as_number
 from embedserve.routing.shard_map import ShardMap
 from embedserve.v1 import cluster_pb2, tables_pb2
@@ -28,6 +24,7 @@ from embedserve.wire.messages.payload import parse
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
+Timeout: TypeAlias = float | Deadline | None
 
 _LONGEST_TIMEOUT_S = 365 * 86_400
 
@@ -35,8 +32,14 @@ _LONGEST_TIMEOUT_S = 365 * 86_400
 class Session:
     """Connects at its first call, and disconnects when closed or freed. Threads may share it."""
 
-    def __init__(self, connector: Connector, timeout_s: float, wait_for_server: bool) -> None:
-        self.connector, self.runtime = connector, connector.runtime
+    def __init__(
+        self,
+        connector: Connector,
+        timeout_s: float,
+        wait_for_server: bool,
+        retried: tuple[type[Error], ...] = RETRYABLE,
+    ) -> None:
+        self.connector, self.runtime, self.retried = connector, connector.runtime, retried
         self.timeout_s = as_timeout(timeout_s)
         self.catalog = Catalog()
         self.is_ready = self.closed = False  # it is ready once it knows tables and a route
@@ -57,12 +60,18 @@ class Session:
         assert self.connector.shard_map
         return self.connector.shard_map
 
-    def deadline(self, timeout_s: float | None) -> Deadline:
-        """Begin a user's call."""
+    @property
+    def is_direct(self) -> bool:
+        return self.connector.is_direct
+
+    def deadline(self, timeout_s: Timeout) -> Deadline:
+        """Begin a user's call, or go on with one that has its deadline."""
         self.check_usable()
         if self.connector.is_detoured:
             self.connector.seek_better_route()
-        return Deadline(self.timeout_s if timeout_s is None else as_timeout(timeout_s))
+        if timeout_s is None:
+            return Deadline(self.timeout_s)
+        return timeout_s if type(timeout_s) is Deadline else Deadline(as_timeout(timeout_s))
 
     def check_open(self) -> None:
         if self.closed:
@@ -96,6 +105,8 @@ class Session:
                 await self.retry(lambda: self.fetch_catalog(deadline), deadline)
         return reply
 
+    call_primary = call  # where a subclass's `call` may ask a follower
+
     async def fetch(
         self, method: str, request: Message | bytes, response: type[M], deadline: Deadline
     ) -> tuple[M, memoryview]:
@@ -116,10 +127,10 @@ class Session:
         """Refuse a call that this server is too old for. Mostly this costs no round trip."""
         if capability in self._capabilities:
             return
-        listed = await self.call("GetShardMap", b"", cluster_pb2.GetShardMapResponse, deadline)
+        listed, _ = await self.fetch("GetShardMap", b"", cluster_pb2.GetShardMapResponse, deadline)
         self._capabilities = frozenset(listed.capabilities)
         if capability not in listed.capabilities:
-            status = await self.call("GetStatus", b"", cluster_pb2.GetStatusResponse, deadline)
+            status, _ = await self.fetch("GetStatus", b"", cluster_pb2.GetStatusResponse, deadline)
             raise FailedPrecondition(
                 f"the server, of version {status.version}, has no {capability}; upgrade it"
             )
@@ -148,6 +159,20 @@ class Session:
                 namesake = self.catalog.by_name.get(table.name, table)
                 self._change((table,), () if namesake.id == table.id else (namesake.id,))
         return table
+
+    def learn_from(self, other: Catalog) -> None:
+        """Take another server's later definitions of the tables that it knows."""
+        with self._lock:
+            known = self.catalog.by_id
+            later = tuple(
+                table
+                for table in other.tables
+                if (own := known.get(table.id))
+                and own.version < table.version
+                and own.name == table.name
+            )
+            if later:
+                self._change(later, ())
 
     def forget(self, name: str) -> None:
         with self._lock:

@@ -1,0 +1,1 @@
+"""A client of several servers: a primary, and followers that copy it."""
