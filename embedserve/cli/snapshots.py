@@ -10,17 +10,23 @@ from embedserve import Snapshot
 from embedserve.cli.options import AsJson, Server, SlowServer, calls_server
 from embedserve.cli.output import console, grid, print_json, size_text
 
-app = Typer(help="Save all tables under a name, and roll back to it.", no_args_is_help=True)
+app = Typer(help="Save tables under a name, and roll back to it.", no_args_is_help=True)
 
 SnapshotName = Annotated[str, Argument(metavar="NAME", help="The snapshot's name.")]
+_Tables = Annotated[
+    list[str] | None,
+    Option("--table", metavar="TABLE", show_default="all", help="Only this one; repeatable."),
+]
 
 
 @app.command()
 @calls_server
-def create(server: SlowServer, name: SnapshotName, as_json: AsJson = False) -> None:
-    """Save all tables while serving. The snapshot is kept until it is dropped."""
+def create(
+    server: SlowServer, name: SnapshotName, tables: _Tables = None, as_json: AsJson = False
+) -> None:
+    """Save tables while serving. The snapshot is kept until it is dropped."""
     with server.connect() as client:
-        snapshot = client.snapshot(name)
+        snapshot = client.snapshot(name, tables or None)
     if as_json:
         print_json(asdict(snapshot))
     else:
@@ -41,14 +47,7 @@ def list_snapshots(server: Server, as_json: AsJson = False) -> None:
 
 @app.command()
 @calls_server
-def restore(
-    server: SlowServer,
-    name: SnapshotName,
-    tables: Annotated[
-        list[str] | None,
-        Option("--table", metavar="TABLE", show_default="all", help="Only this one; repeatable."),
-    ] = None,
-) -> None:
+def restore(server: SlowServer, name: SnapshotName, tables: _Tables = None) -> None:
     """Roll tables back to a snapshot. What was pushed to them since is lost."""
     with server.connect() as client:
         client.restore(name, tables or None)

@@ -258,13 +258,19 @@ class AsyncClient(AsyncPublishing):
             (await self._session.call("GetShardMap", b"", kind, deadline)).capabilities
         )
 
-    async def snapshot(self, name: str, *, timeout_s: float | None = None) -> Snapshot:
-        """Save all tables under `name`, while serving. It is kept until dropped."""
+    async def snapshot(
+        self, name: str, tables: Iterable[str] | None = None, *, timeout_s: float | None = None
+    ) -> Snapshot:
+        """Save `tables`, or all, under `name`, while serving. It is kept until dropped."""
+        name, names = as_name(name, "a snapshot's name"), _table_names(tables)
+        deadline = self._session.deadline(timeout_s)
+        if names:
+            await self._session.require("snapshot_tables", deadline)
         reply = await self._session.call(
             "CreateSnapshot",
-            snapshots_pb2.CreateSnapshotRequest(name=as_name(name, "a snapshot's name")),
+            snapshots_pb2.CreateSnapshotRequest(name=name, tables=names),
             snapshots_pb2.CreateSnapshotResponse,
-            self._session.deadline(timeout_s),
+            deadline,
             repeatable=False,
         )
         return decode_report(Snapshot, reply.snapshot)
@@ -278,10 +284,7 @@ class AsyncClient(AsyncPublishing):
         self, name: str, tables: Iterable[str] | None = None, *, timeout_s: float | None = None
     ) -> None:
         """Roll `tables`, or all of the snapshot's, back. Their earlier writers are shut out."""
-        names = [] if tables is None else [_named(table).name for table in tables]
-        if isinstance(tables, str) or (tables is not None and not names):
-            raise InvalidArgument(f"tables must be a list of names, or None; got {tables!r}")
-        deadline = self._session.deadline(timeout_s)
+        names, deadline = _table_names(tables), self._session.deadline(timeout_s)
         await self._session.call(
             "RestoreSnapshot",
             snapshots_pb2.RestoreSnapshotRequest(
@@ -349,6 +352,14 @@ def _checked_name(name: str) -> TableRef:
 
 def _published_versions(lookups: Mapping[TableRef, Lookup]) -> dict[str, int]:
     return {ref.name: each.table.published_version for ref, each in lookups.items() if each.table}
+
+
+def _table_names(tables: Iterable[str] | None) -> list[str]:
+    """Empty for None, which means all."""
+    names = [_named(table).name for table in tables] if isinstance(tables, Iterable) else []
+    if isinstance(tables, str) or (tables is not None and not names):
+        raise InvalidArgument(f"tables must be a list of names, or None; got {tables!r}")
+    return names
 
 
 def _items(by_table: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:

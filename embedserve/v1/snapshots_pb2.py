@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x65mbedserve/v1/snapshots.proto\x12\rembedserve.v1\"^\n\x08Snapshot\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\ncreated_ms\x18\x02 \x01(\x04\x12\x0e\n\x06tables\x18\x03 \x03(\t\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\x12\x0c\n\x04path\x18\x05 \x01(\t\"%\n\x15\x43reateSnapshotRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"C\n\x16\x43reateSnapshotResponse\x12)\n\x08snapshot\x18\x01 \x01(\x0b\x32\x17.embedserve.v1.Snapshot\"\x16\n\x14ListSnapshotsRequest\"C\n\x15ListSnapshotsResponse\x12*\n\tsnapshots\x18\x01 \x03(\x0b\x32\x17.embedserve.v1.Snapshot\"6\n\x16RestoreSnapshotRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tables\x18\x02 \x03(\t\"\x19\n\x17RestoreSnapshotResponse\"#\n\x13\x44ropSnapshotRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x16\n\x14\x44ropSnapshotResponse2\x87\x03\n\x0fSnapshotService\x12]\n\x0e\x43reateSnapshot\x12$.embedserve.v1.CreateSnapshotRequest\x1a%.embedserve.v1.CreateSnapshotResponse\x12Z\n\rListSnapshots\x12#.embedserve.v1.ListSnapshotsRequest\x1a$.embedserve.v1.ListSnapshotsResponse\x12`\n\x0fRestoreSnapshot\x12%.embedserve.v1.RestoreSnapshotRequest\x1a&.embedserve.v1.RestoreSnapshotResponse\x12W\n\x0c\x44ropSnapshot\x12\".embedserve.v1.DropSnapshotRequest\x1a#.embedserve.v1.DropSnapshotResponseB@\n\x10io.embedserve.v1B\x0eSnapshotsProtoP\x01Z\x1a\x65mbedserve/v1;embedservev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x65mbedserve/v1/snapshots.proto\x12\rembedserve.v1\"^\n\x08Snapshot\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\ncreated_ms\x18\x02 \x01(\x04\x12\x0e\n\x06tables\x18\x03 \x03(\t\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\x12\x0c\n\x04path\x18\x05 \x01(\t\"5\n\x15\x43reateSnapshotRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tables\x18\x02 \x03(\t\"C\n\x16\x43reateSnapshotResponse\x12)\n\x08snapshot\x18\x01 \x01(\x0b\x32\x17.embedserve.v1.Snapshot\"\x16\n\x14ListSnapshotsRequest\"C\n\x15ListSnapshotsResponse\x12*\n\tsnapshots\x18\x01 \x03(\x0b\x32\x17.embedserve.v1.Snapshot\"6\n\x16RestoreSnapshotRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tables\x18\x02 \x03(\t\"\x19\n\x17RestoreSnapshotResponse\"#\n\x13\x44ropSnapshotRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x16\n\x14\x44ropSnapshotResponse2\x87\x03\n\x0fSnapshotService\x12]\n\x0e\x43reateSnapshot\x12$.embedserve.v1.CreateSnapshotRequest\x1a%.embedserve.v1.CreateSnapshotResponse\x12Z\n\rListSnapshots\x12#.embedserve.v1.ListSnapshotsRequest\x1a$.embedserve.v1.ListSnapshotsResponse\x12`\n\x0fRestoreSnapshot\x12%.embedserve.v1.RestoreSnapshotRequest\x1a&.embedserve.v1.RestoreSnapshotResponse\x12W\n\x0c\x44ropSnapshot\x12\".embedserve.v1.DropSnapshotRequest\x1a#.embedserve.v1.DropSnapshotResponseB@\n\x10io.embedserve.v1B\x0eSnapshotsProtoP\x01Z\x1a\x65mbedserve/v1;embedservev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,21 +35,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SNAPSHOT']._serialized_start=48
   _globals['_SNAPSHOT']._serialized_end=142
   _globals['_CREATESNAPSHOTREQUEST']._serialized_start=144
-  _globals['_CREATESNAPSHOTREQUEST']._serialized_end=181
-  _globals['_CREATESNAPSHOTRESPONSE']._serialized_start=183
-  _globals['_CREATESNAPSHOTRESPONSE']._serialized_end=250
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=252
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=274
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=276
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=343
-  _globals['_RESTORESNAPSHOTREQUEST']._serialized_start=345
-  _globals['_RESTORESNAPSHOTREQUEST']._serialized_end=399
-  _globals['_RESTORESNAPSHOTRESPONSE']._serialized_start=401
-  _globals['_RESTORESNAPSHOTRESPONSE']._serialized_end=426
-  _globals['_DROPSNAPSHOTREQUEST']._serialized_start=428
-  _globals['_DROPSNAPSHOTREQUEST']._serialized_end=463
-  _globals['_DROPSNAPSHOTRESPONSE']._serialized_start=465
-  _globals['_DROPSNAPSHOTRESPONSE']._serialized_end=487
-  _globals['_SNAPSHOTSERVICE']._serialized_start=490
-  _globals['_SNAPSHOTSERVICE']._serialized_end=881
+  _globals['_CREATESNAPSHOTREQUEST']._serialized_end=197
+  _globals['_CREATESNAPSHOTRESPONSE']._serialized_start=199
+  _globals['_CREATESNAPSHOTRESPONSE']._serialized_end=266
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=268
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=290
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=292
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=359
+  _globals['_RESTORESNAPSHOTREQUEST']._serialized_start=361
+  _globals['_RESTORESNAPSHOTREQUEST']._serialized_end=415
+  _globals['_RESTORESNAPSHOTRESPONSE']._serialized_start=417
+  _globals['_RESTORESNAPSHOTRESPONSE']._serialized_end=442
+  _globals['_DROPSNAPSHOTREQUEST']._serialized_start=444
+  _globals['_DROPSNAPSHOTREQUEST']._serialized_end=479
+  _globals['_DROPSNAPSHOTRESPONSE']._serialized_start=481
+  _globals['_DROPSNAPSHOTRESPONSE']._serialized_end=503
+  _globals['_SNAPSHOTSERVICE']._serialized_start=506
+  _globals['_SNAPSHOTSERVICE']._serialized_end=897
 # @@protoc_insertion_point(module_scope)

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from embedserve import Client, OutcomeUnknown
+import embedserve
+from embedserve import Adagrad, Client, OutcomeUnknown
 from tests.support.checks import refused
 
 KEYS = np.arange(30)
@@ -72,3 +73,38 @@ def test_names_are_checked(client, saved):
         client.restore(NAME, [saved[0].name, "absent"])
     with refused("INVALID_ARGUMENT", "a list of names"):
         client.restore(NAME, [])
+
+
+def test_a_snapshot_of_some_tables_outlasts_a_purge_and_a_repartition(tmp_path):
+    with embedserve.open(tmp_path, shards=2) as client:
+        for name in ("other", "users", "items"):
+            table = client.create_table(name, 2, optimizer=Adagrad(1))
+            table.apply_gradients(KEYS, ONES)
+            table.set_projection("sum", [[1], [1]])
+        client.table("other").set(np.arange(50_000), np.ones((50_000, 2)))
+        snapshot = client.snapshot("job", tables=["items", "users", "items"])
+        assert (snapshot.tables, snapshot.size_bytes < 10_000) == (["items", "users"], True)
+        for name in ("other", "users"):
+            client.purge(name, [3])
+        digests = {name: client.table(name).digest(state=True) for name in snapshot.tables}
+        client.table("users").apply_gradients(KEYS, ONES)
+        client.drop_table("items")
+        client.table("other").delete(KEYS)
+    with embedserve.open(tmp_path, shards=3) as client:
+        with refused("NOT_FOUND", "has no table 'other'"):
+            client.restore("job", ["other"])
+        client.restore("job")
+        assert {name: client.table(name).digest(state=True) for name in digests} == digests
+        assert client.table("users").get([2, 3], projection="sum").tolist() == [[-2], [0]]
+        assert client.table("other").count() == 50_000 - len(KEYS)
+
+
+def test_a_snapshot_of_tables_that_are_not_there_is_not_taken(server, client, new_table):
+    name = new_table().name
+    with refused("NOT_FOUND", "no table 'typo'"):
+        client.snapshot("some", [name, "typo"])
+    for tables in (name, [], 5):
+        with refused("INVALID_ARGUMENT", "a list of names"):
+            client.snapshot("some", tables)
+    assert client.snapshot("some", [name]).tables == [name]
+    client.drop_snapshot("some")
