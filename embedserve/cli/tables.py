@@ -1,5 +1,9 @@
 """`embedserve table ...`."""
 
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import MISSING, asdict, fields
 from typing import Annotated, Any, Literal
 
@@ -17,6 +21,8 @@ from embedserve.cli.options import (
     calls_server,
 )
 from embedserve.cli.output import console, grid, print_json
+from embedserve.client.advice import RoundingWarning
+from embedserve.core.definition import Rounding
 from embedserve.core.optimizers import OPTIMIZERS, Optimizer
 
 app = Typer(help="Create, inspect, alter, rename and drop tables.", no_args_is_help=True)
@@ -30,6 +36,13 @@ def _policy(*names: str, metavar: str, help: str) -> Any:
     return Option(*names, metavar=metavar, help=help, rich_help_panel="Eviction and admission")
 
 
+_Optimizer = Annotated[
+    Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] | None,
+    _training(None, "How gradients step a row."),
+]
+_Eps = Annotated[float | None, _training("NUMBER", "Added to the divisor; not for sgd.")]
+_Betas = Annotated[tuple[float, float] | None, _training("B1 B2", "Adam's decay rates.")]
+_Rounding = Annotated[Rounding | None, _training(None, "Of steps, in half precision.")]
 _Lr = Annotated[float | None, _training("RATE", "The learning rate.")]
 _WeightDecay = Annotated[float | None, _training("RATE", "Times a row, added to its gradient.")]
 _Ttl = Annotated[
@@ -64,14 +77,12 @@ def create(
         int | None, Option(metavar="N", show_default="from the name", help="Of random rows.")
     ] = None,
     deterministic: Mode = None,
-    optimizer: Annotated[
-        Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] | None,
-        _training(None, "How gradients step a row."),
-    ] = None,
+    optimizer: _Optimizer = None,
     lr: _Lr = None,
     weight_decay: _WeightDecay = None,
-    eps: Annotated[float | None, _training("NUMBER", "Added to the divisor; not for sgd.")] = None,
-    betas: Annotated[tuple[float, float] | None, _training("B1 B2", "Adam's decay rates.")] = None,
+    eps: _Eps = None,
+    betas: _Betas = None,
+    rounding: _Rounding = None,
     ttl_s: _Ttl = None,
     max_rows: _MaxRows = None,
     min_count: _MinCount = None,
@@ -89,7 +100,7 @@ def create(
     elif seed is not None:
         raise InvalidArgument("--seed needs --normal or --uniform")
     rule = _optimizer(optimizer, _given(lr=lr, weight_decay=weight_decay, eps=eps, betas=betas))
-    with server.connect() as client:
+    with server.connect() as client, _printing_advice():
         table = client.create_table(
             name,
             dim,
@@ -98,6 +109,7 @@ def create(
             initializer=initializer,
             padding_key=padding_key,
             optimizer=rule,
+            rounding=rounding,
             deterministic=deterministic,
             ttl_s=ttl_s,
             max_rows=max_rows,
@@ -137,19 +149,26 @@ def alter(
     deterministic: Annotated[
         bool | None, Option("--deterministic/--fast", help="Switch to this mode.")
     ] = None,
+    optimizer: _Optimizer = None,
     lr: _Lr = None,
     weight_decay: _WeightDecay = None,
+    eps: _Eps = None,
+    betas: _Betas = None,
+    rounding: _Rounding = None,
     ttl_s: _Ttl = None,
     max_rows: _MaxRows = None,
     min_count: _MinCount = None,
     as_json: AsJson = False,
 ) -> None:
-    """Change a table's settings while it serves."""
-    changes = _given(deterministic=deterministic, lr=lr, weight_decay=weight_decay)
+    """Change a table's settings while it serves. Another optimizer starts with a state of zeros."""
+    rates = _given(lr=lr, weight_decay=weight_decay)
+    rule = _optimizer(optimizer, _given(eps=eps, betas=betas) | (rates if optimizer else {}))
+    changes = {"optimizer": rule} if rule else rates
+    changes |= _given(deterministic=deterministic, rounding=rounding)
     changes |= _given(ttl_s=ttl_s, max_rows=max_rows, min_count=min_count)
     if not changes:
         raise InvalidArgument("nothing to alter: give a setting, such as --lr or --fast")
-    with server.connect() as client:
+    with server.connect() as client, _printing_advice():
         _show(client.table(name).alter(**changes), as_json)
 
 
@@ -178,6 +197,15 @@ def drop(
     with server.connect() as client:
         client.drop_table(name, missing_ok=missing_ok)
     print(f"table {name!r} is gone")
+
+
+@contextmanager
+def _printing_advice() -> Iterator[None]:
+    """As plain lines, without Python's file and source line."""
+    with warnings.catch_warnings(record=True, action="always", category=RoundingWarning) as caught:
+        yield
+    for warning in caught or ():
+        print("embedserve: warning:", warning.message, file=sys.stderr)
 
 
 def _given(**settings: Any) -> dict[str, Any]:
@@ -211,6 +239,7 @@ def _show(table: TableDefinition, as_json: bool, **counts: int) -> None:
         "padding key": "none" if table.padding_key is None else table.padding_key,
         "initializer": table.initializer or "zeros",
         "optimizer": table.optimizer or "none",
+        "rounding": table.rounding or "nearest",
         "ttl": f"{table.ttl_s:,.15g} s" if table.ttl_s else "none",
         "max rows": f"{table.max_rows:,}" if table.max_rows else "none",
         "min count": f"{table.min_count:,}" if table.min_count else "none",
@@ -223,7 +252,9 @@ def _show(table: TableDefinition, as_json: bool, **counts: int) -> None:
 def _as_json(table: TableDefinition) -> dict[str, Any]:
     """Numbers that may need 64 bits are strings, since many JSON readers would round them."""
     described = asdict(table)
-    del described["restored_version"], described["adopted_id"]
+    for servers_own in ("restored_version", "adopted_id", "state_epoch", "created_as", "kept"):
+        del described[servers_own]
+    described["rounding"] = table.rounding or "nearest"
     if table.optimizer:
         described["optimizer"] |= {"kind": table.optimizer.kind}
     if table.key_limit:

@@ -6,6 +6,7 @@ from functools import lru_cache
 from types import TracebackType
 from typing import Any, Literal, Self
 
+from embedserve.client.advice import warn_of_lost_steps
 from embedserve.client.connector import NetworkConnector
 from embedserve.client.forks import forked_after_connecting
 from embedserve.client.lookup import Lookup, Pooling
@@ -14,7 +15,7 @@ from embedserve.client.pushing import operation_named
 from embedserve.client.rows import Rows
 from embedserve.client.session import Session
 from embedserve.client.table import AsyncTable
-from embedserve.core.definition import TableDefinition, TableRef, define_table
+from embedserve.core.definition import Rounding, TableDefinition, TableRef, define_table
 from embedserve.core.dtypes import Array
 from embedserve.core.errors import Error, InvalidArgument
 from embedserve.core.gradients import checked_gradients
@@ -80,6 +81,7 @@ class AsyncClient(AsyncPublishing):
         initializer: Initializer | None = None,
         padding_key: int | None = None,
         optimizer: Optimizer | None = None,
+        rounding: Rounding | None = None,
         deterministic: bool | None = None,
         ttl_s: float | None = None,
         max_rows: int | None = None,
@@ -92,17 +94,23 @@ class AsyncClient(AsyncPublishing):
         A row is evicted `ttl_s` after its last write, or as the least recently written past
         `max_rows`. A key gets its row with its `min_count`th update, or with a `set`.
         `padding_key` reads as zeros, does not count in a bag's mean, and is never written.
-        With `exist_ok`, a table of this name will do if its definition is equal.
+        With "stochastic" `rounding`, small optimizer steps add up in half-precision rows too.
+        With `exist_ok`, a table of this name will do if it has these settings, or was created with
+        them. It is not changed.
         """
         policies = {"ttl_s": ttl_s, "max_rows": max_rows, "min_count": min_count}
         fixed = name, dim, dtype, key_limit, initializer, padding_key
-        table = encode_table(define_table(*fixed, optimizer=optimizer, **policies))
+        table = encode_table(
+            define_table(*fixed, optimizer=optimizer, rounding=rounding, **policies)
+        )
         table.ClearField("deterministic")
         if deterministic is not None:
             table.deterministic = as_flag(deterministic, "deterministic")
         deadline = self._session.deadline(timeout_s)
         if padding_key is not None:
             await self._session.require("padding_key", deadline)
+        if rounding == "stochastic":
+            await self._session.require("rounding", deadline)
         reply = await self._session.call(
             "CreateTable",
             tables_pb2.CreateTableRequest(table=table, exist_ok=as_flag(exist_ok, "exist_ok")),
@@ -110,7 +118,10 @@ class AsyncClient(AsyncPublishing):
             deadline,
             repeatable=exist_ok,
         )
-        return AsyncTable(self._rows, self._session.learn(reply.table))
+        created = self._session.learn(reply.table)
+        if rounding is None:
+            warn_of_lost_steps(created)
+        return AsyncTable(self._rows, created)
 
     async def table(self, name: str, *, timeout_s: float | None = None) -> AsyncTable:
         """The table that has this name now."""

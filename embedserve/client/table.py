@@ -5,21 +5,24 @@ from typing import Any, Literal, TypeVar
 
 from google.protobuf.message import Message
 
+from embedserve.client.advice import warn_of_lost_steps
 from embedserve.client.lookup import Lookup, Pooling, as_projection_name
 from embedserve.client.pushing import AsyncPushing, Build
 from embedserve.client.rows import Rows
 from embedserve.client.scan import scan_pages
 from embedserve.client.writer import AsyncWriter
-from embedserve.core.definition import Projection, TableDefinition, TableRef, altered
+from embedserve.core.definition import Projection, Rounding, TableDefinition, TableRef, altered
 from embedserve.core.dtypes import Array, Mask
 from embedserve.core.errors import InvalidArgument
 from embedserve.core.limits import DEFAULT_WINDOW, MAX_STEPS_AHEAD
+from embedserve.core.optimizers import Optimizer
 from embedserve.core.reads import Missing
 from embedserve.core.reports import GroupStatus
 from embedserve.core.scalars import as_integer, as_name
 from embedserve.core.tickets import Membership
 from embedserve.core.updates import as_matrix
 from embedserve.v1 import tables_pb2
+from embedserve.wire.messages.definitions import encode_changes
 from embedserve.wire.messages.payload import PayloadLayout
 from embedserve.wire.messages.reports import decode_report
 
@@ -206,6 +209,8 @@ class AsyncTable(AsyncPushing):
         self,
         *,
         deterministic: bool | None = None,
+        optimizer: Optimizer | None = None,
+        rounding: Rounding | None = None,
         lr: float | None = None,
         weight_decay: float | None = None,
         ttl_s: float | None = None,
@@ -213,9 +218,15 @@ class AsyncTable(AsyncPushing):
         min_count: int | None = None,
         timeout_s: float | None = None,
     ) -> TableDefinition:
-        """Change the settings given, while the table serves. A table cannot gain a policy."""
+        """Change the settings given, while the table serves. A table cannot gain a policy.
+
+        An `optimizer` other than the present one starts with a state of zeros. `lr` and
+        `weight_decay` keep the state.
+        """
         given = {
             "deterministic": deterministic,
+            "optimizer": optimizer,
+            "rounding": rounding,
             "lr": lr,
             "weight_decay": weight_decay,
             "ttl_s": ttl_s,
@@ -223,11 +234,19 @@ class AsyncTable(AsyncPushing):
             "min_count": min_count,
         }
         changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-        altered(self.definition, **changes)
+        altered(await self.describe(timeout_s=timeout_s), **changes)
+        for setting, capability in (("optimizer", "alter_optimizer"), ("rounding", "rounding")):
+            if setting in changes:
+                await self._session.require(capability, self._session.deadline(timeout_s))
         if changes.keys() - {"deterministic"}:  # or timing would decide which batches it applies to
             await self._rows.settle(self._ref.id)
-        reply = await self._call("AlterTable", tables_pb2.AlterTableResponse, timeout_s, **changes)
-        return self._session.learn(reply.table)
+        kind, fields = tables_pb2.AlterTableResponse, encode_changes(changes)
+        later = self._session.learn(
+            (await self._call("AlterTable", kind, timeout_s, **fields)).table
+        )
+        if optimizer is not None:
+            warn_of_lost_steps(later)
+        return later
 
     async def rename(
         self, name: str, *, replace: bool = False, timeout_s: float | None = None

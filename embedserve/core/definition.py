@@ -1,8 +1,8 @@
 """What a table is, apart from its rows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import ml_dtypes
 
@@ -12,6 +12,8 @@ from embedserve.core.initializers import Initializer, seed_from_name
 from embedserve.core.limits import MAX_DIM
 from embedserve.core.optimizers import Optimizer
 from embedserve.core.scalars import as_flag, as_integer, as_name, as_number
+
+Rounding: TypeAlias = Literal["nearest", "stochastic"]
 
 # Begins the name of a hidden table. Users' names are printable, so none of them can.
 HIDDEN = "\0"
@@ -68,6 +70,10 @@ class TableDefinition:
     max_rows: int | None = None
     min_count: int | None = None
     padding_key: int | None = None  # signed, as keys are
+    rounding: Rounding | None = None  # of optimizer steps; None is nearest, but not by choice
+    # Rises each time the optimizer's state starts anew. Only the server knows this and the next.
+    state_epoch: int = field(default=0, compare=False)
+    created_as: "TableDefinition | None" = field(default=None, compare=False, repr=False)
     # The table whose rows this one took over at `restored_version`, if not from a snapshot.
     adopted_id: int = 0
     # The publish that these rows came from, if one did.
@@ -98,7 +104,12 @@ class TableDefinition:
 
     @cached_property
     def state_dim(self) -> int:
-        return self.optimizer.state_dim(self.dim) if self.optimizer else 0
+        """Stochastic rounding keeps each row's count of steps after the optimizer's own state."""
+        return self.optimizer.state_dim(self.dim) + self.is_stochastic if self.optimizer else 0
+
+    @cached_property
+    def is_stochastic(self) -> bool:
+        return self.rounding == "stochastic"
 
     @cached_property
     def evicts(self) -> bool:
@@ -106,7 +117,7 @@ class TableDefinition:
 
     def check_has_optimizer(self) -> Optimizer:
         if self.optimizer is None:
-            raise InvalidArgument(f"{self} was created without an optimizer")
+            raise InvalidArgument(f"{self} was created without an optimizer; alter it to have one")
         return self.optimizer
 
     def projection(self, name: str) -> Projection:
@@ -144,13 +155,28 @@ def define_table(
 
 
 def altered(table: TableDefinition, **changes: Any) -> TableDefinition:
-    """The definition with `changes`, among which `lr` and `weight_decay` are the optimizer's."""
+    """The definition with `changes`, among which `lr` and `weight_decay` are the optimizer's.
+
+    Those two keep its state. An `optimizer` other than the present one starts from zeros.
+    """
+    has_optimizer = "optimizer" in changes
     if rates := {key: changes.pop(key) for key in ("lr", "weight_decay") if key in changes}:
+        if has_optimizer:
+            raise InvalidArgument(f"{table}: give {' and '.join(rates)} in the new optimizer")
         changes["optimizer"] = replace(table.check_has_optimizer(), **rates)
     for policy in _POLICIES:
         if policy in changes and getattr(table, policy) is None:
             raise InvalidArgument(f"{table} was created without {policy}, and cannot gain it")
-    return _checked(replace(table, **changes))
+    later = _checked(replace(table, **changes, created_as=table.created_as or table))
+    if later.is_stochastic != table.is_stochastic:
+        if not has_optimizer and table.state_dim > table.is_stochastic:
+            raise InvalidArgument(
+                f"{table}: another rounding starts the optimizer's state anew; "
+                "if that is meant, give the optimizer too"
+            )
+    elif not has_optimizer or later.optimizer == table.optimizer:
+        return later
+    return replace(later, state_epoch=table.state_epoch + 1)
 
 
 def _checked(table: TableDefinition) -> TableDefinition:
@@ -162,6 +188,7 @@ def _checked(table: TableDefinition) -> TableDefinition:
             )
         if table.dtype == "int32":
             raise InvalidArgument(f"{table}: an int32 table cannot have an optimizer")
+    _check_rounding(table)
     numbers: dict[str, Any] = {"deterministic": as_flag(table.deterministic, "deterministic")}
     for policy in ("max_rows", "min_count"):
         if (count := getattr(table, policy)) is not None:
@@ -176,6 +203,17 @@ def _checked(table: TableDefinition) -> TableDefinition:
         if table.deterministic and getattr(table, policy) is not None:
             raise InvalidArgument(f"{table} cannot be deterministic with {policy}: {reason}")
     return replace(table, **numbers)
+
+
+def _check_rounding(table: TableDefinition) -> None:
+    rounding = table.rounding
+    if rounding is not None and not (isinstance(rounding, str) and rounding in get_args(Rounding)):
+        raise InvalidArgument(f"{table}: rounding must be nearest or stochastic; got {rounding!r}")
+    if table.is_stochastic and not (table.numpy_dtype.itemsize == 2 and table.optimizer):
+        raise InvalidArgument(
+            f"{table}: stochastic rounding is for the steps of an optimizer on rows of float16 "
+            "or bfloat16"
+        )
 
 
 def _check_initializer(name: str, dtype: str, initializer: object) -> None:

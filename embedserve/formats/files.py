@@ -157,8 +157,8 @@ class File(OpenedFile):
             saved = self.source.definition.optimizer if self.source.definition else table.optimizer
             if self.state_dim != table.state_dim or type(saved) is not type(table.optimizer):
                 raise InvalidArgument(
-                    f"its state is not that of {table.optimizer}, which {table} has; "
-                    "give --no-state"
+                    f"its state is not that of {table.optimizer}, which {table} has with "
+                    f"{table.rounding or 'nearest'} rounding; give --no-state"
                 )
 
     def chunks(self, dtype: str) -> Iterator[Chunk]:

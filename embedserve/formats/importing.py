@@ -1,6 +1,7 @@
 """Files into a table: check them all, then load them."""
 
 import secrets
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -17,11 +18,12 @@ from embedserve import (
     InvalidArgument,
     NotFound,
     Table,
-    TableDefinition,
 )
-from embedserve.core.catalog import CHANGEABLE_SETTINGS, FIXED_SETTINGS, differences
+from embedserve.client.advice import RoundingWarning
+from embedserve.core.catalog import differences
 from embedserve.core.definition import define_table
 from embedserve.core.dtypes import dtype_name
+from embedserve.formats.metadata import settings_of
 from embedserve.formats.non_finite import set_rows
 from embedserve.formats.source import Progress, Reading, naming
 from embedserve.formats.summary import FileSummary
@@ -31,8 +33,6 @@ if TYPE_CHECKING:
 
 ImportMode: TypeAlias = Literal["create", "merge", "replace"]
 Paths: TypeAlias = str | PathLike[str] | Iterable[str | PathLike[str]]
-
-_SETTINGS = (*FIXED_SETTINGS, *CHANGEABLE_SETTINGS, "deterministic")
 
 
 @dataclass(frozen=True)
@@ -185,7 +185,7 @@ def _settings(files: list["File"], present: Table | None, dtype: Any) -> dict[st
     if present:
         if dtype not in (None, present.dtype):
             raise InvalidArgument(f"{present.definition} is {present.dtype}, and keeps its type")
-        return _settings_of(present.definition)
+        return settings_of(present.definition)
     carried = [(file.path, file.source.definition) for file in files if file.source.definition]
     for path, definition in carried[1:]:
         if departures := differences(definition, carried[0][1]):
@@ -196,18 +196,19 @@ def _settings(files: list["File"], present: Table | None, dtype: Any) -> dict[st
     if dtype is None and len(dtypes) > 1:
         raise InvalidArgument(f"the files hold {' and '.join(dtypes)}; choose with --dtype")
     shape = {"dim": files[0].dim, "dtype": dtype or dtypes[0]}
-    return (_settings_of(carried[0][1]) if carried else {}) | shape
-
-
-def _settings_of(table: TableDefinition) -> dict[str, Any]:
-    return {setting: getattr(table, setting) for setting in _SETTINGS}
+    settings = (settings_of(carried[0][1]) if carried else {}) | shape
+    if settings["dtype"] == "float32":  # its rows may have been of half precision
+        settings.pop("rounding", None)
+    return settings
 
 
 @contextmanager
 def _staging_table(client: Client, settings: dict[str, Any]) -> Iterator[Table]:
     name = f"import-{secrets.token_hex(6)}"
     try:
-        yield client.create_table(name, **settings)
+        with warnings.catch_warnings(action="ignore", category=RoundingWarning):  # no step follows
+            staging = client.create_table(name, **settings)
+        yield staging
     except BaseException as failure:
         try:
             client.drop_table(name, missing_ok=True)

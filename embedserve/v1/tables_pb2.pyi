@@ -7,8 +7,17 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Rounding(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ROUNDING_UNSPECIFIED: _ClassVar[Rounding]
+    ROUNDING_NEAREST: _ClassVar[Rounding]
+    ROUNDING_STOCHASTIC: _ClassVar[Rounding]
+ROUNDING_UNSPECIFIED: Rounding
+ROUNDING_NEAREST: Rounding
+ROUNDING_STOCHASTIC: Rounding
+
 class Table(_message.Message):
-    __slots__ = ("name", "dim", "dtype", "key_limit", "normal", "uniform", "deterministic", "optimizer", "ttl_s", "max_rows", "min_count", "padding_key", "id", "version", "projections", "restored_version", "published_version", "model")
+    __slots__ = ("name", "dim", "dtype", "key_limit", "normal", "uniform", "deterministic", "optimizer", "ttl_s", "max_rows", "min_count", "padding_key", "rounding", "id", "version", "projections", "restored_version", "published_version", "model")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +30,7 @@ class Table(_message.Message):
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
     PADDING_KEY_FIELD_NUMBER: _ClassVar[int]
+    ROUNDING_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PROJECTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -39,13 +49,14 @@ class Table(_message.Message):
     max_rows: int
     min_count: int
     padding_key: int
+    rounding: Rounding
     id: int
     version: int
     projections: _containers.RepeatedCompositeFieldContainer[Projection]
     restored_version: int
     published_version: int
     model: str
-    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., dtype: _Optional[_Union[_common_pb2.DataType, str]] = ..., key_limit: _Optional[int] = ..., normal: _Optional[_Union[Normal, _Mapping]] = ..., uniform: _Optional[_Union[Uniform, _Mapping]] = ..., deterministic: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., ttl_s: _Optional[float] = ..., max_rows: _Optional[int] = ..., min_count: _Optional[int] = ..., padding_key: _Optional[int] = ..., id: _Optional[int] = ..., version: _Optional[int] = ..., projections: _Optional[_Iterable[_Union[Projection, _Mapping]]] = ..., restored_version: _Optional[int] = ..., published_version: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., dtype: _Optional[_Union[_common_pb2.DataType, str]] = ..., key_limit: _Optional[int] = ..., normal: _Optional[_Union[Normal, _Mapping]] = ..., uniform: _Optional[_Union[Uniform, _Mapping]] = ..., deterministic: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., ttl_s: _Optional[float] = ..., max_rows: _Optional[int] = ..., min_count: _Optional[int] = ..., padding_key: _Optional[int] = ..., rounding: _Optional[_Union[Rounding, str]] = ..., id: _Optional[int] = ..., version: _Optional[int] = ..., projections: _Optional[_Iterable[_Union[Projection, _Mapping]]] = ..., restored_version: _Optional[int] = ..., published_version: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
 
 class Normal(_message.Message):
     __slots__ = ("mean", "std", "seed")
@@ -156,7 +167,7 @@ class ListTablesResponse(_message.Message):
     def __init__(self, tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ...) -> None: ...
 
 class AlterTableRequest(_message.Message):
-    __slots__ = ("table", "deterministic", "lr", "weight_decay", "ttl_s", "max_rows", "min_count")
+    __slots__ = ("table", "deterministic", "lr", "weight_decay", "ttl_s", "max_rows", "min_count", "optimizer", "rounding")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
@@ -164,6 +175,8 @@ class AlterTableRequest(_message.Message):
     TTL_S_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ROUNDING_FIELD_NUMBER: _ClassVar[int]
     table: _common_pb2.TableRef
     deterministic: bool
     lr: float
@@ -171,7 +184,9 @@ class AlterTableRequest(_message.Message):
     ttl_s: float
     max_rows: int
     min_count: int
-    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., deterministic: bool = ..., lr: _Optional[float] = ..., weight_decay: _Optional[float] = ..., ttl_s: _Optional[float] = ..., max_rows: _Optional[int] = ..., min_count: _Optional[int] = ...) -> None: ...
+    optimizer: Optimizer
+    rounding: Rounding
+    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., deterministic: bool = ..., lr: _Optional[float] = ..., weight_decay: _Optional[float] = ..., ttl_s: _Optional[float] = ..., max_rows: _Optional[int] = ..., min_count: _Optional[int] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., rounding: _Optional[_Union[Rounding, str]] = ...) -> None: ...
 
 class AlterTableResponse(_message.Message):
     __slots__ = ("table",)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import Array
-from embedserve.core.optimizers import Optimizer
 from embedserve.core.updates import REDUCTIONS, Operation, Update
 from embedserve.engine.device.interface import Device, as_operand
 from embedserve.engine.index.key_index import Placement
@@ -133,29 +132,28 @@ def _transform(batch: _Batch) -> Plan:
 
 
 def _gradients(batch: _Batch) -> Plan:
-    def launch(
-        rows: Tensor,
-        slots: Tensor,
-        gradients: Tensor,
-        sources: Tensor | None = None,
-        scales: Tensor | None = None,
-    ) -> bool:
+    update, bags = batch.update, batch.update.bags
+    extras: dict[str, Array] = {}
+    if bags is not None:
+        extras["sources"] = bags.of_keys()
+        if bags.weights is not None:
+            extras["scales"] = bags.weights
+    if batch.table.is_stochastic:  # its draws go by key, since slots differ with the shard count
+        extras["keys"] = update.keys
+
+    def launch(rows: Tensor, slots: Tensor, gradients: Tensor, *staged: Tensor) -> bool:
         return batch.device.kernels.apply_gradients_(
             rows,
             batch.state,
             slots,
             as_operand(gradients, rows),
-            _rule(batch.table.check_has_optimizer(), batch.update.lr),
-            sources=sources,
-            scales=scales,
+            _rule(batch.table, update.lr),
+            **dict(zip(extras, staged, strict=True)),
             unique=batch.unique,
             deterministic=batch.table.deterministic,
         )
 
-    arrays, bags = [batch.placement.slots, batch.values], batch.update.bags
-    if bags is not None:
-        arrays += [bags.of_keys()] if bags.weights is None else [bags.of_keys(), bags.weights]
-    return Plan("apply_gradients", tuple(arrays), launch)
+    return Plan("apply_gradients", (batch.placement.slots, batch.values, *extras.values()), launch)
 
 
 def _set_state(batch: _Batch) -> Plan:
@@ -166,8 +164,12 @@ def _set_state(batch: _Batch) -> Plan:
     return Plan("scatter_rows", (batch.placement.slots, batch.values), launch)
 
 
-def _rule(optimizer: Optimizer, lr: float | None) -> Rule:
+def _rule(table: TableDefinition, lr: float | None) -> Rule:
+    optimizer = table.check_has_optimizer()
     settings = dict(vars(optimizer))
+    if table.is_stochastic:
+        seed = table.initializer.seed if table.initializer else 0
+        settings |= {"rounding": "stochastic", "seed": seed}
     if lr is not None:
         settings["lr"] = lr
     if "betas" in settings:

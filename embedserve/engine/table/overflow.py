@@ -23,6 +23,7 @@ _ROUNDED = 1.01
 # Squares of gradients above the first are not finite in float32. Below the second, they may be 0.
 _LARGEST_GRADIENT, _SMALLEST_GRADIENT = 1e18, 1e-18
 _LARGEST_SUM = 1e38
+_LEAST_FLOAT16 = 2.0**-24
 # Added to the root of a second moment, it makes up for squares that were too small for float32.
 _LEAST_ROOT = 1e-12
 _COPIES = (Operation.SET, Operation.SET_ELEMENTS, Operation.SET_STATE)
@@ -71,7 +72,9 @@ class OverflowCounter:
             case Operation.GRADIENTS:
                 if update.bags is not None and update.bags.weights is not None:
                     size *= largest(update.bags.weights)
-                return bound + _ROUNDED_STEP * self._step(table, 2 * repeats * size, update.lr)
+                bound += _ROUNDED_STEP * self._step(table, 2 * repeats * size, update.lr)
+                # Rounded stochastically, the smallest step may move an element by its last place.
+                return _ROUNDED * bound + _LEAST_FLOAT16 if table.is_stochastic else bound
             case Operation.SET_STATE:
                 self._note_state(table, given)
                 return bound

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from embedserve.core.definition import Projection, TableDefinition
 from embedserve.core.dtypes import FLOAT32, Array, Keys, Positions
-from embedserve.core.errors import ResourceExhausted
+from embedserve.core.errors import InvalidArgument, ResourceExhausted, StaleTable
 from embedserve.core.limits import MIB
 from embedserve.core.updates import REDUCTIONS, REMOVALS, Operation, Update
-from embedserve.engine.device.interface import Device, Step
+from embedserve.engine.device.interface import Column, Device, Step
 from embedserve.engine.index.key_index import ABSENT, Placement
 from embedserve.engine.index.recency import Recency
 from embedserve.engine.index.slots import CHUNK_BYTES, Slots
@@ -51,7 +51,7 @@ class Table(ReadableTable):
             AdmissionCounter(with_recency=definition.evicts) if definition.min_count else None
         )
         self._state = device.column(definition.state_dim, FLOAT32) if definition.state_dim else None
-        self._columns = {"rows": self._rows} | ({"state": self._state} if self._state else {})
+        self._next_state: Column | None = None  # zeros, for an optimizer that is about to come
         needs_bound = device.is_remote and definition.dtype != "int32"
         self._overflows = OverflowCounter(self._rows) if needs_bound else None
         self._note_columns()
@@ -96,6 +96,8 @@ class Table(ReadableTable):
                 column.grow(slots)
             for projected in self._projections.values():
                 projected.column.grow(slots)
+            if self._next_state:
+                self._next_state.grow(slots)
             if self.admission:
                 self.admission.reserve(key_count)
             else:
@@ -198,7 +200,33 @@ class Table(ReadableTable):
         self._projections[projection] = projected
         self._note_columns()
 
+    def state_growth_bytes(self, later: TableDefinition) -> int:
+        """What the optimizer of a later version takes beyond the present one."""
+        return 4 * max(0, later.state_dim - self.definition.state_dim) * self._index.slot_count
+
+    def prepare_state(self, later: TableDefinition) -> None:
+        """Take the memory for a later version's optimizer, if its state starts anew."""
+        if not (later.state_dim and _starts_anew(self.definition, later)):
+            self._next_state = None
+        elif self._next_state is None or self._next_state.row.width != later.state_dim:
+            state = self._device.column(later.state_dim, FLOAT32)
+            try:
+                state.grow(self._index.slot_count)
+            except MemoryError as error:
+                raise self._full(error) from None
+            self._next_state = state
+        self._note_columns()
+
+    def check_state(self, update: Update) -> None:
+        """Refuse the state of an earlier optimizer, which may have waited for its group's step."""
+        table = self.definition
+        if update.table.state_dim != table.state_dim:
+            raise StaleTable(f"{table} has been given another optimizer")
+        if update.values is None or update.values.shape[1] != table.state_dim:
+            raise InvalidArgument(f"{table}: this state is not that of its present optimizer")
+
     def discard_prepared(self) -> None:
+        self._next_state = None
         kept = self.definition.projections
         self._projections = {p: rows for p, rows in self._projections.items() if p in kept}
         self._note_columns()
@@ -215,6 +243,10 @@ class Table(ReadableTable):
         """Switch to a later version, whose new projections have been prepared."""
         if _layout(definition) != _layout(self.definition):
             raise ValueError(f"{definition} does not fit the rows that it has")
+        if _starts_anew(self.definition, definition):
+            self.prepare_state(definition)
+            self._state = self._next_state  # open cursors keep the earlier column
+        self._next_state = None
         self._projections = {p: self._projections[p] for p in definition.projections}
         self._note_columns()
         while not self.build():
@@ -228,8 +260,11 @@ class Table(ReadableTable):
             raise AssertionError("a free slot is not zero")
 
     def _note_columns(self) -> None:
+        self._columns = {"rows": self._rows} | ({"state": self._state} if self._state else {})
         columns = [*self._columns.values(), *(each.column for each in self._projections.values())]
         self.slot_bytes = sum(width * dtype.itemsize for width, dtype in (c.row for c in columns))
+        if self._next_state:  # it is not written before the present state has gone
+            self.slot_bytes += 4 * max(0, self._next_state.row.width - self.definition.state_dim)
         self._reserved_rows = 0  # so many are known to fit
 
     def _admitted(self, update: Update, admission: AdmissionCounter, time_ms: int) -> Update:
@@ -322,4 +357,9 @@ class Table(ReadableTable):
 
 
 def _layout(table: TableDefinition) -> tuple[object, ...]:
-    return table.dim, table.dtype, table.state_dim, table.evicts, bool(table.min_count)
+    return table.dim, table.dtype, table.evicts, bool(table.min_count)
+
+
+def _starts_anew(present: TableDefinition, later: TableDefinition) -> bool:
+    """Whether the optimizer's state does. A follower's definitions have no epochs."""
+    return (later.state_epoch, later.state_dim) != (present.state_epoch, present.state_dim)

@@ -8,6 +8,7 @@ from embedserve.core.catalog import CHANGEABLE_SETTINGS, FIXED_SETTINGS, Catalog
 from embedserve.core.definition import TableDefinition, altered
 from embedserve.core.dtypes import Array
 from embedserve.core.errors import AlreadyExists, NotFound
+from embedserve.core.initializers import seed_from_name
 from embedserve.core.reports import GroupStatus
 from embedserve.core.scalars import as_name
 from embedserve.core.updates import as_matrix
@@ -15,7 +16,12 @@ from embedserve.server.gateway.coordinator import Coordinator, Proposal, Propose
 from embedserve.server.rpc.method import Handler
 from embedserve.v1 import common_pb2
 from embedserve.v1 import tables_pb2 as pb
-from embedserve.wire.messages.definitions import decode_new_table, decode_ref, encode_table
+from embedserve.wire.messages.definitions import (
+    decode_changes,
+    decode_new_table,
+    decode_ref,
+    encode_table,
+)
 from embedserve.wire.messages.tensors import decode_values, in_rows, tensor_field
 
 _log = logging.getLogger(__name__)
@@ -52,8 +58,7 @@ class TableService:
             present = catalog.by_name.get(wanted.name)
             if present is None or not request.exist_ok:
                 return Proposal(catalog.create(wanted))
-            compared = [*FIXED_SETTINGS, *CHANGEABLE_SETTINGS, *["deterministic"] * has_mode]
-            if different := differences(present, wanted, compared):
+            if different := _departures(present, wanted, has_mode):
                 raise AlreadyExists(f"{present} exists, but its {' and its '.join(different)}")
             return Proposal(catalog)
 
@@ -70,9 +75,7 @@ class TableService:
         return pb.ListTablesResponse(tables=map(encode_table, tables))
 
     async def _alter(self, request: pb.AlterTableRequest, _: memoryview) -> pb.AlterTableResponse:
-        changes = {
-            field.name: value for field, value in request.ListFields() if field.name != "table"
-        }
+        changes = decode_changes(request)
 
         async def propose(catalog: Catalog) -> Proposal:
             table = self._table(request.table)
@@ -174,6 +177,20 @@ class TableService:
             for group in groups:
                 merged[group.name] = _least_advanced(merged.get(group.name, group), group)
         return list(merged.values())
+
+
+def _departures(present: TableDefinition, wanted: TableDefinition, has_mode: bool) -> list[str]:
+    """Why `exist_ok` cannot give this table. The call that once created it must go on working."""
+    start = wanted.initializer
+    if start and present.initializer and start.seed == seed_from_name(wanted.name):
+        # The present seed may be the default of an earlier name.
+        wanted = replace(wanted, initializer=replace(start, seed=present.initializer.seed))
+    first = present.created_as or present
+    changeable = [*CHANGEABLE_SETTINGS, *["deterministic"] * has_mode]
+    not_as_first = [each for each in changeable if getattr(first, each) != getattr(wanted, each)]
+    if wanted.is_stochastic == present.is_stochastic:  # nearest is nearest, by choice or not
+        wanted = replace(wanted, rounding=present.rounding)
+    return differences(present, wanted, [*FIXED_SETTINGS, *not_as_first])
 
 
 def _decode_matrix(

@@ -6,7 +6,13 @@ from typing import Any, TypeAlias
 
 from google.protobuf.message import Message
 
-from embedserve.core.definition import Projection, TableDefinition, TableRef, define_table
+from embedserve.core.definition import (
+    Projection,
+    Rounding,
+    TableDefinition,
+    TableRef,
+    define_table,
+)
 from embedserve.core.dtypes import FLOAT32
 from embedserve.core.errors import InvalidArgument
 from embedserve.core.initializers import Initializer, Normal, Uniform
@@ -18,6 +24,11 @@ Resolve: TypeAlias = Callable[[TableRef], TableDefinition]
 
 _OPTIMIZERS = {
     getattr(tables_pb2.Optimizer, f"KIND_{name.upper()}"): kind for name, kind in OPTIMIZERS.items()
+}
+_ROUNDINGS: dict[int, Rounding | None] = {
+    tables_pb2.ROUNDING_UNSPECIFIED: None,
+    tables_pb2.ROUNDING_NEAREST: "nearest",
+    tables_pb2.ROUNDING_STOCHASTIC: "stochastic",
 }
 
 
@@ -39,6 +50,7 @@ def encode_table(table: TableDefinition) -> tables_pb2.Table:
         model=table.model,
         published_version=table.published_version,
         optimizer=_encode_optimizer(table.optimizer) if table.optimizer else None,
+        rounding=_encode_rounding(table.rounding),
         ttl_s=table.ttl_s,
         max_rows=table.max_rows,
         min_count=table.min_count,
@@ -56,6 +68,7 @@ def decode_new_table(message: tables_pb2.Table, deterministic: bool = False) -> 
         _decode_initializer(message),
         message.padding_key if message.HasField("padding_key") else None,
         optimizer=_decode_optimizer(message.optimizer) if message.HasField("optimizer") else None,
+        rounding=_decode_rounding(message.rounding),
         **{"deterministic": deterministic} | given,
     )
 
@@ -70,6 +83,18 @@ def decode_table(message: tables_pb2.Table) -> TableDefinition:
         model=message.model,
         published_version=message.published_version,
     )
+
+
+def encode_changes(changes: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `altered`, as fields of an `AlterTableRequest`."""
+    encoders: dict[str, Any] = {"optimizer": _encode_optimizer, "rounding": _encode_rounding}
+    return changes | {key: encoders[key](changes[key]) for key in encoders.keys() & changes}
+
+
+def decode_changes(request: tables_pb2.AlterTableRequest) -> dict[str, Any]:
+    changes = {field.name: value for field, value in request.ListFields() if field.name != "table"}
+    decoders: dict[str, Any] = {"optimizer": _decode_optimizer, "rounding": _decode_rounding}
+    return changes | {key: decoders[key](changes[key]) for key in decoders.keys() & changes}
 
 
 def encode_ref(ref: TableRef, message: common_pb2.TableRef) -> None:
@@ -98,6 +123,16 @@ def _decode_optimizer(message: tables_pb2.Optimizer) -> Optimizer:
     if "betas" in settings:
         settings["betas"] = tuple(settings["betas"])
     return kind(message.lr, weight_decay=message.weight_decay, **settings)
+
+
+def _encode_rounding(rounding: Rounding | None) -> str:
+    return f"ROUNDING_{(rounding or 'unspecified').upper()}"
+
+
+def _decode_rounding(number: int) -> Rounding | None:
+    if number not in _ROUNDINGS:
+        raise InvalidArgument(f"there is no rounding {number}")
+    return _ROUNDINGS[number]
 
 
 def _decode_initializer(message: tables_pb2.Table) -> Initializer | None:
