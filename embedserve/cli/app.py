@@ -16,6 +16,7 @@ from embedserve.cli.doctor import doctor
 from embedserve.cli.loadtest import loadtest
 from embedserve.cli.serve import serve
 from embedserve.cli.status import status
+from embedserve.core.installation import NotInstalled, advising_to_install
 
 _FAILED, _MISUSED = 1, 2
 
@@ -60,8 +61,9 @@ def _options(
 def run(arguments: Sequence[str]) -> int:
     """Run one command, and return its exit status."""
     try:
-        return int(app(arguments, prog_name="embedserve", standalone_mode=False) or 0)
-    except Error as error:
+        with advising_to_install("this command"):
+            return int(app(arguments, prog_name="embedserve", standalone_mode=False) or 0)
+    except (Error, NotInstalled) as error:
         _complain("; ".join([str(error), *getattr(error, "__notes__", ())]))
     except MemoryError:
         _complain("this command needs more memory than there is")
