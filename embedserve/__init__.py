@@ -4,6 +4,7 @@ from embedserve.client.blocking import Client, Table, Writer
 from embedserve.client.client import AsyncClient
 from embedserve.client.table import AsyncTable
 from embedserve.client.writer import AsyncWriter
+from embedserve.core.activity import Activity, HotKey, HotKeys
 from embedserve.core.allocator import tune_allocator
 from embedserve.core.definition import Projection, TableDefinition
 from embedserve.core.errors import (
@@ -36,6 +37,7 @@ from embedserve.wire.credentials import Tls
 # Without `open`, so that `import *` does not hide the built-in one.
 __all__ = [
     "SGD",
+    "Activity",
     "Adagrad",
     "Adam",
     "AlreadyExists",
@@ -48,6 +50,8 @@ __all__ = [
     "Error",
     "FailedPrecondition",
     "GroupStatus",
+    "HotKey",
+    "HotKeys",
     "Incomplete",
     "Internal",
     "InvalidArgument",

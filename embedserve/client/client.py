@@ -10,11 +10,13 @@ from embedserve.client.advice import warn_of_lost_steps
 from embedserve.client.connector import NetworkConnector
 from embedserve.client.forks import forked_after_connecting
 from embedserve.client.lookup import Lookup, Pooling
+from embedserve.client.monitoring import fetch_activity
 from embedserve.client.publishing import AsyncPublishing
 from embedserve.client.pushing import operation_named
 from embedserve.client.rows import Rows
 from embedserve.client.session import Session
 from embedserve.client.table import AsyncTable
+from embedserve.core.activity import Activity
 from embedserve.core.definition import Rounding, TableDefinition, TableRef, define_table
 from embedserve.core.dtypes import Array
 from embedserve.core.errors import Error, InvalidArgument
@@ -261,6 +263,10 @@ class AsyncClient(AsyncPublishing):
         reply = await self._session.call("GetStatus", b"", kind, deadline)
         shards = [decode_report(ShardStatus, shard) for shard in reply.shards]
         return Status(reply.version, shards, reply.tables, reply.deterministic)
+
+    async def activity(self, *, timeout_s: float | None = None) -> Activity:
+        """Running totals of each process and each table. Subtract an earlier one to get rates."""
+        return await fetch_activity(self._session, timeout_s)
 
     async def capabilities(self, *, timeout_s: float | None = None) -> frozenset[str]:
         """What the server has that earlier ones lack. cluster.proto lists the names."""

@@ -7,10 +7,12 @@ from google.protobuf.message import Message
 
 from embedserve.client.advice import warn_of_lost_steps
 from embedserve.client.lookup import Lookup, Pooling, as_projection_name
+from embedserve.client.monitoring import fetch_hot_keys
 from embedserve.client.pushing import AsyncPushing, Build
 from embedserve.client.rows import Rows
 from embedserve.client.scan import scan_pages
 from embedserve.client.writer import AsyncWriter
+from embedserve.core.activity import HotKeys
 from embedserve.core.definition import Projection, Rounding, TableDefinition, TableRef, altered
 from embedserve.core.dtypes import Array, Mask
 from embedserve.core.errors import InvalidArgument
@@ -135,6 +137,12 @@ class AsyncTable(AsyncPushing):
         """A fingerprint of all keys and rows, and of the optimizer's `state` if asked."""
         kind = tables_pb2.DigestResponse
         return (await self._call("Digest", kind, timeout_s, state=bool(state))).digest
+
+    async def hot_keys(
+        self, k: int = 10, *, pushed: bool = False, timeout_s: float | None = None
+    ) -> HotKeys:
+        """The `k` keys that were recently read most, or `pushed` most, and each shard's share."""
+        return await fetch_hot_keys(self._session, self._ref, k, pushed, timeout_s)
 
     def writer(
         self,

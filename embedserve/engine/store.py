@@ -169,6 +169,7 @@ class Store:
             self.detached.add(self.tables.pop(id_))
             self.meter.rows.pop(id_, None)
         self.detached.update(self.tables[id_] for id_ in replaced)
+        self.meter.replaced(replaced)
         gone = {*change.dropped, *replaced}
         self.removal_count += bool(gone)
         self.groups = Groups({k: g for k, g in self.groups.items() if k.table_id not in gone})

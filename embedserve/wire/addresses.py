@@ -5,7 +5,14 @@ from typing import NamedTuple
 
 from embedserve.core.errors import InvalidArgument
 from embedserve.core.limits import MIB
-from embedserve.v1 import cluster_pb2, models_pb2, rows_pb2, snapshots_pb2, tables_pb2
+from embedserve.v1 import (
+    cluster_pb2,
+    models_pb2,
+    monitoring_pb2,
+    rows_pb2,
+    snapshots_pb2,
+    tables_pb2,
+)
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 SHARD_INSTANCE_KEY = "embedserve-shard"
@@ -22,11 +29,12 @@ CAPABILITIES = (
     "snapshot_tables",
     "alter_optimizer",
     "rounding",
+    "monitoring",
 )
 
 SERVICES = {
     service.name: service
-    for module in (cluster_pb2, models_pb2, rows_pb2, snapshots_pb2, tables_pb2)
+    for module in (cluster_pb2, monitoring_pb2, models_pb2, rows_pb2, snapshots_pb2, tables_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
 }
 DESCRIPTORS = {method.name: method for service in SERVICES.values() for method in service.methods}

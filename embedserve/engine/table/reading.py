@@ -39,18 +39,18 @@ class ReadableTable:
         slots = self._index.find(read.keys)
         seconds = self.meter.kernel_seconds[self.definition.mode]
         seconds["key_index"].observe(perf_counter() - began_s)
+        absent_count = len(slots) - int(np.count_nonzero(slots))
+        self.meter.read(read, absent_count)
         found = places = None
         if read.needs_found:
             found = slots != ABSENT
             read.check_found(found)
-        self.meter.read(read)
         if read.omit_rows:
             return Result(np.empty((len(slots), 0), read.dtype), found)
         projected = self._projected(read.projection) if read.projection else None
         column = projected.column if projected else self._rows
         has_initial_rows = self.definition.initializer and read.missing == "initial"
-        has_absent = has_initial_rows and np.count_nonzero(slots) < len(slots)
-        if has_absent and (missed := read.missed(slots == ABSENT)).any():
+        if has_initial_rows and absent_count and (missed := read.missed(slots == ABSENT)).any():
             began_s = perf_counter()
             rows = self._with_initial_rows(read, column.gather(slots), missed, projected)
             self._note_time("gather_rows" if read.bags is None else "pool_rows", began_s)
@@ -72,21 +72,21 @@ class ReadableTable:
             self.definition,
             read.bags,
         )
-        is_done = False
+        missed, needs_all = None, False
         if index and rows is not None and not read.projection:
             began_s = perf_counter()
             needs_all = table.initializer is not None and read.missing == "initial"
             if bags is None:
-                is_done = find_and_gather(*index, rows, read.keys, needs_all, out)
+                missed = find_and_gather(*index, rows, read.keys, needs_all, out)
             elif table.dtype == "float32" and not read.mean:
                 weights = UNWEIGHTED if bags.weights is None else bags.weights
-                is_done = find_and_pool(
+                missed = find_and_pool(
                     *index, rows, read.keys, needs_all, bags.offsets, weights, out
                 )
-        if is_done:
+        if missed is not None and not (missed and needs_all):
             operator = "gather_rows" if bags is None else "pool_rows"
             self.meter.kernel_seconds[table.mode][operator].observe(perf_counter() - began_s)
-            self.meter.read(read)
+            self.meter.read(read, missed)
         else:
             out[:] = self.read(read).rows.reshape(-1).view(np.uint8)
 

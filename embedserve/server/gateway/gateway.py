@@ -38,7 +38,9 @@ class Gateway:
             in_memory=directory is None,
             max_tables=config.max_tables,
         )
-        self._services = Services(coordinator, directory, deterministic=config.deterministic)
+        self._services = Services(
+            coordinator, directory, deterministic=config.deterministic, metrics=context.metrics
+        )
         rows = GatewayRows(coordinator, self._routes, context)
         self._port = GrpcPort(row_methods(rows) + methods_of(self._services.handlers), context)
         self.metrics = MetricsEndpoint(config.metrics_listen, coordinator, context)

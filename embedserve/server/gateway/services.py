@@ -7,15 +7,22 @@ from embedserve.server.gateway.cluster_service import ClusterService
 from embedserve.server.gateway.coordinator import Coordinator
 from embedserve.server.gateway.erasure import Erasure
 from embedserve.server.gateway.model_service import ModelService
+from embedserve.server.gateway.monitoring_service import MonitoringService
 from embedserve.server.gateway.snapshot_service import SnapshotService
 from embedserve.server.gateway.table_service import TableService
+from embedserve.server.metrics.requests import RequestMetrics
 
 
 class Services:
     """Make it on a running event loop. It works in the background until `stop`."""
 
     def __init__(
-        self, coordinator: Coordinator, directory: DataDirectory | None, *, deterministic: bool
+        self,
+        coordinator: Coordinator,
+        directory: DataDirectory | None,
+        *,
+        deterministic: bool,
+        metrics: RequestMetrics | None = None,
     ) -> None:
         self.erasure = Erasure(coordinator, directory)
         snapshots = SnapshotService(coordinator, directory)
@@ -23,6 +30,7 @@ class Services:
             TableService(coordinator, deterministic=deterministic).handlers()
             | ClusterService(coordinator, deterministic=deterministic).handlers()
             | ModelService(coordinator).handlers()
+            | MonitoringService(coordinator, metrics).handlers()
             | snapshots.handlers()
             | self.erasure.handlers()
         )

@@ -27,6 +27,7 @@ _NEEDED = {
     **dict.fromkeys(("Lookup", "LookupStream", "Contains", "Scan", "Count", "Digest"), Role.read),
     **dict.fromkeys(("DescribeTable", "ListTables", "ListGroups", "ListSnapshots"), Role.read),
     **dict.fromkeys(("GetShardMap", "GetStatus", "ListModels"), Role.read),
+    **dict.fromkeys(("GetActivity", "GetHotKeys"), Role.read),
     **dict.fromkeys(("Push", "PushStream", "CreateTable", "AlterTable"), Role.write),
     **dict.fromkeys(("SetProjection", "DropProjection"), Role.write),
 }

@@ -12,6 +12,12 @@ from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import Keys
 from embedserve.core.reports import GroupStatus, ShardAddress, ShardStatus
 from embedserve.engine.settings import EngineSettings
+from embedserve.server.metrics.activity import (
+    ShardActivity,
+    ShardHotKeys,
+    engine_activity,
+    engine_hot_keys,
+)
 from embedserve.server.metrics.engine import engine_metrics
 from embedserve.server.rpc.access import Access
 from embedserve.wire.addresses import Address
@@ -86,6 +92,12 @@ class ShardControl:
 
     async def metrics(self) -> list[Metric]:
         return await asyncio.to_thread(engine_metrics, self.engine)
+
+    async def activity(self) -> ShardActivity:
+        return await asyncio.to_thread(engine_activity, self.engine)
+
+    async def hot_keys(self, table: TableDefinition, k: int, pushed: bool) -> ShardHotKeys:
+        return await asyncio.to_thread(engine_hot_keys, self.engine, table, k, pushed)
 
     async def stop(self) -> None:
         """Answer what is under way, and flush."""

@@ -11,6 +11,7 @@ from embedserve.engine.device.interface import Device
 from embedserve.engine.maintenance import Maintenance
 from embedserve.engine.shard import ShardEngine
 from embedserve.engine.warm_up import warm_up
+from embedserve.server.metrics.activity import ShardActivity
 from embedserve.server.rpc.context import ServerContext
 from embedserve.server.rpc.grpc_port import GrpcPort
 from embedserve.server.rpc.row_service import row_methods
@@ -57,6 +58,10 @@ class ShardServer(ShardControl):
 
     async def metrics(self) -> list[Metric]:
         return self.context.families() + await super().metrics()
+
+    async def activity(self) -> ShardActivity:
+        process, tables = await super().activity()
+        return ShardActivity(self.context.metrics.added_to(process), tables)
 
     async def stop(self) -> None:
         await asyncio.gather(self._stream_port.stop(), self._grpc_port.stop())

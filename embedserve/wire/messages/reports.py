@@ -13,4 +13,6 @@ Report = TypeVar("Report", bound="DataclassInstance")
 
 def decode_report(kind: type[Report], message: Message) -> Report:
     values = {field.name: getattr(message, field.name) for field in fields(kind)}
-    return kind(**{k: v if isinstance(v, str | int) else list(v) for k, v in values.items()})
+    return kind(
+        **{k: v if isinstance(v, str | int | float) else list(v) for k, v in values.items()}
+    )
