@@ -146,7 +146,9 @@ class Catalog:
     def set_projection(self, table: TableDefinition, name: str, dim: int) -> "Catalog":
         others = [projection for projection in table.projections if projection.name != name]
         if len(others) >= MAX_PROJECTIONS:
-            raise ResourceExhausted(f"{table} has {MAX_PROJECTIONS} projections, the limit")
+            raise ResourceExhausted(
+                f"{table} has {MAX_PROJECTIONS} projections, the limit", limit="projections"
+            )
         return self.alter(table, projections=(*others, Projection(name, dim, self.version + 1)))
 
     def drop_projection(self, table: TableDefinition, name: str) -> "Catalog":

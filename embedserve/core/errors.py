@@ -14,7 +14,7 @@ class Error(Exception):
     reason = "UNKNOWN"
     # Of a push: whether some shards may have applied it all the same.
     maybe_applied = False
-    # The server's setting that was reached, if any, and when a retry may work, if ever.
+    # The setting or fixed limit that was reached, if any, and when a retry may work, if ever.
     limit = ""
     retry_after_s: float | None = None
 
@@ -72,6 +72,10 @@ class OutOfOrder(Error):
 
     status_name = "ABORTED"
     reason = "OUT_OF_ORDER"
+
+    def __init__(self, message: str, *, limit: str = "") -> None:
+        super().__init__(message)
+        self.limit = limit
 
 
 class ResourceExhausted(Error):

@@ -136,7 +136,9 @@ def _successor(
             )
         inherited = []
     if len(own) + len(inherited) > MAX_PROJECTIONS:
-        raise ResourceExhausted(f"{live} would have more than {MAX_PROJECTIONS} projections")
+        raise ResourceExhausted(
+            f"{live} would have more than {MAX_PROJECTIONS} projections", limit="projections"
+        )
     return catalog.successor(live, table, (*inherited, *table.projections))
 
 

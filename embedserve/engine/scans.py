@@ -54,6 +54,7 @@ class Scans:
                 self._end(scan_id)
         while sum(scan.rows.saved_bytes for scan in self._open.values()) > SCAN_BACKLOG_BYTES:
             self._end(max(self._open, key=lambda scan_id: self._open[scan_id].rows.saved_bytes))
+            self._store.meter.scans_cut_off += 1
 
     def page(self, request: ScanRequest) -> Page:
         cursor = request.cursor
@@ -92,7 +93,9 @@ class Scans:
             idlest = min(self._open, key=lambda each: self._open[each].used_at)
             if time.monotonic() - self._open[idlest].used_at < _GIVES_WAY_AFTER_S:
                 raise ResourceExhausted(
-                    f"{MAX_SCANS} scans are open on a shard, the limit", retry_after_s=1
+                    f"{MAX_SCANS} scans are open on a shard, the limit",
+                    limit="scans",
+                    retry_after_s=1,
                 )
             self._end(idlest)
         rows = self._store.table(table)

@@ -75,7 +75,10 @@ class KeyIndex:
         """Make room for so many new keys. Returns the number of slots that may then be in use."""
         wanted = len(self) + key_count
         if wanted > MAX_ROWS_PER_SHARD:
-            raise ResourceExhausted(f"a shard holds at most {MAX_ROWS_PER_SHARD} rows of a table")
+            raise ResourceExhausted(
+                f"a shard holds at most {MAX_ROWS_PER_SHARD} rows of a table",
+                limit="rows_per_shard",
+            )
         if wanted > _GROW_AT_LOAD * (self._grown or self._entries).capacity:
             self._move(self._entries.capacity)
             self._grown = _Entries(int(wanted / _GROW_AT_LOAD).bit_length())

@@ -122,7 +122,7 @@ class Sequencer:
             raise FailedPrecondition(f"{member}: the group is no longer open")
         if len(self._store.groups) >= MAX_GROUPS:
             raise ResourceExhausted(
-                f"{MAX_GROUPS} writer groups are open, the limit", retry_after_s=30
+                f"{MAX_GROUPS} writer groups are open, the limit", limit="groups", retry_after_s=30
             )
         if member.table.id in self.switching:
             raise Unavailable(f"{member}: the table is switching its mode")
@@ -171,7 +171,8 @@ class Sequencer:
             self._store.meter.rows[member.table.id].repeated_steps += ticket.last_part
             return None  # sent again by a member that rejoined
         if member.step >= next_step + MAX_STEPS_AHEAD:
-            raise OutOfOrder(f"{member}: step {member.step} is too far ahead of step {next_step}")
+            message = f"{member}: step {member.step} is too far ahead of step {next_step}"
+            raise OutOfOrder(message, limit="steps_ahead")
         return self.waiting.hold(Held(push, ticket, member), urgent=member.step == next_step)
 
     def _leave(self, key: GroupKey, group: Group, ticket: Ticket, member: Membership) -> None:

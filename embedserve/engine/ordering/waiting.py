@@ -46,7 +46,9 @@ class WaitingRoom:
             return earlier.future
         if self.size_bytes + held.size_bytes > self._capacity_bytes // (1 if urgent else 2):
             refusal = ResourceExhausted if urgent else OutOfOrder
-            raise refusal(f"{member}: waiting batches are at their limit on this shard")
+            raise refusal(
+                f"{member}: waiting batches are at their limit on this shard", limit="waiting_bytes"
+            )
         others = self._parts(key, member.rank, member.step).values()
         if any(other.ticket.writer != held.ticket.writer for other in others):
             self._supersede(key, member.rank, member.step)

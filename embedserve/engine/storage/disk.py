@@ -141,8 +141,10 @@ def make_durable_folder(disk: Disk, path: Path) -> None:
 
 def refusal(error: OSError, path: Path) -> Error:
     """What a caller is told when the system refuses to write at or under `path`."""
-    kind = ResourceExhausted if error.errno in _FULL_OR_FAILED else FailedPrecondition
-    return kind(f"cannot write {error.filename or path}: {error.strerror}")
+    message = f"cannot write {error.filename or path}: {error.strerror}"
+    if error.errno in _FULL_OR_FAILED:
+        return ResourceExhausted(message, limit="disk")
+    return FailedPrecondition(message)
 
 
 @contextmanager

@@ -137,7 +137,8 @@ class Journal:
         # Trying anyway would fill the disk, and refuse writes that fit.
         if (free_bytes := folder.disk.free_bytes(folder.path)) < row_bytes:
             raise ResourceExhausted(
-                f"a checkpoint needs {row_bytes} bytes, and {folder.path} has {free_bytes} free"
+                f"a checkpoint needs {row_bytes} bytes, and {folder.path} has {free_bytes} free",
+                limit="disk",
             )
 
     def _add_segment(self, earlier: tuple[FileRef, ...]) -> None:

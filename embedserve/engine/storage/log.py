@@ -67,7 +67,7 @@ class Log:
                 size_bytes = segment.append(entry, self.written + 1, self._synced)
             except OSError as error:
                 self._take_back(segment, error)
-                raise ResourceExhausted(str(self.refused)) from error
+                raise ResourceExhausted(str(self.refused), limit="disk") from error
             self.refused = None
             self._count(size_bytes, must_sync)
             return size_bytes
@@ -128,7 +128,9 @@ class Log:
             self.broken = self.refused
 
     def _refusal(self) -> ResourceExhausted:
-        return ResourceExhausted(f"writes are refused until the disk works again: {self.broken}")
+        return ResourceExhausted(
+            f"writes are refused until the disk works again: {self.broken}", limit="disk"
+        )
 
     def _synced_through(self, number: int) -> "Future[None] | None":
         if self.broken:
@@ -174,7 +176,9 @@ class Log:
             try:
                 segment.file.sync()
             except OSError as error:
-                return ResourceExhausted(f"cannot sync {segment.file.path}: {error.strerror}")
+                return ResourceExhausted(
+                    f"cannot sync {segment.file.path}: {error.strerror}", limit="disk"
+                )
         try:
             self._check_lock()
         except Unavailable as lost:

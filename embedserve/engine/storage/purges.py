@@ -126,7 +126,8 @@ def _rewritten(
         return None
     if (free_bytes := disk.free_bytes(snapshot.path)) < (ref.size_bytes or 0):
         raise ResourceExhausted(
-            f"purging {snapshot.path} needs {ref.size_bytes} bytes, and {free_bytes} are free"
+            f"purging {snapshot.path} needs {ref.size_bytes} bytes, and {free_bytes} are free",
+            limit="disk",
         )
     number = (ref.number + MAX_SHARDS) % (2 * MAX_SHARDS)  # the name that it does not have now
     with closing(snapshot.image(ref)) as image:

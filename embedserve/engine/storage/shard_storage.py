@@ -173,9 +173,13 @@ class ShardStorage:
             self._append(change)
             self._restore = None
         elif self.reserve.is_lent:
-            raise Overloaded("the disk is full, and room is being made", retry_after_s=_CATCH_UP_S)
+            raise Overloaded(
+                "the disk is full, and room is being made", limit="disk", retry_after_s=_CATCH_UP_S
+            )
         elif self.log_bytes > self._log_bound_bytes and not self._checkpoint_failure:
-            raise Overloaded("the log is waiting for a checkpoint", retry_after_s=_CATCH_UP_S)
+            raise Overloaded(
+                "the log is waiting for a checkpoint", limit="log_size", retry_after_s=_CATCH_UP_S
+            )
         else:
             self._append(change)
 

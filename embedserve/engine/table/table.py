@@ -353,7 +353,9 @@ class Table(ReadableTable):
         return len(freed)
 
     def _full(self, error: MemoryError) -> ResourceExhausted:
-        return ResourceExhausted(f"{self.definition}: {self._device.name} memory is full: {error}")
+        return ResourceExhausted(
+            f"{self.definition}: {self._device.name} memory is full: {error}", limit="device_memory"
+        )
 
 
 def _layout(table: TableDefinition) -> tuple[object, ...]:

@@ -87,6 +87,7 @@ class StreamPort:
             if len(self._poller.connections) < most or self._close_an_idle_connection():
                 self._adopt(peer)
             else:
+                self._context.metrics.refusals["connections"] += 1
                 peer.close()
             await asyncio.sleep(0)  # or a flood of connections would keep requests waiting
 
@@ -127,7 +128,7 @@ class _StreamCall:
     ) -> None:
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         self._stream, self._rows = stream, RowStream(method, context, self, deadline)
-        self._timer = None
+        self._timer, self._metrics = None, context.metrics
         if timeout_s is not None:
             error = DeadlineExceeded("the stream's deadline has passed")
             error.maybe_applied = True
@@ -142,6 +143,8 @@ class _StreamCall:
         (self._rows.receive_and_advance if is_alone else self._rows.receive)(message)
 
     def on_bad_message(self, status: Status) -> None:
+        if status.code == headers.RESOURCE_EXHAUSTED:
+            self._metrics.refusals["max_message_bytes"] += 1
         self._rows.end_requests(from_status(status, "a stream port"))
 
     def on_end(self) -> None:

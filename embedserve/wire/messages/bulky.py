@@ -137,7 +137,8 @@ class _Parser:
             if self._field_count > _MOST_FIELDS:
                 raise ResourceExhausted(
                     f"a message has over {_MOST_FIELDS} fields, the limit; send at most "
-                    f"{MAX_BATCHES_PER_MESSAGE} batches, and each one's numbers together"
+                    f"{MAX_BATCHES_PER_MESSAGE} batches, and each one's numbers together",
+                    limit="message_fields",
                 )
             if not self._field_count % _FIELDS_PER_TURN:
                 _let_others_run()

@@ -19,7 +19,9 @@ def decode_purged_keys(request: PurgeRequest, payload: memoryview) -> Keys:
     """In an array of the caller's own."""
     count = len(request.keys) or request.packed_keys.length // INT64.itemsize
     if count > MAX_PURGED_KEYS:
-        raise ResourceExhausted(f"a purge has {count} keys; the limit is {MAX_PURGED_KEYS}")
+        raise ResourceExhausted(
+            f"a purge has {count} keys; the limit is {MAX_PURGED_KEYS}", limit="purged_keys"
+        )
     if request.packed_keys.dtype:
         raise InvalidArgument("a purge: keys are always int64, and take no dtype")
     field = tensor_field(request.packed_keys, request.keys)

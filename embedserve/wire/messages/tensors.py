@@ -126,5 +126,6 @@ def in_rows(table: TableDefinition, values: Array, row_count: int, width: int) -
 def check_batch_count(batches: Sized) -> None:
     if len(batches) > MAX_BATCHES_PER_MESSAGE:
         raise ResourceExhausted(
-            f"a message has {len(batches)} batches; the limit is {MAX_BATCHES_PER_MESSAGE}"
+            f"a message has {len(batches)} batches; the limit is {MAX_BATCHES_PER_MESSAGE}",
+            limit="batches",
         )
