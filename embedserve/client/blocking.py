@@ -1,11 +1,12 @@
 """`Client`, `Table` and `Writer`: the asynchronous classes' calls, run to their end."""
 
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from embedserve.client.client import AsyncClient
 from embedserve.client.pushing import AsyncPushing
+from embedserve.client.rows import Rows
 from embedserve.client.session import Session
 from embedserve.client.table import AsyncTable
 from embedserve.client.writer import AsyncWriter
@@ -149,13 +150,14 @@ class Client:
 
     def __init__(
         self,
-        address: str = DEFAULT_ADDRESS,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
         *,
         timeout_s: float = 30,
         token: str | None = None,
         tls: Tls | bool | None = None,
         direct: bool = True,
         wait_for_server: bool = True,
+        max_staleness_s: float | None = None,
     ) -> None:
         self._inner = _ThreadedClient(
             address,
@@ -164,6 +166,7 @@ class Client:
             tls=tls,
             direct=direct,
             wait_for_server=wait_for_server,
+            max_staleness_s=max_staleness_s,
         )
 
     create_table = _returning(Table, AsyncClient.create_table)
@@ -200,5 +203,5 @@ def client_of(session: Session) -> Client:
     """A `Client` that reaches its server in the session's own way."""
     client = Client.__new__(Client)
     client._inner = _ThreadedClient.__new__(_ThreadedClient)
-    client._inner._attach(session)
+    client._inner._attach(Rows(session))
     return client

@@ -1,20 +1,19 @@
 """The client's entry point, on asyncio. `blocking` makes the same calls without an event loop."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from types import TracebackType
 from typing import Any, Literal, Self
 
 from embedserve.client.advice import warn_of_lost_steps
-from embedserve.client.connector import NetworkConnector
+from embedserve.client.connecting import connect
 from embedserve.client.forks import forked_after_connecting
 from embedserve.client.lookup import Lookup, Pooling
 from embedserve.client.monitoring import fetch_activity
 from embedserve.client.publishing import AsyncPublishing
 from embedserve.client.pushing import operation_named
 from embedserve.client.rows import Rows
-from embedserve.client.session import Session
 from embedserve.client.table import AsyncTable
 from embedserve.core.activity import Activity
 from embedserve.core.definition import Rounding, TableDefinition, TableRef, define_table
@@ -30,7 +29,7 @@ from embedserve.core.reports import ShardStatus, Snapshot, Status
 from embedserve.core.scalars import as_flag, as_name
 from embedserve.core.updates import REDUCTIONS, Operation, Update, checked_update
 from embedserve.v1 import cluster_pb2, snapshots_pb2, tables_pb2
-from embedserve.wire.addresses import DEFAULT_ADDRESS, Address
+from embedserve.wire.addresses import DEFAULT_ADDRESS
 from embedserve.wire.credentials import Credentials, Tls
 from embedserve.wire.messages.definitions import decode_table, encode_table
 from embedserve.wire.messages.purges import encode_purge
@@ -48,30 +47,40 @@ class AsyncClient(AsyncPublishing):
     gateway. Each call retries until its `timeout_s`, which defaults to the client's. Without
     `wait_for_server`, a server that has never answered is an error at once. `tls=True` trusts the
     public authorities; a `Tls` names others, or a client certificate.
+
+    Given the addresses of followers and their primary, it reads from the first that is healthy, and
+    sends changes to the primary. It takes no rows from a follower over `max_staleness_s` behind.
     """
 
     _runtime: Callable[[Credentials], Runtime] = LoopRuntime
 
     def __init__(
         self,
-        address: str = DEFAULT_ADDRESS,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
         *,
         timeout_s: float = 30,
         token: str | None = None,
         tls: Tls | bool | None = None,
         direct: bool = True,
         wait_for_server: bool = True,
+        max_staleness_s: float | None = None,
     ) -> None:
-        gateway = Address.parse(address)
-        runtime = type(self)._runtime(Credentials(gateway.host, token, tls))
-        self._attach(
-            Session(NetworkConnector(runtime, gateway, direct), timeout_s, wait_for_server)
+        rows = connect(
+            type(self)._runtime,
+            address,
+            timeout_s=timeout_s,
+            token=token,
+            tls=tls,
+            direct=direct,
+            wait_for_server=wait_for_server,
+            max_staleness_s=max_staleness_s,
         )
+        self._attach(rows)
 
     @property
     def is_direct(self) -> bool:
         """Whether rows have been going straight to the shards."""
-        return self._session.connector.is_direct
+        return self._session.is_direct
 
     async def create_table(
         self,
@@ -331,8 +340,8 @@ class AsyncClient(AsyncPublishing):
         finally:
             await self._session.close()
 
-    def _attach(self, session: Session) -> None:
-        self._session, self._rows = session, Rows(session)
+    def _attach(self, rows: Rows) -> None:
+        self._session, self._rows = rows.session, rows
 
     async def _read_many(
         self, lookups: Mapping[TableRef, Lookup], timeout_s: float | None

@@ -133,7 +133,8 @@ class AsyncWriter(AsyncPushing):
     async def _ask(self, method: str, deadline: Deadline) -> Any:
         request = getattr(tables_pb2, f"{method}Request")(table=self._ref._asdict())
         response = getattr(tables_pb2, f"{method}Response")
-        return await self._session.call(method, request, response, deadline)
+        # Of the primary, since a follower's table may be from before a restore.
+        return await self._session.call_primary(method, request, response, deadline)
 
     async def _group(self, member: Membership, deadline: Deadline) -> tables_pb2.Group | None:
         listed = await self._ask("ListGroups", deadline)
