@@ -17,8 +17,8 @@ from embedserve.core.errors import (
 from embedserve.core.limits import MAX_PROJECTIONS
 
 SHAPE = ("dim", "dtype")
-FIXED_SETTINGS = ("dim", "dtype", "key_limit", "initializer")
-CHANGEABLE_SETTINGS = ("optimizer", "ttl_s", "max_rows", "min_count")
+FIXED_SETTINGS = ("dim", "dtype", "key_limit", "initializer", "padding_key")
+CHANGEABLE_SETTINGS = ("optimizer", "rounding", "ttl_s", "max_rows", "min_count")
 
 # Projections' matrices, by table id and projection name.
 Matrices: TypeAlias = dict[tuple[int, str], Array]

@@ -36,6 +36,7 @@ class Installer:
             engine.stored.prepare_restore(snapshot, catalog, engine.step, engine.memory.check_rows)
         with engine.lock:
             engine.memory.check_projections(matrices)
+            engine.memory.check_states(catalog)
             tables = self._store.prepare_tables(Install(catalog, matrices))
         for table_id in {table_id for table_id, _ in matrices}:
             while not engine.step(tables[table_id].build):

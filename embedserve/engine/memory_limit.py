@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from embedserve.core.catalog import Matrices
+from embedserve.core.catalog import Catalog, Matrices
 from embedserve.core.errors import ResourceExhausted
 from embedserve.core.updates import REMOVALS, Update
 from embedserve.engine.machine_memory import machine_memory_bytes
@@ -44,6 +44,14 @@ class MemoryLimit:
                     for (id_, _), matrix in matrices.items()
                 )
             )
+
+    def check_states(self, later: Catalog) -> None:
+        """For the tables that keep their rows, and get an optimizer with more state."""
+        tables, present = self._store.tables, self._store.catalog
+        changed = later.since(present).changed
+        kept = [t for t in changed if t.id in tables and not present.replaces_rows(t)]
+        if needed_bytes := sum(tables[table.id].state_growth_bytes(table) for table in kept):
+            self.check(needed_bytes)
 
     def check(self, needed_bytes: int) -> None:
         """Refuse, or count, memory that is about to be taken."""

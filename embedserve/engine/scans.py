@@ -87,8 +87,11 @@ class Scans:
         projection = table.projection(request.projection).version if request.projection else 0
         # Each shard is taken at its own moment, but all of them with one matrix and one restore.
         basis = max(projection, table.restored_version) + 1
+        basis += table.state_epoch << 32 if request.with_state else 0  # and with one optimizer
         if request.cursor.basis not in (0, basis):
-            raise FailedPrecondition(f"{table} or its projection was replaced during the scan")
+            raise FailedPrecondition(
+                f"{table}, its projection or its optimizer was replaced during the scan"
+            )
         if len(self._open) >= MAX_SCANS:
             idlest = min(self._open, key=lambda each: self._open[each].used_at)
             if time.monotonic() - self._open[idlest].used_at < _GIVES_WAY_AFTER_S:

@@ -5,7 +5,7 @@ from weakref import WeakSet
 from embedserve.core.catalog import Catalog, Matrices
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import DataLoss, FailedPrecondition
-from embedserve.core.updates import REMOVALS
+from embedserve.core.updates import REMOVALS, Operation
 from embedserve.engine.changes import Change, Commit, DropGroup, Install, SetClock, TakeRank
 from embedserve.engine.clock import SteadyClock
 from embedserve.engine.device.interface import Device
@@ -14,6 +14,8 @@ from embedserve.engine.ordering.dedup import DedupTable
 from embedserve.engine.ordering.fences import Fences
 from embedserve.engine.ordering.groups import Groups
 from embedserve.engine.table.table import Table
+
+_SET_STATE = Operation.SET_STATE  # an enum's members are slow to look up
 
 
 class Store:
@@ -70,6 +72,8 @@ class Store:
             new_keys: dict[int, int] = {}
             for update in change.updates:
                 table = self.table(update.table)
+                if update.operation is _SET_STATE:
+                    table.check_state(update)
                 if update.operation not in REMOVALS:
                     pending = new_keys.get(update.table.id, 0)
                     new_keys[update.table.id] = table.reserve_for(update.keys, pending)
@@ -123,6 +127,7 @@ class Store:
             if table is None or table.definition is not definition:
                 table = self._table_for(definition)
             tables[definition.id] = table
+            table.prepare_state(definition)
             for projection in self.catalog.new_projections(definition):
                 table.prepare(projection, install.matrices[definition.id, projection.name])
         return tables

@@ -1,6 +1,7 @@
 """Takes a store's image while it goes on changing, and picks out the rows that a shard owns."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from embedserve.core.clock import now_ms
 from embedserve.core.hashing import shard_of
@@ -19,15 +20,23 @@ class Capture:
     """Make it with the store to oneself. Then read `rows`, and `close` however that ends."""
 
     def __init__(
-        self, store: Store, exclusively: Exclusively, restore: RestorePrepared | None = None
+        self,
+        store: Store,
+        exclusively: Exclusively,
+        restore: RestorePrepared | None = None,
+        table_ids: frozenset[int] | None = None,
     ) -> None:
-        tables = [store.table(definition) for definition in store.catalog.tables]
+        catalog, matrices = store.catalog, store.matrices()
+        if table_ids is not None:
+            catalog = replace(catalog, tables=tuple(t for t in catalog.tables if t.id in table_ids))
+            matrices = {key: matrix for key, matrix in matrices.items() if key[0] in table_ids}
+        tables = [store.table(definition) for definition in catalog.tables]
         row_counts = tuple(len(table) for table in tables)
         forgotten, time_ms = store.dedup.forgotten, now_ms()
         offset_ms = store.clock.present_offset_ms()
         self.summary = Summary(
-            Head(time_ms, store.catalog, row_counts, forgotten.floor_ms, restore, offset_ms),
-            store.matrices(),
+            Head(time_ms, catalog, row_counts, forgotten.floor_ms, restore, offset_ms),
+            matrices,
             list(store.dedup.positions.items()),
             {key: group.copy() for key, group in store.groups.items()},
             Forgotten(*forgotten.used_cells()),

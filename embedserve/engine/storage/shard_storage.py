@@ -227,8 +227,10 @@ class ShardStorage:
                     self._journal.resume()
             yield
 
-    def save_snapshot(self, folder: str, exclusively: Exclusively) -> None:
-        """Write this shard's part of the named snapshot that was begun in `folder`."""
+    def save_snapshot(
+        self, folder: str, exclusively: Exclusively, table_ids: frozenset[int] | None = None
+    ) -> None:
+        """Write this shard's part of those tables, or of all, to the snapshot begun in `folder`."""
         disk, shard = self._folder.disk, self._folder.manifest.shard
         path = SnapshotFolder(disk, self._root, folder).unlisted / shard_name(shard)
         unfinished = path.with_suffix(UNFINISHED_SUFFIX)
@@ -236,7 +238,8 @@ class ShardStorage:
             if not disk.exists(path.parent):
                 raise NotFound(f"no snapshot is being taken in {path.parent}")
             disk.remove(unfinished)  # left if this shard died in an earlier try
-            with closing(guarded(lambda: Capture(self.store, guarded))) as captured:
+            capture = partial(Capture, self.store, guarded, table_ids=table_ids)
+            with closing(guarded(capture)) as captured:
                 head = captured.summary.head
                 summary = Summary(
                     replace(head, forgotten_ms=0),

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 from embedserve.core.catalog import Catalog
+from embedserve.core.definition import TableRef
 from embedserve.core.errors import Error, FailedPrecondition, NotFound
 from embedserve.core.reports import Snapshot
 from embedserve.core.scalars import as_name
@@ -52,12 +53,16 @@ class SnapshotService:
         self, request: pb.CreateSnapshotRequest, _: memoryview
     ) -> pb.CreateSnapshotResponse:
         directory, name = self._directory, as_name(request.name, "a snapshot's name")
+        names = [as_name(table, "a table's name") for table in request.tables]
 
         async def save() -> Snapshot:
+            catalog, shards = self._coordinator.catalog, self._coordinator.shards
+            chosen = [catalog.resolve(TableRef(table)) for table in dict.fromkeys(names)]
+            catalog = replace(catalog, tables=tuple(chosen or catalog.visible))
+            ids = frozenset(catalog.by_id)
             folder = await asyncio.to_thread(directory.begin_snapshot, name)
             try:
-                await self._coordinator.shards.each(lambda control: control.save_snapshot(folder))
-                catalog = self._coordinator.catalog
+                await shards.each(lambda control: control.save_snapshot(folder, ids))
                 return await asyncio.to_thread(directory.finish_snapshot, folder, name, catalog)
             except Exception:
                 await asyncio.to_thread(directory.abandon_snapshot, folder)
