@@ -203,7 +203,7 @@ class Delivery:
         parts = [part for part in self.window if not part.acknowledged]
         for part in parts:
             part.updates = [replace(each, table=current(each.table)) for each in part.updates]
-            part.member = part.member and replace(part.member, table=current(part.member.table))
+            part.member = part.member and part.member.on(list(map(current, part.member.tables)))
         self.state = SENDING
         return parts
 

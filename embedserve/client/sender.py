@@ -5,7 +5,7 @@ import multiprocessing.util
 import os
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from copy import copy
 from functools import cache, partial
@@ -36,20 +36,21 @@ _unsettled: set["Sender"] = set()
 
 
 class Sender:
-    """With a `table_id` it is a writer's, and pipelined. Without, it serves one call at a time.
+    """With `table_ids` it is a writer's, and pipelined. Without, it serves one call at a time.
 
     It resends from the background, since other members of a group may need a push while this
     writer's caller is busy elsewhere.
     """
 
-    def __init__(self, session: Session, table_id: int | None = None) -> None:
-        self.session, self.table_id = session, table_id
+    def __init__(self, session: Session, table_ids: Collection[int] = ()) -> None:
+        self.session, self.table_ids = session, table_ids
+        self.table_id = min(table_ids, default=None)
         writer = os.urandom(WRITER_BYTES)
-        self.delivery = Delivery(writer, session.timeout_s, pipelined=table_id is not None)
+        self.delivery = Delivery(writer, session.timeout_s, pipelined=bool(table_ids))
         self._runtime = session.runtime
         self._waiters: list[Promise[bool]] = []
         self._is_resending = False
-        if table_id is not None:
+        if table_ids:
             _settle_when_child_ends(os.getpid())
 
     @property

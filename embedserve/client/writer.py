@@ -1,7 +1,7 @@
-"""Pipelined pushes to one table, alone or as a member of a writer group."""
+"""Pipelined pushes, alone or as a member of a writer group."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from types import TracebackType
@@ -31,14 +31,19 @@ class AsyncWriter(AsyncPushing):
     """
 
     def __init__(
-        self, rows: Rows, ref: TableRef, window: int, member: Membership | None = None
+        self,
+        rows: Rows,
+        ref: TableRef,
+        window: int,
+        member: Membership | None = None,
+        more_refs: Sequence[TableRef] = (),
     ) -> None:
         self._session = rows.session
-        self._ref = ref
+        self._refs = (ref, *more_refs)  # only a `StepWriter` has more
         self._window = window
         self._member = member  # as it joins; the sender knows how far it has got
-        self._sender = Sender(rows.session, table_id=ref.id)
-        self._restored_version: int | None = None  # the table's, when this writer began
+        self._sender = Sender(rows.session, {each.id for each in self._refs})
+        self._restored_versions: list[int] = []  # the tables', when this writer began
         self._closed = False
 
     @property
@@ -97,47 +102,56 @@ class AsyncWriter(AsyncPushing):
             self._sender.warn_of_losses(f"its block was left by {type(cause).__name__}")
 
     async def _push(self, build: Build, timeout_s: float | None) -> None:
+        await self._push_step(lambda tables: [build(tables[0])], timeout_s)
+
+    async def _push_step(
+        self, build: Callable[[list[TableDefinition]], list[Update]], timeout_s: float | None
+    ) -> None:
         deadline = self._session.deadline(timeout_s)
         if self._closed or self._sender.delivery.has_left:
-            raise FailedPrecondition(f"this writer of table {self._ref.name!r} is closed")
+            raise FailedPrecondition(f"this writer of table {self._refs[0].name!r} is closed")
         try:
             await self._begin(deadline)
             if not self._has_room():
                 await self._wait(deadline, for_all=False)
         except Incomplete as failure:
             raise failure.cause from None
-        self._send("step", [build(self._table())])
+        self._send("step", build(self._tables()))
         await self._wait(deadline, for_all=False)
 
     async def _begin(self, deadline: Deadline) -> None:
-        if self._restored_version is not None:
+        if self._restored_versions:
             return
         session = self._session
         if not session.is_ready:
             await session.get_ready(deadline)
-        table = session.learn((await self._ask("DescribeTable", deadline)).table)
-        group = self._member and await self._group(self._member, deadline)
+        tables, groups = [], []
+        for ref in self._refs:
+            tables.append(session.learn((await self._ask("DescribeTable", ref, deadline)).table))
+            if self._member and (group := await self._group(ref, self._member, deadline)):
+                groups.append(group)
         with session.runtime.lock:
-            if self._restored_version is not None:  # another thread was first
+            if self._restored_versions:  # another thread was first
                 return
-            self._restored_version = table.restored_version
-            self._member = self._member and replace(
-                self._member, epoch=group.epoch + 1 if group else 1
-            )
+            self._restored_versions = [table.restored_version for table in tables]
+            epoch = 1 + max((group.epoch for group in groups), default=0)
+            self._member = self._member and replace(self._member, epoch=epoch)
         if self._member:
             self._send("join", [])
             await self._wait(deadline, for_all=True)
-            if group:
-                self._warn_of_repeats(self._member, group)
+            if groups:
+                self._warn_of_repeats(self._member, groups[0])
 
-    async def _ask(self, method: str, deadline: Deadline) -> Any:
-        request = getattr(tables_pb2, f"{method}Request")(table=self._ref._asdict())
+    async def _ask(self, method: str, ref: TableRef, deadline: Deadline) -> Any:
+        request = getattr(tables_pb2, f"{method}Request")(table=ref._asdict())
         response = getattr(tables_pb2, f"{method}Response")
         # Of the primary, since a follower's table may be from before a restore.
         return await self._session.call_primary(method, request, response, deadline)
 
-    async def _group(self, member: Membership, deadline: Deadline) -> tables_pb2.Group | None:
-        listed = await self._ask("ListGroups", deadline)
+    async def _group(
+        self, ref: TableRef, member: Membership, deadline: Deadline
+    ) -> tables_pb2.Group | None:
+        listed = await self._ask("ListGroups", ref, deadline)
         return next((group for group in listed.groups if group.name == member.group), None)
 
     def _warn_of_repeats(self, member: Membership, group: tables_pb2.Group) -> None:
@@ -154,15 +168,16 @@ class AsyncWriter(AsyncPushing):
                 stacklevel=1,
             )
 
-    def _table(self) -> TableDefinition:
-        table = self._session.current(self._ref)
-        if table.restored_version != self._restored_version:
-            raise shut_out(table)
-        return table
+    def _tables(self) -> list[TableDefinition]:
+        tables = list(map(self._session.catalog.resolve, self._refs))
+        for table, restored_version in zip(tables, self._restored_versions, strict=True):
+            if table.restored_version != restored_version:
+                raise shut_out(table)
+        return tables
 
     def _send(self, action: Action, updates: Sequence[Update]) -> None:
         if self._member:
-            self._sender.send(updates, replace(self._member, table=self._table(), action=action))
+            self._sender.send(updates, self._member.on(self._tables(), action=action))
         else:
             self._sender.send(updates)
 
@@ -182,7 +197,7 @@ class AsyncWriter(AsyncPushing):
 
     async def _who_is_missing(self, member: Membership, deadline: Deadline) -> Error | None:
         with suppress(Error):
-            group = await self._group(member, Deadline(_DIAGNOSIS_TIMEOUT_S))
+            group = await self._group(self._refs[0], member, Deadline(_DIAGNOSIS_TIMEOUT_S))
             if group and group.missing:
                 ranks = ", ".join(f"rank {rank}" for rank in group.missing)
                 step = group.next_steps[group.missing[0]]

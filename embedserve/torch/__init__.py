@@ -1,7 +1,16 @@
 """torch modules whose rows live on a server: forward reads them, and backward trains them."""
 
-from embedserve.torch.embedding import Embedding
-from embedserve.torch.embedding_bag import EmbeddingBag
+from embedserve.torch.conversion import convert
 from embedserve.torch.job import Job
+from embedserve.torch.modules.collections import EmbeddingBagCollection, EmbeddingCollection
+from embedserve.torch.modules.embedding import Embedding
+from embedserve.torch.modules.embedding_bag import EmbeddingBag
 
-__all__ = ["Embedding", "EmbeddingBag", "Job"]
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "EmbeddingCollection",
+    "Job",
+    "convert",
+]

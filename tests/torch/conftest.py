@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from embedserve import SGD, Normal
+from embedserve.client.steps import StepWriter
 from tests.torch.twins import DIM, ROWS
 
 
@@ -31,3 +32,18 @@ def trainable(new_table):
 def counter(new_table):
     """Makes tables whose rows are minus the sum of their gradients."""
     return lambda **options: new_table(1, optimizer=SGD(1), **options)
+
+
+@pytest.fixture
+def pushes(monkeypatch):
+    """The gradients by key of every push to a table of dim 1, in order."""
+    seen, take_step = [], StepWriter.take_step
+
+    def record(writer, steps):
+        for keys, gradients, _ in steps.values():
+            seen.append(dict(zip(keys.tolist(), gradients.flatten().tolist(), strict=True)))
+            assert len(seen[-1]) == len(keys)
+        return take_step(writer, steps)
+
+    monkeypatch.setattr(StepWriter, "take_step", record)
+    return seen

@@ -6,25 +6,12 @@ import torch
 from torch import tensor
 from torch.utils.checkpoint import checkpoint
 
-from embedserve import Unavailable, Writer
+from embedserve import Unavailable
+from embedserve.client.steps import StepWriter
 from embedserve.torch import Embedding, EmbeddingBag, Job
 from tests.support.checks import refused
 
 ONE = tensor([1])
-
-
-@pytest.fixture
-def pushes(monkeypatch):
-    """The keys and gradients of every push, in order."""
-    seen, apply_gradients = [], Writer.apply_gradients
-
-    def record(writer, keys, gradients):
-        seen.append(dict(zip(keys.tolist(), gradients.flatten().tolist(), strict=True)))
-        assert len(seen[-1]) == len(keys)
-        apply_gradients(writer, keys, gradients)
-
-    monkeypatch.setattr(Writer, "apply_gradients", record)
-    return seen
 
 
 def test_a_backward_pass_is_one_merged_push_however_often_a_table_is_used(counter, client, pushes):
@@ -76,7 +63,7 @@ def test_a_gradient_that_is_not_finite_steps_no_table(counter, pushes):
         with refused("INVALID_ARGUMENT", f"{bad.table.name}.*key 7 is not finite"):
             (good(ONE) + bad(tensor([2, 7])) * tensor([[1], [torch.inf]])).sum().backward()
         good(tensor([3])).sum().backward()
-    assert (job.next_step, [push for push in pushes if push]) == (1, [{3: 1}])
+    assert (job.next_step, pushes) == (1, [{3: 1}])
 
 
 def test_a_refused_step_lets_other_callbacks_of_the_pass_finish(counter):
@@ -89,16 +76,16 @@ def test_a_refused_step_lets_other_callbacks_of_the_pass_finish(counter):
 
 
 def test_a_step_cut_short_is_finished_by_the_next_call(counter, monkeypatch):
-    apply_gradients, faults = Writer.apply_gradients, [None, Unavailable("shard 1 is down")]
+    take_step, faults = StepWriter.take_step, [None, Unavailable("shard 1 is down")]
 
     def flaky(*arguments):
         if faults and (fault := faults.pop(0)):
             raise fault
-        apply_gradients(*arguments)
+        return take_step(*arguments)
 
-    monkeypatch.setattr(Writer, "apply_gradients", flaky)
-    with Job() as job:
-        modules = [Embedding(counter(), job) for _ in range(3)]
+    monkeypatch.setattr(StepWriter, "take_step", flaky)
+    with Job("job", rank=0, world_size=1) as job:  # in which each mode has a writer of its own
+        modules = [Embedding(counter(deterministic=n == 1), job) for n in range(3)]
         with pytest.raises(Unavailable):
             sum(module(ONE) for module in modules).backward()
         assert [module(ONE).item() for module in modules] == [-1, -1, -1]

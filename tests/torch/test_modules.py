@@ -1,4 +1,3 @@
-import copy
 from functools import partial
 from types import SimpleNamespace
 
@@ -9,7 +8,7 @@ from torch import tensor
 
 from embedserve import SGD, Adagrad
 from embedserve.torch import Embedding, EmbeddingBag
-from embedserve.torch.gradients import Gradients, merged
+from embedserve.torch.training.gradients import DistinctKeys
 from tests.support.checks import assert_same_bits, refused
 from tests.torch.twins import (
     DIM,
@@ -141,19 +140,23 @@ def test_training_goes_on_after_the_table_is_renamed(counter):
             table.rename(name)
 
 
+@pytest.mark.parametrize("spread", [1, 2**60])
 @pytest.mark.parametrize("threads", [1, 4])
-def test_merging_adds_in_batch_order(threads):
+def test_each_tables_gradients_are_added_in_batch_order(threads, spread):
     given, values = keys(5000).numpy(), torch.randn(5000, 32) * 10 ** torch.randn(5000, 1)
-    expected = np.zeros((ROWS, 32), np.float32)
-    np.add.at(expected, given, values.numpy())
+    owners, expected = np.arange(5000) % 2 * 2, np.zeros((3, ROWS, 32), np.float32)
+    np.add.at(expected, (owners, given), values.numpy())
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        result = merged([Gradients.of(given[at], values[at]) for at in np.s_[:99, 99:]])
+        results = DistinctKeys((given - 6) * spread, owners, 3).gradients(values.numpy())
     finally:
         torch.set_num_threads(before)
-    assert result.keys.tolist() == list(range(ROWS))
-    assert_same_bits(result.values.numpy(), expected)
+    assert len(results[1].keys) == 0
+    for table in (0, 2):
+        assert results[table].keys.tolist() == [(key - 6) * spread for key in range(ROWS)]
+        assert results[table].counts.tolist() == np.bincount(given[owners == table]).tolist()
+        assert_same_bits(results[table].values, expected[table])
 
 
 @pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
@@ -210,5 +213,3 @@ def test_bad_arguments(trainable, new_table):
     ]:
         with refused("INVALID_ARGUMENT", message):
             call()
-    with refused("FAILED_PRECONDITION", "cannot be copied"):
-        copy.deepcopy(torch.nn.Sequential(plain))

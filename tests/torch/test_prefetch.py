@@ -3,7 +3,7 @@ import torch
 from torch import tensor
 
 from embedserve.torch import Embedding, EmbeddingBag
-from embedserve.torch.reader import MAX_PREFETCHES, MAX_STALE_STEPS
+from embedserve.torch.modules.reader import MAX_PREFETCHES, MAX_STALE_STEPS
 
 GIVEN = tensor([[1]])
 

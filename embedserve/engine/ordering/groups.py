@@ -16,6 +16,10 @@ class GroupKey(NamedTuple):
     def of(cls, member: Membership) -> "GroupKey":
         return cls(member.table.id, member.group)
 
+    @classmethod
+    def all_of(cls, member: Membership) -> list["GroupKey"]:
+        return [cls(table.id, member.group) for table in member.tables]
+
 
 class Holder(NamedTuple):
     """The last few writers of a rank, the present one last, and the highest of their epochs."""

@@ -3,6 +3,9 @@
 A push without a ticket is applied as it comes. One with a ticket is applied at most once, and never
 before a push that it follows. A group member's push is a step: it is held until its rank's earlier
 steps are applied and, on a deterministic table, until every remaining rank has sent that step too.
+
+A member of several tables is in a group on each. Its steps are ordered by the group on the first,
+and one commit applies a step to all of them. So a rank's next step is the same on all its tables.
 """
 
 from collections.abc import Callable
@@ -24,6 +27,7 @@ from embedserve.core.limits import MAX_GROUPS, MAX_STEPS_AHEAD
 from embedserve.core.reports import GroupStatus
 from embedserve.core.tickets import Membership, Push, Ticket
 from embedserve.engine.changes import Change, Commit, DropGroup, TakeRank
+from embedserve.engine.ordering.agreement import agreed_updates
 from embedserve.engine.ordering.groups import Group, GroupKey, Holder
 from embedserve.engine.ordering.waiting import Held, WaitingRoom
 from embedserve.engine.store import Store
@@ -62,23 +66,26 @@ class Sequencer:
 
     def drop_group(self, key: GroupKey) -> None:
         self._commit(DropGroup(key))
-        if key in self.waiting.groups():
-            self.waiting.fail(key, FailedPrecondition(f"group {key.name!r} was dropped"))
+        for group, first in self.waiting.groups():
+            if group == key:
+                self.waiting.fail(first, FailedPrecondition(f"group {key.name!r} was dropped"))
 
     def release_orphans(self) -> None:
         """Answer the batches that wait on a table that was dropped or restored."""
-        for key in self.waiting.groups() - self._store.groups.keys():
-            error = StaleTable(f"group {key.name!r} was ended while this batch waited")
-            self.waiting.fail(key, error)
+        for key, first in self.waiting.groups():
+            if key not in self._store.groups:
+                error = StaleTable(f"group {key.name!r} was ended while this batch waited")
+                self.waiting.fail(first, error)
 
     def statuses(self, table_id: int) -> list[GroupStatus]:
+        waiting = dict(self.waiting.groups())
         return [
             GroupStatus(
                 key.name,
                 group.world_size,
                 list(group.next_steps),
                 sorted(group.left),
-                self._missing(key, group) if key in self.waiting.groups() else [],
+                self._missing(waiting[key], group) if key in waiting else [],
                 max((holder.epoch for holder in group.holders.values()), default=0),
             )
             for key, group in self._store.groups.items()
@@ -95,25 +102,37 @@ class Sequencer:
     def _submit_for_member(
         self, push: Push, ticket: Ticket, member: Membership
     ) -> "Future[None] | None":
-        self._store.table(member.table)
-        key = GroupKey.of(member)
-        if key not in self._store.groups:
-            if member.action == "leave" and member.step > member.start_step:
+        groups = self._store.groups
+        for table in member.tables:
+            self._store.table(table)
+        if member.action == "leave" and member.step > member.start_step:
+            still_open = [t for t in member.tables if GroupKey(t.id, member.group) in groups]
+            if not still_open:
                 return None  # the group has closed, or was dropped
-            self._open(ticket, member)
-        group = self._store.groups[key]
-        self._check_member(key, group, member)
-        self._take_rank(key, group, ticket.writer, member)
+            member = member.on(still_open)
+        keys = GroupKey.all_of(member)
+        key = keys[0]
+        for table, each in zip(member.tables, keys, strict=True):
+            if each not in groups:
+                self._open(ticket, member.on([table]))
+            self._check_member(key, groups[each], member)
+            self._take_rank(each, groups[each], ticket.writer, member)
+        if len({groups[each].next_steps[member.rank] for each in keys}) > 1:
+            raise FailedPrecondition(
+                f"{member}: its tables are at different steps; restore them, or drop the group"
+            )
         if member.action == "join":
-            self.waiting.forget(key, member.rank, member.start_step, but_for=ticket.writer)
+            for first in {first for each, first in self.waiting.groups() if each in keys}:
+                self.waiting.forget(first, member.rank, member.start_step, but_for=ticket.writer)
             return None
-        held = None
         if member.action == "step":
-            held = self._hold(group, push, ticket, member)
-        else:
-            self._leave(key, group, ticket, member)
-        self._apply_ready_steps(key, member)
-        return held
+            held = self._hold(groups[key], push, ticket, member)
+            self._apply_ready_steps(key, member)
+            return held
+        self._leave(key, groups[key], ticket, member)
+        for each in keys:
+            self._apply_ready_steps(each, member)
+        return None
 
     def _open(self, ticket: Ticket, member: Membership) -> None:
         if member.step > member.start_step:
@@ -168,7 +187,8 @@ class Sequencer:
         if member.rank in group.left:
             raise _reopened_early(group, member)
         if member.step < next_step:
-            self._store.meter.rows[member.table.id].repeated_steps += ticket.last_part
+            for table in member.tables:
+                self._store.meter.rows[table.id].repeated_steps += ticket.last_part
             return None  # sent again by a member that rejoined
         if member.step >= next_step + MAX_STEPS_AHEAD:
             message = f"{member}: step {member.step} is too far ahead of step {next_step}"
@@ -183,7 +203,7 @@ class Sequencer:
             return
         if member.step > next_step:
             raise OutOfOrder(f"{member}: cannot leave before its step {next_step} is applied")
-        self._commit(Commit(self._store.clock.now_ms(), tickets=[ticket], members=[member]))
+        self._commit(Commit(self._store.clock.now_ms(), (), [ticket], member.per_table()))
         self.waiting.forget(key, member.rank, 0, but_for=b"")
 
     def _apply_ready_steps(self, key: GroupKey, member: Membership) -> None:
@@ -196,15 +216,12 @@ class Sequencer:
             )
 
     def _apply_step(self, step: list[Held]) -> None:
-        commit = Commit(
-            self._store.clock.now_ms(),
-            with_gradients_merged([update for held in step for update in held.push.updates]),
-            [held.ticket for held in step],
-            [held.member for held in step if held.ticket.last_part],
-        )
+        tickets = [held.ticket for held in step]
+        members = [m for held in step if held.ticket.last_part for m in held.member.per_table()]
         failure = None
         try:
-            self._commit(commit)
+            updates = with_gradients_merged(agreed_updates(step, self._store.catalog))
+            self._commit(Commit(self._store.clock.now_ms(), updates, tickets, members))
         except Error as error:
             failure = error
         for held in step:

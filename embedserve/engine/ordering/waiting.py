@@ -1,7 +1,6 @@
 """Group members' batches that wait for the rest of their step. Unacknowledged, so never logged."""
 
 import time
-from collections.abc import KeysView
 from concurrent.futures import Future
 
 from embedserve.core.errors import Error, FailedPrecondition, OutOfOrder, ResourceExhausted
@@ -32,11 +31,18 @@ class WaitingRoom:
     def __init__(self, capacity_bytes: int = MAX_WAITING_BYTES) -> None:
         self.size_bytes = 0
         self._capacity_bytes = capacity_bytes
-        # By group, then by (rank, step), then by part.
+        # By the group on the member's first table, then by (rank, step), then by part.
         self._held: dict[GroupKey, dict[tuple[int, int], dict[int, Held]]] = {}
 
-    def groups(self) -> KeysView[GroupKey]:
-        return self._held.keys()
+    def groups(self) -> list[tuple[GroupKey, GroupKey]]:
+        """Each group that has batches waiting, and the key that they wait under."""
+        pairs = {
+            (each, key): None
+            for key, steps in self._held.items()
+            for parts in steps.values()
+            for each in GroupKey.all_of(next(iter(parts.values())).member)
+        }
+        return list(pairs)
 
     def hold(self, held: Held, *, urgent: bool) -> "Future[None]":
         """Steps ahead may fill half of the room. The rest is for `urgent` ones, which free it."""
@@ -90,7 +96,7 @@ class WaitingRoom:
                 self.fail(key, OutOfOrder(f"group {key.name!r} has waited for {LONGEST_WAIT_S} s"))
 
     def fail(self, key: GroupKey, error: Error) -> None:
-        for rank, step in list(self._held[key]):
+        for rank, step in list(self._held.get(key, ())):
             for held in self.take(key, rank, step):
                 held.answer(error)
 

@@ -1,9 +1,9 @@
 """The tie to autograd: hearing of each gradient, and of the end of a backward pass."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -12,33 +12,34 @@ from torch.autograd import Function, Variable
 from embedserve.core.dtypes import Array
 
 T = TypeVar("T")
+OnGradient: TypeAlias = Callable[[Array], None]
 
 
-def watched(rows: Array, on_gradient: Callable[[Tensor], None]) -> Tensor:
-    """`rows` as a tensor that requires a gradient, and hands it to `on_gradient`."""
-    # Autograd records a function only if one of its inputs requires a gradient.
-    anchor = torch.empty(0, device="cpu", requires_grad=True)
-    return cast(Tensor, _Watch.apply(anchor, rows, on_gradient))  # type: ignore[no-untyped-call]
+def watched(rows: Array, placeholders: Sequence[Tensor], on_gradient: OnGradient) -> Tensor:
+    """`rows` as a tensor that depends on `placeholders`, and hands its gradient to `on_gradient`.
+
+    That must not keep the array: a parameter's `grad` may share it, and change later in the pass.
+    """
+    return cast(Tensor, _Watch.apply(rows, on_gradient, *placeholders))  # type: ignore[no-untyped-call]
 
 
 class _Watch(Function):
     @staticmethod
-    def forward(ctx: Any, _: Tensor, rows: Array, on_gradient: Callable[[Tensor], None]) -> Tensor:
-        ctx.on_gradient = on_gradient
+    def forward(ctx: Any, rows: Array, on_gradient: OnGradient, *placeholders: Tensor) -> Tensor:
+        ctx.on_gradient, ctx.placeholders = on_gradient, placeholders
         return torch.from_numpy(rows)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
-        # A copy: a parameter's `grad` may share this memory, and change before the pass ends.
-        ctx.on_gradient(gradient.detach().clone())
-        return None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.on_gradient(gradient.contiguous().numpy(force=True))
+        return None, None, *map(torch.empty_like, ctx.placeholders)
 
 
 class Collector(Generic[T]):
     """Gathers items during a backward pass, and gives them to `on_end` if the pass succeeds."""
 
-    def __init__(self, on_end: Callable[[list[T]], None]) -> None:
-        self._on_end = on_end
+    def __init__(self, on_begin: Callable[[], None], on_end: Callable[[list[T]], None]) -> None:
+        self._on_begin, self._on_end = on_begin, on_end
         # Only autograd holds a pass, so one that fails is forgotten with all that it gathered.
         self._current: Callable[[], _Pass[T] | None] = lambda: None
 
@@ -53,6 +54,7 @@ class Collector(Generic[T]):
     def _join(self) -> "_Pass[T]":
         current = self._current()
         if current is None or current.has_ended:
+            self._on_begin()
             current = _Pass(self._on_end)
             self._current = weakref.ref(current)
             # Queued twice to run last: an error here must not cut DistributedDataParallel short.

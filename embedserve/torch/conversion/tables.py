@@ -1,0 +1,95 @@
+"""Gives each weight its table: the one that has its name, or a new one with its rows."""
+
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch.distributed
+
+from embedserve import Client, Error, NotFound, Table
+from embedserve.core.deadline import Deadline
+from embedserve.core.initializers import seed_from_name
+from embedserve.core.limits import PART_BYTES
+from embedserve.torch.conversion.survey import DTYPES, Weight
+from embedserve.torch.job import Job
+from embedserve.torch.training.checkpoints import WAIT_S, wait_until
+
+
+def existing_table(client: Client, weight: Weight, settings: Mapping[str, Any]) -> Table | None:
+    """It keeps its rows and its settings, but must be able to stand in for the weight."""
+    try:
+        table = client.table(weight.name)
+    except NotFound:
+        return None
+    present, (row_count, dim) = table.definition, weight.tensor.shape
+    if present.dim != dim or (present.key_limit or row_count) < row_count:
+        raise weight.refusal(
+            f"it has {row_count} rows of dim {dim}, but {present} exists with key_limit "
+            f"{present.key_limit} and dim {present.dim}; drop that, or give another prefix"
+        )
+    if present.padding_key not in (None, weight.padding_idx):
+        raise weight.refusal(
+            f"its padding_idx is {weight.padding_idx}, but {present} exists with padding_key "
+            f"{present.padding_key}; drop that, or give another prefix"
+        )
+    if present.optimizer is None and weight.tensor.requires_grad:
+        raise weight.refusal(f"{present} exists without an optimizer; give it one with alter()")
+    for setting, wanted in settings.items():
+        if (own := getattr(present, setting)) != wanted and wanted is not None:
+            warnings.warn(
+                f"{present} exists, so its {setting} stays {own}, and is not {wanted}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+    return table
+
+
+def check_creatable(weight: Weight, settings: Mapping[str, Any]) -> None:
+    if weight.tensor.is_meta and weight.initializer is None:
+        raise weight.refusal(
+            "its weight is on the meta device, and a table cannot run its init_fn; create "
+            f"table {weight.name!r} first, with an initializer"
+        )
+    if weight.tensor.requires_grad and settings["optimizer"] is None:
+        raise weight.refusal("it is not frozen, so convert() needs an optimizer")
+
+
+def new_table(client: Client, job: Job, weight: Weight, settings: Mapping[str, Any]) -> Table:
+    """Rank 0 fills it under another name, so that a table which exists is always whole."""
+    if _rank(job):
+        wait_until(
+            lambda: any(table.name == weight.name for table in client.list_tables()),
+            Deadline(WAIT_S),
+            f"for rank 0 to create table {weight.name!r}",
+        )
+        return client.table(weight.name)
+    tensor, staged = weight.tensor.detach(), f"{weight.name[:200]}.converting"
+    options = {"dtype": DTYPES[tensor.dtype], "key_limit": len(tensor)}
+    options |= {key: value for key, value in settings.items() if value is not None}
+    if options["dtype"] == "float32" and options.get("rounding"):  # it is for the others
+        del options["rounding"]
+    if tensor.is_meta and weight.initializer:
+        options["initializer"] = replace(weight.initializer, seed=seed_from_name(weight.name))
+    client.drop_table(staged, missing_ok=True)  # a run that was killed may have left it
+    table = client.create_table(staged, tensor.shape[1], padding_key=weight.padding_idx, **options)  # type: ignore[arg-type]
+    try:
+        step = max(1, 4 * PART_BYTES // (4 * tensor.shape[1]))
+        for start in range(0, 0 if tensor.is_meta else len(tensor), step):
+            rows = tensor[start : start + step]
+            table.set(np.arange(start, start + len(rows)), rows)
+        table.rename(weight.name)
+    except Error:
+        with suppress(Error):
+            client.drop_table(staged)
+        raise
+    return table
+
+
+def _rank(job: Job) -> int:
+    if job.rank is not None:
+        return job.rank
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_rank() if is_distributed else 0

@@ -1,0 +1,1 @@
+"""The modules, and how their forward reads rows."""
