@@ -143,6 +143,32 @@ def describe(server: Server, name: TableName, as_json: AsJson = False) -> None:
 
 @app.command()
 @calls_server
+def hot(
+    server: Server,
+    name: TableName,
+    k: Annotated[int, Option("-k", metavar="N", help="How many keys to show.")] = 10,
+    pushed: Annotated[bool, Option("--pushed", help="Of pushes, instead of reads.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show the keys that are read most, and each shard's share of the table's traffic."""
+    with server.connect() as client:
+        found = client.table(name).hot_keys(k, pushed=pushed)
+    traffic = "pushes" if pushed else "reads"
+    if as_json:
+        keys = [asdict(each) | {"key": str(each.key)} for each in found.keys]
+        print_json({"table": name, "traffic": traffic} | asdict(found) | {"keys": keys})
+    elif not any(found.shard_shares):
+        print(f"table {name!r} has had no recent {traffic}")
+    else:
+        rows = [(each.key, f"{each.share:.2%}", each.shard) for each in found.keys]
+        console().print(grid((">key", f">share of {traffic}", ">shard"), rows))
+        print(f"estimated from a sample of {found.sampled:,} keys\n")
+        shards = [(shard, f"{share:.1%}") for shard, share in enumerate(found.shard_shares)]
+        console().print(grid((">shard", f">share of {traffic}"), shards))
+
+
+@app.command()
+@calls_server
 def alter(
     server: Server,
     name: TableName,

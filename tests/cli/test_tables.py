@@ -105,3 +105,36 @@ def test_a_snapshot_from_create_to_drop(cli, new_table):
     assert (restored.count(), kept.count()) == (0, 1)
     assert cli("snapshot", "drop", name).status == 0
     assert name in cli("snapshot", "restore", name).complaint
+
+
+def test_a_snapshot_of_chosen_tables(cli, new_table):
+    chosen, _ = new_table(), new_table()
+    created = cli("snapshot", "create", "chosen", "--table", chosen.name, "--json").json
+    assert created["tables"] == [chosen.name]
+    assert cli("snapshot", "drop", "chosen").status == 0
+
+
+def test_padding_rounding_and_a_new_optimizer(cli, client, name):
+    create = ("table", "create", name, "--dim", 2, "--dtype", "bfloat16", "--padding-key", -1)
+    status, _, err = cli(*create, "--optimizer", "sgd", "--lr", 1)
+    assert status == 0
+    assert err.startswith(f"embedserve: warning: table {name!r} rounds") and err.count("\n") == 1
+    alter = ("table", "alter", name, "--json")
+    assert "needs --optimizer" in cli(*alter, "--eps", 1).complaint
+    shown = cli(*alter, "--optimizer", "adam", "--lr", 0.5, "--rounding", "stochastic").json
+    assert (shown["padding_key"], shown["rounding"]) == ("-1", "stochastic")
+    assert client.table(name).definition.optimizer == Adam(0.5)
+    assert "stochastic" in cli(*create, "--optimizer", "sgd", "--lr", 1, "--exist-ok").text
+
+
+def test_hot_shows_the_most_read_key_and_its_shard(cli, new_table):
+    table, key = new_table(), 2**62 + 1
+    assert "no recent reads" in cli("table", "hot", table.name).text
+    for _ in range(20):
+        table.get([key] * 900 + list(range(100)))
+    shown = cli("table", "hot", table.name, "-k", 1, "--json").json
+    (hottest,) = shown["keys"]
+    assert hottest["key"] == str(key)
+    assert shown["shard_shares"][hottest["shard"]] > 0.8
+    assert str(key) in cli("table", "hot", table.name).text
+    assert "no recent pushes" in cli("table", "hot", table.name, "--pushed").text

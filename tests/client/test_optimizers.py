@@ -100,7 +100,9 @@ def test_a_deterministic_steps_gradients_are_one_batch(new_table):
 
 
 def test_state_can_be_carried_to_another_table(new_table):
-    first, second = (new_table(3, "float16", optimizer=Adam(0.1)) for _ in range(2))
+    first, second = (
+        new_table(3, "float16", optimizer=Adam(0.1), rounding="nearest") for _ in range(2)
+    )
     first.apply_gradients(KEYS, np.arange(-9, 9).reshape(6, 3))
     for keys, rows, state in first.scan(state=True):
         second.set(keys, rows)
