@@ -27,6 +27,72 @@ if _version_not_supported:
 
 class ClusterServiceStub(object):
     """Tells where the shards are and how they are doing. Served by the gateway.
+
+    The gateway does all that follows for any client. A direct client does it itself, and so saves a
+    hop. protos/vectors.json has worked examples.
+
+    CONNECTING
+    Call GetShardMap and TableService.ListTables, and keep both answers. Open a LookupStream to
+    each shard, with the gateway's token and TLS: its certificate has the gateway's name. A client
+    that cannot reach a shard can use the gateway instead.
+
+    SPLITTING KEYS
+    With unsigned 64-bit arithmetic that wraps around, a key's shard is
+    z = key + 0x9E3779B97F4A7C15
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    z = z ^ (z >> 31)
+    shard = ((z >> 32) * shard_count) >> 32
+    It is the same for all tables. Send each shard one request, with its own keys of each table in
+    their original order, repeats included. It refuses another shard's key with INVALID_ARGUMENT.
+    A read may skip any shard that has none of its keys. Send a read without keys to shard 0.
+
+    POOLING, in a table whose `deterministic` is false
+    1. Send each shard the bags, with only its own keys and their weights left in them, and without
+    `mean`. You may leave out the bags that are then empty.
+    2. Start each bag at zero, and add the shards' sums to it, in float32 and in the shards' order.
+    3. For a mean, divide the total, in float32, by the number of the whole bag's keys that are not
+    the table's `padding_key`, or by 1 if there are none. Never add up the shards' means.
+
+    POOLING, in a table whose `deterministic` is true
+    The shards' sums would round by the number of shards. To keep the mode's bytes, read the rows
+    without `bags`, and widen them to float32. Start each bag at zero and, in the bag's order, add
+    each row times its weight. Round the product to float32, and then the sum: no fused
+    multiply-add. Take a mean as above. If there is only one shard, it can do all of this itself.
+
+    PINNING A VERSION
+    Take the `id` and `version` of all tables from ONE ListTables response, and send them in every
+    TableRef. Then no result mixes two publishes, restores or matrices, within a table or between
+    tables. A shard that is ahead answers STALE_TABLE, or NOT_FOUND if that id is gone. One that is
+    behind answers UNAVAILABLE. Drop what all shards have answered, and begin again as below.
+    Pushes change no version: a read may see a push on one shard, and not yet on another.
+
+    WHEN A READ FAILS
+    A read changes nothing, so it may always be repeated. Repeat all of it, at once the first time,
+    and then after pauses that grow to about half a second.
+    STALE_TABLE        Call ListTables first.
+    NOT_FOUND          The same, but only once. A follower may lack a table: ask another server.
+    UNAVAILABLE, or a stream that breaks or ends
+    Call ListTables and GetShardMap first. Open new streams to the shards whose
+    `instance` has changed, and split anew, since the count may have changed.
+    DEADLINE_EXCEEDED  The same, if you have time left.
+    TOO_STALE          Ask another follower, or the primary.
+    OVERLOADED         Wait for `retry_after_ms` first.
+    Any other error would come again.
+
+    PUSHING
+    Split the keys as above, each with its value, column or weight. With `bags`, a shard gets the
+    gradient of each bag that you send it. For the gradients of means, give each key the weight
+    1 / n, in float32, where n is the divisor of its whole bag. Every shard with keys gets a
+    transform's whole matrix. All shares of a push have the same Ticket.
+    - A push that is not `pipelined` may skip the shards that have none of its keys.
+    - A `pipelined` push goes to every shard, with no updates where it has no keys.
+    - In a deterministic table, a group member sends every shard its OPERATION_GRADIENTS update, with
+    no keys if need be, so that all shards compare the ranks' rates.
+    The push is acknowledged once every shard that it went to has acknowledged it. Otherwise fetch
+    the tables and the shards as for a read, split it anew, and resend it as Ticket describes. Never
+    resend it to a table whose `restored_version` has changed. Each shard checks its own share
+    only, so check the whole push first: that its values are finite, and its keys within `key_limit`.
     """
 
     def __init__(self, channel):
@@ -49,15 +115,76 @@ class ClusterServiceStub(object):
 
 class ClusterServiceServicer(object):
     """Tells where the shards are and how they are doing. Served by the gateway.
+
+    The gateway does all that follows for any client. A direct client does it itself, and so saves a
+    hop. protos/vectors.json has worked examples.
+
+    CONNECTING
+    Call GetShardMap and TableService.ListTables, and keep both answers. Open a LookupStream to
+    each shard, with the gateway's token and TLS: its certificate has the gateway's name. A client
+    that cannot reach a shard can use the gateway instead.
+
+    SPLITTING KEYS
+    With unsigned 64-bit arithmetic that wraps around, a key's shard is
+    z = key + 0x9E3779B97F4A7C15
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    z = z ^ (z >> 31)
+    shard = ((z >> 32) * shard_count) >> 32
+    It is the same for all tables. Send each shard one request, with its own keys of each table in
+    their original order, repeats included. It refuses another shard's key with INVALID_ARGUMENT.
+    A read may skip any shard that has none of its keys. Send a read without keys to shard 0.
+
+    POOLING, in a table whose `deterministic` is false
+    1. Send each shard the bags, with only its own keys and their weights left in them, and without
+    `mean`. You may leave out the bags that are then empty.
+    2. Start each bag at zero, and add the shards' sums to it, in float32 and in the shards' order.
+    3. For a mean, divide the total, in float32, by the number of the whole bag's keys that are not
+    the table's `padding_key`, or by 1 if there are none. Never add up the shards' means.
+
+    POOLING, in a table whose `deterministic` is true
+    The shards' sums would round by the number of shards. To keep the mode's bytes, read the rows
+    without `bags`, and widen them to float32. Start each bag at zero and, in the bag's order, add
+    each row times its weight. Round the product to float32, and then the sum: no fused
+    multiply-add. Take a mean as above. If there is only one shard, it can do all of this itself.
+
+    PINNING A VERSION
+    Take the `id` and `version` of all tables from ONE ListTables response, and send them in every
+    TableRef. Then no result mixes two publishes, restores or matrices, within a table or between
+    tables. A shard that is ahead answers STALE_TABLE, or NOT_FOUND if that id is gone. One that is
+    behind answers UNAVAILABLE. Drop what all shards have answered, and begin again as below.
+    Pushes change no version: a read may see a push on one shard, and not yet on another.
+
+    WHEN A READ FAILS
+    A read changes nothing, so it may always be repeated. Repeat all of it, at once the first time,
+    and then after pauses that grow to about half a second.
+    STALE_TABLE        Call ListTables first.
+    NOT_FOUND          The same, but only once. A follower may lack a table: ask another server.
+    UNAVAILABLE, or a stream that breaks or ends
+    Call ListTables and GetShardMap first. Open new streams to the shards whose
+    `instance` has changed, and split anew, since the count may have changed.
+    DEADLINE_EXCEEDED  The same, if you have time left.
+    TOO_STALE          Ask another follower, or the primary.
+    OVERLOADED         Wait for `retry_after_ms` first.
+    Any other error would come again.
+
+    PUSHING
+    Split the keys as above, each with its value, column or weight. With `bags`, a shard gets the
+    gradient of each bag that you send it. For the gradients of means, give each key the weight
+    1 / n, in float32, where n is the divisor of its whole bag. Every shard with keys gets a
+    transform's whole matrix. All shares of a push have the same Ticket.
+    - A push that is not `pipelined` may skip the shards that have none of its keys.
+    - A `pipelined` push goes to every shard, with no updates where it has no keys.
+    - In a deterministic table, a group member sends every shard its OPERATION_GRADIENTS update, with
+    no keys if need be, so that all shards compare the ranks' rates.
+    The push is acknowledged once every shard that it went to has acknowledged it. Otherwise fetch
+    the tables and the shards as for a read, split it anew, and resend it as Ticket describes. Never
+    resend it to a table whose `restored_version` has changed. Each shard checks its own share
+    only, so check the whole push first: that its values are finite, and its keys within `key_limit`.
     """
 
     def GetShardMap(self, request, context):
-        """For clients that send rows straight to the shards. With unsigned 64-bit arithmetic, a key's shard is
-        z = key + 0x9E3779B97F4A7C15
-        z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
-        z = (z ^ (z >> 27)) * 0x94D049BB133111EB
-        z = z ^ (z >> 31)
-        shard = ((z >> 32) * shard_count) >> 32
+        """It answers UNAVAILABLE while the server starts.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -93,6 +220,72 @@ def add_ClusterServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class ClusterService(object):
     """Tells where the shards are and how they are doing. Served by the gateway.
+
+    The gateway does all that follows for any client. A direct client does it itself, and so saves a
+    hop. protos/vectors.json has worked examples.
+
+    CONNECTING
+    Call GetShardMap and TableService.ListTables, and keep both answers. Open a LookupStream to
+    each shard, with the gateway's token and TLS: its certificate has the gateway's name. A client
+    that cannot reach a shard can use the gateway instead.
+
+    SPLITTING KEYS
+    With unsigned 64-bit arithmetic that wraps around, a key's shard is
+    z = key + 0x9E3779B97F4A7C15
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    z = z ^ (z >> 31)
+    shard = ((z >> 32) * shard_count) >> 32
+    It is the same for all tables. Send each shard one request, with its own keys of each table in
+    their original order, repeats included. It refuses another shard's key with INVALID_ARGUMENT.
+    A read may skip any shard that has none of its keys. Send a read without keys to shard 0.
+
+    POOLING, in a table whose `deterministic` is false
+    1. Send each shard the bags, with only its own keys and their weights left in them, and without
+    `mean`. You may leave out the bags that are then empty.
+    2. Start each bag at zero, and add the shards' sums to it, in float32 and in the shards' order.
+    3. For a mean, divide the total, in float32, by the number of the whole bag's keys that are not
+    the table's `padding_key`, or by 1 if there are none. Never add up the shards' means.
+
+    POOLING, in a table whose `deterministic` is true
+    The shards' sums would round by the number of shards. To keep the mode's bytes, read the rows
+    without `bags`, and widen them to float32. Start each bag at zero and, in the bag's order, add
+    each row times its weight. Round the product to float32, and then the sum: no fused
+    multiply-add. Take a mean as above. If there is only one shard, it can do all of this itself.
+
+    PINNING A VERSION
+    Take the `id` and `version` of all tables from ONE ListTables response, and send them in every
+    TableRef. Then no result mixes two publishes, restores or matrices, within a table or between
+    tables. A shard that is ahead answers STALE_TABLE, or NOT_FOUND if that id is gone. One that is
+    behind answers UNAVAILABLE. Drop what all shards have answered, and begin again as below.
+    Pushes change no version: a read may see a push on one shard, and not yet on another.
+
+    WHEN A READ FAILS
+    A read changes nothing, so it may always be repeated. Repeat all of it, at once the first time,
+    and then after pauses that grow to about half a second.
+    STALE_TABLE        Call ListTables first.
+    NOT_FOUND          The same, but only once. A follower may lack a table: ask another server.
+    UNAVAILABLE, or a stream that breaks or ends
+    Call ListTables and GetShardMap first. Open new streams to the shards whose
+    `instance` has changed, and split anew, since the count may have changed.
+    DEADLINE_EXCEEDED  The same, if you have time left.
+    TOO_STALE          Ask another follower, or the primary.
+    OVERLOADED         Wait for `retry_after_ms` first.
+    Any other error would come again.
+
+    PUSHING
+    Split the keys as above, each with its value, column or weight. With `bags`, a shard gets the
+    gradient of each bag that you send it. For the gradients of means, give each key the weight
+    1 / n, in float32, where n is the divisor of its whole bag. Every shard with keys gets a
+    transform's whole matrix. All shares of a push have the same Ticket.
+    - A push that is not `pipelined` may skip the shards that have none of its keys.
+    - A `pipelined` push goes to every shard, with no updates where it has no keys.
+    - In a deterministic table, a group member sends every shard its OPERATION_GRADIENTS update, with
+    no keys if need be, so that all shards compare the ranks' rates.
+    The push is acknowledged once every shard that it went to has acknowledged it. Otherwise fetch
+    the tables and the shards as for a read, split it anew, and resend it as Ticket describes. Never
+    resend it to a table whose `restored_version` has changed. Each shard checks its own share
+    only, so check the whole push first: that its values are finite, and its keys within `key_limit`.
     """
 
     @staticmethod

@@ -27,9 +27,10 @@ if _version_not_supported:
 
 class RowServiceStub(object):
     """Writes and reads rows. The gateway takes any keys. A shard serves the same calls for the keys
-    that it owns: see ClusterService.GetShardMap.
+    that it owns: cluster.proto says how to call the shards directly.
 
-    A call is checked whole before any of it is applied: after INVALID_ARGUMENT no shard has changed.
+    The gateway checks a call whole before any of it is applied: after INVALID_ARGUMENT no shard has
+    changed. It reads all tables of a lookup at one version, also if they are given by name alone.
     A server with tokens needs the metadata `authorization: Bearer TOKEN` on every call of any service.
     On a stream, a response has the `id` of its request, a failure is an `error` in the response, and
     responses may come in any order. The pushes of one stream are applied in the order sent.
@@ -75,9 +76,10 @@ class RowServiceStub(object):
 
 class RowServiceServicer(object):
     """Writes and reads rows. The gateway takes any keys. A shard serves the same calls for the keys
-    that it owns: see ClusterService.GetShardMap.
+    that it owns: cluster.proto says how to call the shards directly.
 
-    A call is checked whole before any of it is applied: after INVALID_ARGUMENT no shard has changed.
+    The gateway checks a call whole before any of it is applied: after INVALID_ARGUMENT no shard has
+    changed. It reads all tables of a lookup at one version, also if they are given by name alone.
     A server with tokens needs the metadata `authorization: Bearer TOKEN` on every call of any service.
     On a stream, a response has the `id` of its request, a failure is an `error` in the response, and
     responses may come in any order. The pushes of one stream are applied in the order sent.
@@ -102,7 +104,7 @@ class RowServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def LookupStream(self, request_iterator, context):
-        """Large results come in several responses, each under 4 MiB.
+        """Large results come in several responses, each under 4 MiB: see `Result.first_key` and `more`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -164,9 +166,10 @@ def add_RowServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class RowService(object):
     """Writes and reads rows. The gateway takes any keys. A shard serves the same calls for the keys
-    that it owns: see ClusterService.GetShardMap.
+    that it owns: cluster.proto says how to call the shards directly.
 
-    A call is checked whole before any of it is applied: after INVALID_ARGUMENT no shard has changed.
+    The gateway checks a call whole before any of it is applied: after INVALID_ARGUMENT no shard has
+    changed. It reads all tables of a lookup at one version, also if they are given by name alone.
     A server with tokens needs the metadata `authorization: Bearer TOKEN` on every call of any service.
     On a stream, a response has the `id` of its request, a failure is an `error` in the response, and
     responses may come in any order. The pushes of one stream are applied in the order sent.

@@ -1,46 +1,29 @@
-// A client for embedserve that needs nothing but protos/.
+// Writes and reads through the gateway. It needs nothing but protos/.
 
 const { randomBytes } = require("node:crypto");
-const path = require("node:path");
 const { setTimeout: sleep } = require("node:timers/promises");
-const grpc = require("@grpc/grpc-js");
-const { loadSync } = require("@grpc/proto-loader");
-
-const { RowService, TableService } = grpc.loadPackageDefinition(
-  loadSync(["embedserve/v1/rows.proto", "embedserve/v1/tables.proto"], {
-    includeDirs: [path.join(__dirname, "../../protos")],
-    longs: String, // a JavaScript number cannot hold every 64-bit key
-    defaults: true,
-  }),
-).embedserve.v1;
+const { Connection, refusal, status } = require("./connection");
 
 const TIMEOUT_MS = 10_000;
 const MOST_TRIES = 8;
 const FIRST_PAUSE_MS = 100;
-const PASSING = [grpc.status.UNAVAILABLE, grpc.status.DEADLINE_EXCEEDED, grpc.status.ABORTED];
+const PASSING = [status.UNAVAILABLE, status.DEADLINE_EXCEEDED, status.ABORTED];
 
 class Client {
-  #tables;
-  #rows;
-  #metadata = new grpc.Metadata();
+  #connection;
   #onRetry;
   #writer = randomBytes(16);
   #sequence = 0;
   #lastPush = Promise.resolve();
 
-  // `ca`, and `cert` and `key` for mutual TLS, are PEM in Buffers.
-  constructor(address, { token, ca, cert, key, serverName, onRetry = () => {} }) {
-    const tls = grpc.credentials.createSsl(ca, key, cert);
-    const options = serverName ? { "grpc.ssl_target_name_override": serverName } : {};
-    this.#tables = new TableService(address, tls, options);
-    this.#rows = new RowService(address, tls, { channelOverride: this.#tables.getChannel() });
-    if (token) this.#metadata.set("authorization", `Bearer ${token}`);
+  constructor(settings, onRetry = () => {}) {
+    this.#connection = new Connection(settings);
     this.#onRetry = onRetry;
   }
 
   async createTable(name, dim) {
     const request = { table: { name, dim }, existOk: true };
-    return (await this.#retrying(() => this.#call(this.#tables, "CreateTable", request))).table;
+    return (await this.#retrying(() => this.#call("tables", "CreateTable", request))).table;
   }
 
   // Adds each of `rows` to its key's row, once, however many tries that takes.
@@ -62,13 +45,13 @@ class Client {
 
   async get(table, keys) {
     const request = { reads: [{ table: { id: table.id }, keys: keys.map(String) }] };
-    const response = await this.#retrying(() => this.#call(this.#rows, "Lookup", request));
+    const response = await this.#retrying(() => this.#call("rows", "Lookup", request));
     const [{ rows, dim }] = response.results;
     return keys.map((_, i) => rows.slice(i * dim, (i + 1) * dim));
   }
 
   close() {
-    this.#tables.close();
+    this.#connection.close();
   }
 
   #push(update) {
@@ -84,20 +67,17 @@ class Client {
   // On a stream, a refusal and its retry hint are plain fields of the response.
   #send(request) {
     return new Promise((resolve, reject) => {
-      const stream = this.#rows.PushStream(this.#metadata, { deadline: Date.now() + TIMEOUT_MS });
+      const options = { deadline: Date.now() + TIMEOUT_MS };
+      const stream = this.#connection.rows.PushStream(this.#connection.metadata(), options);
       stream.on("error", reject);
-      stream.on("data", ({ error }) => (error ? reject(Object.assign(new Error(), error)) : resolve()));
+      stream.on("data", ({ error }) => (error ? reject(refusal(error)) : resolve()));
       stream.end(request);
     });
   }
 
   #call(service, method, request) {
-    return new Promise((resolve, reject) => {
-      const options = { deadline: Date.now() + TIMEOUT_MS };
-      service[method](request, this.#metadata, options, (error, response) =>
-        error ? reject(error) : resolve(response),
-      );
-    });
+    const connection = this.#connection;
+    return connection.call(connection[service], method, request, Date.now() + TIMEOUT_MS);
   }
 
   async #retrying(attempt) {

@@ -3,21 +3,12 @@
 //   npm install
 //   EMBEDSERVE_CA=tls.crt EMBEDSERVE_TOKEN=... node main.js [TABLE]
 
-const { readFileSync } = require("node:fs");
 const { Client } = require("./client");
-
-const setting = (name) => process.env[`EMBEDSERVE_${name}`];
-const pem = (name) => (setting(name) ? readFileSync(setting(name)) : null);
+const { settingsFromEnvironment } = require("./connection");
 
 async function main(name = "from-node") {
-  const client = new Client(setting("ADDRESS") ?? "localhost:50051", {
-    token: setting("TOKEN"),
-    ca: pem("CA"),
-    cert: pem("CERT"),
-    key: pem("CERT_KEY"),
-    serverName: setting("SERVER_NAME"),
-    onRetry: (error) => console.error(`retrying after: ${error.message}`),
-  });
+  const onRetry = (error) => console.error(`retrying after: ${error.message}`);
+  const client = new Client(settingsFromEnvironment(), onRetry);
   try {
     const table = await client.createTable(name, 2);
     const keys = [7n, -1n, 2n ** 53n + 1n];

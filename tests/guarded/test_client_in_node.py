@@ -1,7 +1,6 @@
 """examples/node, which knows only protos/. It runs before test_limits fills the writer table."""
 
 import json
-import os
 import select
 import socket
 import socketserver
@@ -9,11 +8,10 @@ import threading
 from contextlib import contextmanager, suppress
 
 from embedserve.wire.addresses import Address
-from tests.deploy.tools import ROOT, TOOLS, run
-from tests.support.system import require
+from tests.deploy.tools import run
+from tests.support.node import EXAMPLE, environment_for, node_ranker
 
 KEYS = [7, -1, 2**53 + 1]
-MODULES = TOOLS / "node" / "node_modules"
 
 
 @contextmanager
@@ -40,19 +38,17 @@ def losing_one_reply(server, when):
 
 
 def test_a_push_whose_answer_is_lost_is_retried_and_applied_once(server, tls, tokens, new_table):
-    require(MODULES.exists(), "the packages of examples/node, which .ci/run installs")
     table = new_table(2)
     with losing_one_reply(server, when=lambda: table.count() == len(KEYS)) as address:
-        environment = {
-            "PATH": os.environ["PATH"],
-            "NODE_PATH": MODULES,
-            "EMBEDSERVE_ADDRESS": address,
-            "EMBEDSERVE_TOKEN": tokens["write"],
-            "EMBEDSERVE_CA": tls.ca,
-            "EMBEDSERVE_CERT": tls.cert,
-            "EMBEDSERVE_CERT_KEY": tls.key,
-            "EMBEDSERVE_SERVER_NAME": tls.server_name,
-        }
-        done = run("node", ROOT / "examples/node/main.js", table.name, env=environment)
+        environment = environment_for(address, tokens["write"], tls)
+        done = run("node", EXAMPLE / "main.js", table.name, env=environment)
     assert "retrying after: 14 UNAVAILABLE" in done.stderr
     assert json.loads(done.stdout) == table.get(KEYS).tolist() == [[1.5, 2.5], [3, 4], [5, 6]]
+
+
+def test_the_ranker_reads_from_guarded_stream_ports(server, tls, tokens, new_table):
+    table = new_table(2)
+    table.set(KEYS, [[1, 2], [3, 4], [5, 6]])
+    request = {table.name: {"keys": list(map(str, KEYS)), "offsets": [0, 3]}}
+    with node_ranker(server.address, tokens["read"], tls) as ask:
+        assert ask(request) == {table.name: {"rows": [[9, 12]], "version": 0}}
