@@ -25,6 +25,7 @@ from embedserve.core.errors import (
     Unauthenticated,
     Unavailable,
 )
+from embedserve.core.feed import Change
 from embedserve.core.initializers import Normal, Uniform
 from embedserve.core.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
 from embedserve.core.publishing import Model
@@ -44,6 +45,7 @@ __all__ = [
     "AsyncClient",
     "AsyncTable",
     "AsyncWriter",
+    "Change",
     "Client",
     "DataLoss",
     "DeadlineExceeded",

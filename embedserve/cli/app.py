@@ -11,6 +11,7 @@ import typer
 
 from embedserve import Error, __version__
 from embedserve.cli import models, rows, snapshots, tables, transfer
+from embedserve.cli.changes import changes
 from embedserve.cli.demo import demo
 from embedserve.cli.doctor import doctor
 from embedserve.cli.loadtest import loadtest
@@ -32,6 +33,7 @@ app.command()(doctor)
 app.command()(status)
 app.command(context_settings=rows.NEGATIVE_KEYS)(rows.get)
 app.command()(rows.digest)
+app.command()(changes)
 app.command(context_settings=rows.NEGATIVE_KEYS)(rows.purge)
 app.command("import")(transfer.import_files)
 app.command()(transfer.export)

@@ -17,6 +17,10 @@ def _access(text: str) -> Any:
     return Option(metavar="FILE", help=text, rich_help_panel="Access")
 
 
+def _following(metavar: str | None, text: str, *names: str) -> Any:
+    return Option(*names, metavar=metavar, help=text, rich_help_panel="Following")
+
+
 def _limit(metavar: str, text: str) -> Any:
     return Option(metavar=metavar, help=text, rich_help_panel="Limits")
 
@@ -100,6 +104,24 @@ def serve(
     insecure: Annotated[
         bool | None,
         Option("--insecure", help="Listen beyond loopback unguarded.", rich_help_panel="Access"),
+    ] = None,
+    follow: Annotated[
+        str | None, _following("HOST:PORT", "Be a read-only copy of this server.")
+    ] = None,
+    follow_tables: Annotated[
+        list[str] | None, _following("PATTERN", "Only these, such as 'ads.*'; repeatable.")
+    ] = None,
+    follow_token: Annotated[
+        str | None, _following("TOKEN", "With the role read. Safer in EMBEDSERVE_FOLLOW_TOKEN.")
+    ] = None,
+    follow_tls: Annotated[
+        bool | None, _following(None, "Use TLS to it; the next four imply this.", "--follow-tls")
+    ] = None,
+    follow_tls_ca: Annotated[Path | None, _following("FILE", "Trust this authority.")] = None,
+    follow_tls_cert: Annotated[Path | None, _following("FILE", "A client certificate.")] = None,
+    follow_tls_key: Annotated[Path | None, _following("FILE", "Its private key.")] = None,
+    follow_server_name: Annotated[
+        str | None, _following("HOST", "The name in the primary's certificate.")
     ] = None,
     max_message_bytes: Annotated[str | None, _limit("SIZE", "One request.")] = None,
     max_reply_bytes: Annotated[str | None, _limit("SIZE", "The rows of one lookup.")] = None,

@@ -106,6 +106,7 @@ class Table(_Pushing):
     get = _blocking(AsyncTable.get)
     pool = _blocking(AsyncTable.pool)
     scan = _iterating(AsyncTable.scan)
+    changes = _iterating(AsyncTable.changes)
     contains = _blocking(AsyncTable.contains)
     count = _blocking(AsyncTable.count)
     digest = _blocking(AsyncTable.digest)

@@ -271,7 +271,9 @@ class AsyncClient(AsyncPublishing):
         deadline, kind = self._session.deadline(timeout_s), cluster_pb2.GetStatusResponse
         reply = await self._session.call("GetStatus", b"", kind, deadline)
         shards = [decode_report(ShardStatus, shard) for shard in reply.shards]
-        return Status(reply.version, shards, reply.tables, reply.deterministic)
+        lag_s = reply.lag_s if reply.HasField("lag_s") else None
+        following = reply.role or "primary", lag_s, reply.primary or None
+        return Status(reply.version, shards, reply.tables, reply.deterministic, *following)
 
     async def activity(self, *, timeout_s: float | None = None) -> Activity:
         """Running totals of each process and each table. Subtract an earlier one to get rates."""

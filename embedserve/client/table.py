@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 from google.protobuf.message import Message
 
 from embedserve.client.advice import warn_of_lost_steps
+from embedserve.client.changes import as_cursor, read_changes
 from embedserve.client.lookup import Lookup, Pooling, as_projection_name
 from embedserve.client.monitoring import fetch_hot_keys
 from embedserve.client.pushing import AsyncPushing, Build
@@ -16,6 +17,7 @@ from embedserve.core.activity import HotKeys
 from embedserve.core.definition import Projection, Rounding, TableDefinition, TableRef, altered
 from embedserve.core.dtypes import Array, Mask
 from embedserve.core.errors import InvalidArgument
+from embedserve.core.feed import Change, FeedRequest
 from embedserve.core.limits import DEFAULT_WINDOW, MAX_STEPS_AHEAD
 from embedserve.core.optimizers import Optimizer
 from embedserve.core.reads import Missing
@@ -122,6 +124,23 @@ class AsyncTable(AsyncPushing):
         """
         name = "" if projection is None else as_projection_name(projection)
         return scan_pages(self._session, self.definition, name, bool(state), timeout_s)
+
+    def changes(
+        self,
+        cursor: str | None = None,
+        *,
+        projection: str | None = None,
+        follow: bool = False,
+        timeout_s: float | None = None,
+    ) -> AsyncGenerator[Change, None]:
+        """Yield what has changed since `cursor`, a few MiB at a time; without one, all rows.
+
+        Whoever applies each `Change` ends with exactly the table, or its `projection`. It ends once
+        it has given all that was pushed before it began, unless it is to `follow` the table.
+        """
+        name = "" if projection is None else as_projection_name(projection)
+        request = FeedRequest(self._ref, as_cursor(cursor), name)
+        return read_changes(self._session, request, bool(follow), timeout_s)
 
     async def contains(self, keys: Any, *, timeout_s: float | None = None) -> Mask:
         """Which keys have rows, in the shape of `keys`."""

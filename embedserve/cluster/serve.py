@@ -19,7 +19,7 @@ from embedserve.engine.settings import EngineSettings
 from embedserve.engine.storage.data_directory import DataDirectory
 from embedserve.server.config import Config
 from embedserve.server.gateway.gateway import Gateway
-from embedserve.server.rpc.access import Access, load_access
+from embedserve.server.rpc.access import Access, load_access, toward_primary
 from embedserve.server.rpc.descriptors import raise_open_file_limit
 from embedserve.server.rpc.grpc_port import check_port
 from embedserve.server.shard.control import ShardControl, ShardSettings
@@ -38,7 +38,10 @@ def serve(
     tune_allocator()
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # this process never uses an NPU
     access, toward_shards = load_access(config)
-    os.environ.pop("EMBEDSERVE_TOKENS", None)  # or every process of Ray would inherit it
+    if config.follow:
+        toward_primary(config)  # a bad file is reported now
+    for secret in ("EMBEDSERVE_TOKENS", "EMBEDSERVE_FOLLOW_TOKEN"):
+        os.environ.pop(secret, None)  # or every process of Ray would inherit it
     check_port(config.listen)
     check_port(config.metrics_listen)
     raise_open_file_limit(config.max_streams)
@@ -91,15 +94,19 @@ async def _run(
     async def work() -> None:
         address = await gateway.start()
         await start_shards(shards, coordinator)
+        # Side by side, since a shard may die while a follower is still catching up.
+        jobs = [supervise(shards[each.id], each, coordinator) for each in coordinator.shards]
+        started = list(map(asyncio.create_task, [announce(address), *jobs]))
+        tasks.extend(started)
+        await asyncio.gather(*started)
+
+    async def announce(address: Address) -> None:
         await gateway.declare_ready()
         storage = f"data in {directory.root}" if directory else "in memory"
         _log.info("%d shard(s), %s; metrics on %s", len(shards), storage, gateway.metrics.address)
         on_ready(address)
-        await asyncio.gather(
-            *(supervise(shards[entry.id], entry, coordinator) for entry in coordinator.shards)
-        )
 
-    tasks = asyncio.create_task(work()), asyncio.create_task(watch_own_node())
+    tasks = [asyncio.create_task(work()), asyncio.create_task(watch_own_node())]
     working: asyncio.Future[Any] = asyncio.gather(*tasks)
     try:
         await working
@@ -142,6 +149,7 @@ def _settings(
         config.fsync,
         config.limits,
         shards_on_machine=1 if config.ray_address else shard_count,
+        primary=str(config.follow or ""),
     )
     return ShardSettings(engine, Address(host, port), stream_port, access)
 

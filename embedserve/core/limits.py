@@ -31,6 +31,10 @@ STREAM_BACKLOG_BYTES = 16 * MIB
 
 MAX_PURGED_KEYS = 2**20
 
+# Each shard keeps at least so many of a table's latest deletions, for its change feed.
+LEAST_KEPT_DELETIONS = 65_536
+LONGEST_FEED_WAIT_MS = 30_000
+
 MAX_SCANS = 32
 SCAN_IDLE_S = 600
 # The rows that a shard keeps for its scans because they changed before these got to them.

@@ -32,10 +32,15 @@ class ShardStatus:
 
 @dataclass(frozen=True)
 class Status:
+    """A follower has all that its `primary` had `lag_s` ago. That is None while it is unknown."""
+
     version: str
     shards: list[ShardStatus]
     tables: int
     deterministic: bool
+    role: str = "primary"
+    lag_s: float | None = None
+    primary: str | None = None
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,12 @@ from embedserve.engine.shard import ShardEngine
 from embedserve.engine.storage.data_directory import DataDirectory
 from embedserve.routing.shard_map import ShardMap
 from embedserve.server.gateway.coordinator import Coordinator
+from embedserve.server.gateway.follower_record import drop_stages, promote
 from embedserve.server.gateway.registry import ShardRegistry
 from embedserve.server.gateway.services import Services
-from embedserve.server.rpc.method import Handler, parser_for
+from embedserve.server.rpc.method import Handler, encoded, parser_for
 from embedserve.server.shard.control import ShardControl
+from embedserve.server.shard.feed_service import ShardFeedService
 from embedserve.v1 import rows_pb2
 from embedserve.wire.messages.scans import decode_scan, encode_page
 from embedserve.wire.runtime.interface import Runtime
@@ -113,6 +115,7 @@ class LocalConnector:
         if data_dir is not None:
             directory = stack.enter_context(closing(DataDirectory.open(data_dir, shards, 1)))
             count = directory.shard_count
+            promote(directory)
         root, run = (directory.root, directory.run) if directory else (None, "")
         for shard in range(count):
             settings = EngineSettings(shard, count, root, run, fsync, shards_on_machine=count)
@@ -129,16 +132,21 @@ class LocalConnector:
         coordinator = Coordinator(registry, in_memory=directory is None)
         for shard in registry:
             await coordinator.admit(shard)
-        services = Services(coordinator, directory, deterministic=deterministic)
+        services = Services(coordinator, directory, self._call_shard, deterministic=deterministic)
         stack.callback(services.stop)
         await services.erasure.resume()
+        await drop_stages(coordinator)
         self._handlers = services.handlers
 
     async def _serve(self, method: str, data: bytes) -> bytes:
         request, payload = parser_for(method)(data)
         if method == "Scan":
             return await asyncio.to_thread(self._scan, request)
-        return (await self._handlers[method](request, payload)).SerializeToString()
+        return b"".join(encoded(await self._handlers[method](request, payload)))
+
+    async def _call_shard(self, shard: int, method: str, data: bytes) -> bytes:
+        handle = ShardFeedService(self._engines[shard]).handlers()[method]
+        return b"".join(encoded(await handle(*parser_for(method)(data))))
 
     def _scan(self, request: rows_pb2.ScanRequest) -> bytes:
         if request.cursor.shard >= len(self._engines):

@@ -54,4 +54,12 @@ class SetClock:
     offset_ms: int
 
 
-Change: TypeAlias = Commit | Install | DropGroup | TakeRank | SetClock
+@dataclass(slots=True)
+class BeginEpoch:
+    """Begins the feed of that table or, with an id of 0, a new epoch of every feed."""
+
+    epoch: int
+    table_id: int = 0
+
+
+Change: TypeAlias = Commit | Install | DropGroup | TakeRank | SetClock | BeginEpoch

@@ -36,6 +36,9 @@ class Compaction:
 
     def step(self) -> bool:
         """It copies all that has changed since the last step, so no rate of pushes outruns it."""
+        feed = self.old.slots.feed
+        if feed:  # it may have begun since the last step
+            self.new.slots.keep_feed()
         start, self._swept = self._swept, self._swept + self._keys_per_step
         slots = start + self._unswept[start : self._swept].nonzero()[0]
         self._copy(np.unique(np.concatenate([self.old.slots.index.keys_at(slots), *self._changed])))
@@ -43,6 +46,8 @@ class Compaction:
         if self._swept < len(self._unswept):
             return False
         self.new.admission, self.new.meter = self.old.admission, self.old.meter
+        if feed:
+            self.new.slots.keep_feed().adopt(feed.history)
         return True
 
     def close(self) -> None:

@@ -19,3 +19,5 @@ class EngineSettings:
     limits: Limits = field(default_factory=Limits)
     # How many shards are known to share its machine's memory, itself included.
     shards_on_machine: int = 1
+    # The address of a follower's primary. A follower evicts nothing: it copies the evictions.
+    primary: str = ""

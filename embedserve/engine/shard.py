@@ -31,6 +31,7 @@ from embedserve.core.tickets import Push
 from embedserve.core.updates import REMOVALS, Operation, Update
 from embedserve.engine.changes import Change, Commit
 from embedserve.engine.device.interface import Device
+from embedserve.engine.feeds import Feeds
 from embedserve.engine.index.hashing import first_foreign
 from embedserve.engine.installer import Installer
 from embedserve.engine.memory_limit import MemoryLimit, limit_bytes_for
@@ -63,8 +64,9 @@ class ShardEngine:
         self.settings, self.store, self.storage = settings, store, storage
         self.lock = threading.RLock()
         self.memory = MemoryLimit(store, limit_bytes_for(settings, store.device.name))
-        self.sequencer = Sequencer(store, self._commit_and_evict)
+        self.sequencer = Sequencer(store, self.commit_and_evict)
         self.scans = Scans(store, settings.shard, settings.shard_count)
+        self.feeds = Feeds(store, self.commit)
         self.upkeep = Upkeep(store, settings, self.memory, self.commit)
         self._installer = Installer(self)
         store.dedup.capacity = store.fences.capacity = settings.limits.max_writers
@@ -138,6 +140,8 @@ class ShardEngine:
         store, storage = self.store, self.storage
         if isinstance(change, Commit):
             self.memory.check_push(change.updates)
+            if self.feeds.owes_epoch:
+                self.feeds.begin_epoch()
         store.reserve(change)
         if storage:
             storage.log(change)
@@ -148,6 +152,25 @@ class ShardEngine:
                 raise storage.halt(fault) from fault
             raise
 
+    def commit_and_evict(self, change: Change) -> None:
+        """Makes room at once, so that no reader counts more than `max_rows`."""
+        try:
+            self.commit(change)
+        except ResourceExhausted as error:
+            if error.limit == "max_shard_memory_bytes" and self.upkeep.will_free_memory:
+                raise Overloaded(
+                    "a shard is giving back the memory of deleted rows",
+                    limit=error.limit,
+                    retry_after_s=_COMPACTION_HINT_S,
+                ) from None
+            raise
+        if isinstance(change, Commit):
+            for update in change.updates:
+                if update.table.evicts or update.operation in REMOVALS:
+                    table = self.store.tables[update.table.id]
+                    self.upkeep.evict([table], len(update.keys))
+                    self.upkeep.note(table)
+
     def durable(self) -> "Future[None] | None":
         """None if all that was committed may be acknowledged now; else what to wait for."""
         return self.storage.durable() if self.storage else None
@@ -156,6 +179,11 @@ class ShardEngine:
         """Wait for `durable`."""
         if syncing := self.durable():
             syncing.result()
+
+    def flush(self) -> None:
+        """Returns once all that was committed is safe on disk, whatever `fsync` is."""
+        if self.storage:
+            self.storage.flush()
 
     def scan(self, request: ScanRequest) -> Page:
         with self.lock:
@@ -209,7 +237,7 @@ class ShardEngine:
 
         def delete(table_id: int, keys: Keys) -> None:
             update = Update(self.store.catalog.by_id[table_id], Operation.DELETE, keys)
-            self._commit_and_evict(Commit(self.store.clock.now_ms(), [update]))
+            self.commit_and_evict(Commit(self.store.clock.now_ms(), [update]))
 
         shares = {id_: keys[shard_of(keys, shard_count) == shard] for id_, keys in doomed.items()}
         for table_id, keys in shares.items():
@@ -217,6 +245,9 @@ class ShardEngine:
                 self.step(partial(delete, table_id, keys[start : start + _PURGED_KEYS_PER_STEP]))
         if self.storage and (any(map(len, shares.values())) or self.storage.holds_removed_tables):
             self.storage.checkpoint(self.step)
+
+    def checkpoint(self) -> None:
+        self.stored.checkpoint(self.step)
 
     def groups(self, table: TableDefinition) -> list[GroupStatus]:
         with self.lock:
@@ -277,25 +308,6 @@ class ShardEngine:
             self.sequencer.waiting.expire()
             self.store.meter.count_histograms()
         self.upkeep.evict_due(self.step)
-
-    def _commit_and_evict(self, change: Change) -> None:
-        """Makes room at once, so that no reader counts more than `max_rows`."""
-        try:
-            self.commit(change)
-        except ResourceExhausted as error:
-            if error.limit == "max_shard_memory_bytes" and self.upkeep.will_free_memory:
-                raise Overloaded(
-                    "a shard is giving back the memory of deleted rows",
-                    limit=error.limit,
-                    retry_after_s=_COMPACTION_HINT_S,
-                ) from None
-            raise
-        if isinstance(change, Commit):
-            for update in change.updates:
-                if update.table.evicts or update.operation in REMOVALS:
-                    table = self.store.tables[update.table.id]
-                    self.upkeep.evict([table], len(update.keys))
-                    self.upkeep.note(table)
 
     def _table_now(self, table: TableDefinition) -> Table:
         return self.store.table(self.store.catalog.resolve(TableRef(table.name, table.id)))

@@ -6,9 +6,18 @@ from embedserve.core.catalog import Catalog, Matrices
 from embedserve.core.definition import TableDefinition
 from embedserve.core.errors import DataLoss, FailedPrecondition
 from embedserve.core.updates import REMOVALS, Operation
-from embedserve.engine.changes import Change, Commit, DropGroup, Install, SetClock, TakeRank
+from embedserve.engine.changes import (
+    BeginEpoch,
+    Change,
+    Commit,
+    DropGroup,
+    Install,
+    SetClock,
+    TakeRank,
+)
 from embedserve.engine.clock import SteadyClock
 from embedserve.engine.device.interface import Device
+from embedserve.engine.index.feed import Feed
 from embedserve.engine.meter import Meter
 from embedserve.engine.ordering.dedup import DedupTable
 from embedserve.engine.ordering.fences import Fences
@@ -62,6 +71,10 @@ class Store:
             for projection in table.projections
         }
 
+    def feeds(self) -> dict[int, Feed]:
+        """By table id."""
+        return {id_: table.slots.feed for id_, table in self.tables.items() if table.slots.feed}
+
     def restores(self, catalog: Catalog) -> list[TableDefinition]:
         """The tables of a later catalog whose rows must be in `restored` before it is installed."""
         return [t for t in self._replaced(catalog) if t.adopted_id not in self.tables]
@@ -106,6 +119,9 @@ class Store:
                 self.groups[change.key].holders[change.rank] = change.holder
             case SetClock():
                 self.clock.offset_ms = change.offset_ms
+            case BeginEpoch():
+                for table_id in [change.table_id] if change.table_id else self.feeds():
+                    self.tables[table_id].slots.keep_feed().history.begin_epoch(change.epoch)
 
     def clear(self) -> None:
         """Free the rows of a store that is done with, whatever still refers to it."""

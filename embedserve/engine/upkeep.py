@@ -36,6 +36,7 @@ class Upkeep:
     ) -> None:
         self._store, self._memory, self._commit = store, memory, commit
         self._share = settings.shard, settings.shard_count
+        self._may_evict = not settings.primary
         self._due_ms: dict[int, float] = {}  # by table id, no later than its next eviction
         self._earliest_ms = math.inf
         self._sparse: set[int] = set()
@@ -59,7 +60,7 @@ class Upkeep:
         is_new = definition.id not in self._sparse
         if is_new and is_sparse(table) and self._memory.has_room_to_copy(table):
             self._sparse.add(definition.id)
-        if definition.evicts:
+        if definition.evicts and self._may_evict:
             due_ms = next_eviction_ms(table, *self._share)
             if due_ms < math.inf:
                 self._due_ms[definition.id] = due_ms
@@ -68,7 +69,7 @@ class Upkeep:
     def evict(self, tables: Iterable[Table], at_most: int) -> bool:
         """Returns whether any row went."""
         time_ms = self._store.clock.now_ms()
-        if due := evictions(tables, *self._share, time_ms, at_most):
+        if self._may_evict and (due := evictions(tables, *self._share, time_ms, at_most)):
             with suppress(Error):  # a full disk, for which the next sweep tries again
                 self._commit(Commit(time_ms, due))
                 return True

@@ -28,6 +28,7 @@ def warm_up(device: Device) -> None:
         table.apply(evictions([table], 0, 1, now_ms=0, at_most=len(keys))[0])
         table.read(Read(definition, keys))
     plain = Table(TableDefinition("warm-up", 4), device)
+    plain.slots.keep_feed()
     plain.apply(Update(plain.definition, Operation.ADD, keys, values))
     plain.read_into(Read(plain.definition, keys), np.empty(values.nbytes, np.uint8))
     pooled = Read(plain.definition, keys, bags=Bags(np.array([0, len(keys)])))

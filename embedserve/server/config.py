@@ -46,6 +46,12 @@ def _size(value: object) -> int:
         raise ValueError(f"expected a size, such as 512MiB; got {value!r}") from None
 
 
+def _patterns(value: object) -> object:
+    """A variable has them between commas."""
+    return [each.strip() for each in value.split(",")] if isinstance(value, str) else value
+
+
+Pattern = Annotated[str, Field(min_length=1)]
 HostPort = Annotated[Address, BeforeValidator(Address.parse)]
 Integer = Annotated[int, BeforeValidator(_no_flag)]
 Size = Annotated[int, BeforeValidator(_size)]
@@ -76,6 +82,15 @@ class Config(BaseModel):
     tokens_file: Location | None = None
     tokens: SecretStr | None = None
     insecure: bool = False
+
+    follow: HostPort | None = None
+    follow_tables: Annotated[tuple[Pattern, ...], BeforeValidator(_patterns)] = ()
+    follow_token: SecretStr | None = None
+    follow_tls: bool = False
+    follow_tls_ca: Location | None = None
+    follow_tls_cert: Location | None = None
+    follow_tls_key: Location | None = None
+    follow_server_name: str | None = None
 
     # The least sizes leave room for what the Python client sends, and asks for, in one message.
     max_message_bytes: Annotated[Size, Field(ge=8 * MIB, le=2_000 * MIB)] = Limits.max_message_bytes
@@ -115,6 +130,8 @@ def load_config(
                 raise InvalidArgument(f"give {spell('data_dir')} or {spell('in_memory')}, not both")
             settings["in_memory"] = False
         settings |= {key: getattr(checked, key) for key in given}
+    if "follow" not in settings and (keys := [key for key in settings if key.startswith("follow")]):
+        raise InvalidArgument(f"the setting {keys[0]} is for a follower; give --follow too")
     return Config(**settings)
 
 
@@ -152,6 +169,8 @@ def _explain(key: str, problem: Mapping[str, Any]) -> str:
         return "there is no such setting" + (f"; did you mean {close[0]}?" if close else "")
     if key == "tokens":  # never repeated
         return 'expected one string, "ROLE:TOKEN,ROLE:TOKEN"'
+    if key == "follow_token":
+        return "expected one string"
     if problem["type"] == "value_error":
         return str(problem["ctx"]["error"])
     return f"{problem['msg'][0].lower()}{problem['msg'][1:]}; got {problem['input']!r}"

@@ -17,7 +17,7 @@ ROUNDING_NEAREST: Rounding
 ROUNDING_STOCHASTIC: Rounding
 
 class Table(_message.Message):
-    __slots__ = ("name", "dim", "dtype", "key_limit", "normal", "uniform", "deterministic", "optimizer", "ttl_s", "max_rows", "min_count", "padding_key", "rounding", "id", "version", "projections", "restored_version", "published_version", "model")
+    __slots__ = ("name", "dim", "dtype", "key_limit", "normal", "uniform", "deterministic", "optimizer", "ttl_s", "max_rows", "min_count", "padding_key", "rounding", "id", "version", "projections", "restored_version", "published_version", "model", "adopted_id")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +37,7 @@ class Table(_message.Message):
     RESTORED_VERSION_FIELD_NUMBER: _ClassVar[int]
     PUBLISHED_VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    ADOPTED_ID_FIELD_NUMBER: _ClassVar[int]
     name: str
     dim: int
     dtype: _common_pb2.DataType
@@ -56,7 +57,8 @@ class Table(_message.Message):
     restored_version: int
     published_version: int
     model: str
-    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., dtype: _Optional[_Union[_common_pb2.DataType, str]] = ..., key_limit: _Optional[int] = ..., normal: _Optional[_Union[Normal, _Mapping]] = ..., uniform: _Optional[_Union[Uniform, _Mapping]] = ..., deterministic: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., ttl_s: _Optional[float] = ..., max_rows: _Optional[int] = ..., min_count: _Optional[int] = ..., padding_key: _Optional[int] = ..., rounding: _Optional[_Union[Rounding, str]] = ..., id: _Optional[int] = ..., version: _Optional[int] = ..., projections: _Optional[_Iterable[_Union[Projection, _Mapping]]] = ..., restored_version: _Optional[int] = ..., published_version: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
+    adopted_id: int
+    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., dtype: _Optional[_Union[_common_pb2.DataType, str]] = ..., key_limit: _Optional[int] = ..., normal: _Optional[_Union[Normal, _Mapping]] = ..., uniform: _Optional[_Union[Uniform, _Mapping]] = ..., deterministic: bool = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., ttl_s: _Optional[float] = ..., max_rows: _Optional[int] = ..., min_count: _Optional[int] = ..., padding_key: _Optional[int] = ..., rounding: _Optional[_Union[Rounding, str]] = ..., id: _Optional[int] = ..., version: _Optional[int] = ..., projections: _Optional[_Iterable[_Union[Projection, _Mapping]]] = ..., restored_version: _Optional[int] = ..., published_version: _Optional[int] = ..., model: _Optional[str] = ..., adopted_id: _Optional[int] = ...) -> None: ...
 
 class Normal(_message.Message):
     __slots__ = ("mean", "std", "seed")
@@ -161,10 +163,12 @@ class ListTablesRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ListTablesResponse(_message.Message):
-    __slots__ = ("tables",)
+    __slots__ = ("tables", "catalog_version")
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    CATALOG_VERSION_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.RepeatedCompositeFieldContainer[Table]
-    def __init__(self, tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ...) -> None: ...
+    catalog_version: int
+    def __init__(self, tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., catalog_version: _Optional[int] = ...) -> None: ...
 
 class AlterTableRequest(_message.Message):
     __slots__ = ("table", "deterministic", "lr", "weight_decay", "ttl_s", "max_rows", "min_count", "optimizer", "rounding")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from embedserve.core.errors import InvalidArgument
 from embedserve.core.limits import MIB
 from embedserve.v1 import (
+    changes_pb2,
     cluster_pb2,
     models_pb2,
     monitoring_pb2,
@@ -24,6 +25,7 @@ CAPABILITIES = (
     "scan_id",
     "purge",
     "publish",
+    "changes",
     "lr",
     "padding_key",
     "snapshot_tables",
@@ -32,9 +34,18 @@ CAPABILITIES = (
     "monitoring",
 )
 
+_PROTOS = (
+    changes_pb2,
+    cluster_pb2,
+    models_pb2,
+    monitoring_pb2,
+    rows_pb2,
+    snapshots_pb2,
+    tables_pb2,
+)
 SERVICES = {
     service.name: service
-    for module in (cluster_pb2, monitoring_pb2, models_pb2, rows_pb2, snapshots_pb2, tables_pb2)
+    for module in _PROTOS
     for service in module.DESCRIPTOR.services_by_name.values()
 }
 DESCRIPTORS = {method.name: method for service in SERVICES.values() for method in service.methods}

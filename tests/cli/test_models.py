@@ -5,9 +5,10 @@ def test_a_model_is_published_listed_rolled_back_and_pruned(cli, client):
         versions.append(cli("publish", "[b]m", "cli-live=cli-staged", "--keep", 2, "--json").json)
     try:
         first, second, third = (each["version"] for each in versions)
-        assert cli("model", "list").text.split()[-5:] == [
-            *("[b]m", str(third), f"{second},", str(first), "cli-live")
-        ]
+        assert (
+            cli("model", "list").text.split()[-5:]
+            == f"[b]m {third} {second}, {first} cli-live".split()
+        )
         assert cli("rollback", "[b]m").text == f"model '[b]m' is at version {second}\n"
         assert client.table("cli-live").get([7]).item() == 2
         assert cli("model", "prune", "[b]m").text

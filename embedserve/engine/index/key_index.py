@@ -64,12 +64,21 @@ class KeyIndex:
         entries = sum(array.nbytes for array, *_ in self._halves)
         return entries + 9 * self.slot_count + 8 * self.free_count
 
+    @property
+    def slot_capacity(self) -> int:
+        """How many slots may be in use without another `reserve`."""
+        return len(self._keys.array)
+
     def keys_at(self, slots: Positions) -> Keys:
         return self._keys.array.take(slots)
 
     def live_slots(self) -> Mask:
         """A copy of the mask of the slots in use."""
         return self._live.array[: self.slot_count].copy()
+
+    def live_between(self, start: int, end: int) -> Positions:
+        """The slots in use in that range."""
+        return start + self._live.array[start : min(end, self.slot_count)].nonzero()[0]
 
     def reserve(self, key_count: int) -> int:
         """Make room for so many new keys. Returns the number of slots that may then be in use."""

@@ -5,6 +5,7 @@ from weakref import ref
 
 from embedserve.core.dtypes import Array, Keys, Positions
 from embedserve.core.limits import MIB
+from embedserve.engine.index.feed import Feed, History
 from embedserve.engine.index.key_index import KeyIndex, Placement
 from embedserve.engine.index.recency import Recency
 from embedserve.engine.index.snapshot_cursor import Chunk, SnapshotCursor
@@ -14,11 +15,12 @@ _RECENCY_BYTES = 16
 
 
 class Slots:
-    """A key index, its open cursors and, where rows can be evicted, their recency."""
+    """A key index and its open cursors; and, where they are needed, its rows' recency and feed."""
 
     def __init__(self, *, with_recency: bool) -> None:
         self.index = KeyIndex()
         self.recency = Recency() if with_recency else None
+        self.feed: Feed | None = None
         # Weakly, since a cursor holds its table, and a cycle would keep both until a collection.
         self._cursors: list[ref[SnapshotCursor]] = []
         # Is given the keys of all rows that are about to change.
@@ -26,12 +28,20 @@ class Slots:
 
     @property
     def size_bytes(self) -> int:
-        return self.index.size_bytes + bool(self.recency) * _RECENCY_BYTES * self.index.slot_count
+        recency_bytes = bool(self.recency) * _RECENCY_BYTES * self.index.slot_count
+        return self.index.size_bytes + recency_bytes + (self.feed.size_bytes if self.feed else 0)
+
+    def keep_feed(self, history: History | None = None) -> Feed:
+        """Its feed, which begins now if there is none."""
+        self.feed = self.feed or Feed(self.index, history or History())
+        return self.feed
 
     def reserve(self, key_count: int) -> int:
         slots = self.index.reserve(key_count)
         if self.recency:
             self.recency.grow(slots)
+        if self.feed:
+            self.feed.grow(slots)
         return slots
 
     def place(self, keys: Keys, time_ms: int) -> Placement:
@@ -41,6 +51,8 @@ class Slots:
             self._preserve(placement.distinct)
         if self.recency:
             self.recency.touch(placement.distinct, time_ms)
+        if self.feed:
+            self.feed.note_written(placement.slots)
         return placement
 
     def place_saved(self, chunk: Chunk) -> Placement:
@@ -48,6 +60,8 @@ class Slots:
         self._preserve(placement.distinct)
         if self.recency:
             self.recency.load(placement.slots, chunk.arrays["written"][:, 0])
+        if self.feed and "positions" in chunk.arrays:
+            self.feed.load(placement.slots, chunk.arrays["positions"][:, 0])
         return placement
 
     def remove(self, keys: Keys) -> Positions:
@@ -56,6 +70,8 @@ class Slots:
         self._preserve(freed)
         if self.recency:
             self.recency.remove(freed)
+        if self.feed:
+            self.feed.note_deleted(freed)
         return freed
 
     def overdue(self, capacity: int | None, before_ms: int, at_most: int) -> Keys:
@@ -76,9 +92,10 @@ class Slots:
         return cursor
 
     def chunk_at(self, slots: Positions, arrays: dict[str, Array]) -> Chunk:
-        """The slots' `arrays`, with their keys and times of last write."""
+        """The slots' `arrays`, with their keys, and their last writes' times and positions."""
         written = {"written": self.recency.stamps(slots)[:, None]} if self.recency else {}
-        return Chunk(self.index.keys_at(slots), arrays | written)
+        positions = {"positions": self.feed.stamps(slots)[:, None]} if self.feed else {}
+        return Chunk(self.index.keys_at(slots), arrays | written | positions)
 
     def _preserve(self, slots: Positions) -> None:
         cursors = self._open_cursors()

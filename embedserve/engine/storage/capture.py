@@ -6,9 +6,10 @@ from dataclasses import replace
 from embedserve.core.clock import now_ms
 from embedserve.core.hashing import shard_of
 from embedserve.core.limits import MIB
+from embedserve.engine.index.feed import History
 from embedserve.engine.index.snapshot_cursor import Chunk, joined
 from embedserve.engine.storage.entries import RestorePrepared
-from embedserve.engine.storage.image import Forgotten, Head, Rows, Summary
+from embedserve.engine.storage.image import Forgotten, Head, Rows, SavedFeed, Summary
 from embedserve.engine.storage.jobs import Exclusively
 from embedserve.engine.store import Store
 
@@ -41,6 +42,7 @@ class Capture:
             {key: group.copy() for key, group in store.groups.items()},
             Forgotten(*forgotten.used_cells()),
             list(store.fences.epochs.items()),
+            [_saved(id_, feed.history) for id_, feed in store.feeds().items()],
         )
         self._cursors = [
             (table.definition.id, cursor) for table in tables for cursor in table.cursors()
@@ -73,6 +75,11 @@ def owned(rows: Iterable[Rows], shard: int, shard_count: int) -> Iterator[Rows]:
             yield some
         elif mine.any():
             yield some.take(mine)
+
+
+def _saved(table_id: int, history: History) -> SavedFeed:
+    deleted = history.deleted[: history.kept_count]
+    return SavedFeed(table_id, history.epochs, history.position, history.deletion_count, deleted)
 
 
 def _merged(pieces: Iterable[Chunk]) -> Iterator[Chunk]:

@@ -10,10 +10,12 @@ from embedserve.core.limits import MAX_SHARDS
 from embedserve.core.scalars import as_integer
 from embedserve.engine.storage.disk import REAL_DISK, Disk, make_durable_folder, writing
 from embedserve.engine.storage.layout import (
+    FOLLOWER_MANIFEST,
     GENERATION_PREFIX,
     ROOT_MANIFEST,
     SERVER_LOCK,
     SNAPSHOTS,
+    Following,
     Layout,
 )
 from embedserve.engine.storage.locks import Lock
@@ -77,6 +79,19 @@ class DataDirectory(Snapshots):
 
     def write_purges(self, purges: Purges) -> None:
         write_purges(self._disk, self.root, purges)
+
+    def read_following(self) -> Following | None:
+        path = self.root / FOLLOWER_MANIFEST
+        return read_manifest(self._disk, path, Following) if self._disk.exists(path) else None
+
+    def write_following(self, following: Following | None) -> None:
+        path = self.root / FOLLOWER_MANIFEST
+        with writing(path):
+            if following:
+                write_manifest(self._disk, path, following)
+            else:
+                self._disk.remove(path)
+                self._disk.sync_folder(self.root)
 
     def saved_catalogs(self) -> list[Catalog]:
         """Those of the snapshots that can be read."""

@@ -8,7 +8,15 @@ from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import Array
 from embedserve.core.tickets import Membership, Ticket
 from embedserve.core.updates import Operation, Update
-from embedserve.engine.changes import Change, Commit, DropGroup, Install, SetClock, TakeRank
+from embedserve.engine.changes import (
+    BeginEpoch,
+    Change,
+    Commit,
+    DropGroup,
+    Install,
+    SetClock,
+    TakeRank,
+)
 from embedserve.engine.ordering.groups import GroupKey, Holder
 from embedserve.engine.storage.encoding import stored
 from embedserve.engine.storage.records import FileRef
@@ -81,6 +89,7 @@ class RankTaken:
 
 
 stored("ClockSet")(SetClock)
+stored("EpochBegun")(BeginEpoch)
 
 
 @stored("RestorePrepared")
@@ -92,7 +101,7 @@ class RestorePrepared:
     file: FileRef
 
 
-Entry: TypeAlias = Committed | Installed | GroupDropped | RankTaken | SetClock
+Entry: TypeAlias = Committed | Installed | GroupDropped | RankTaken | SetClock | BeginEpoch
 
 
 def entry_of(change: Change, catalog: Catalog) -> Entry:
@@ -117,7 +126,7 @@ def entry_of(change: Change, catalog: Catalog) -> Entry:
             return GroupDropped(*change.key)
         case TakeRank():
             return RankTaken.of(change.key, change.rank, change.holder)
-        case SetClock():
+        case SetClock() | BeginEpoch():
             return change
 
 
@@ -139,7 +148,7 @@ def change_of(entry: Entry, catalog: Catalog) -> Change:
             return DropGroup(GroupKey(entry.table, entry.name))
         case RankTaken():
             return TakeRank(GroupKey(entry.table, entry.name), entry.rank, entry.holder)
-        case SetClock():
+        case SetClock() | BeginEpoch():
             return entry
 
 

@@ -76,6 +76,18 @@ class OpenGroup:
     torn: bool
 
 
+@stored("Feed")
+@dataclass(frozen=True)
+class SavedFeed:
+    """A table's `History`. Each of `epochs` is (epoch, the count at its start)."""
+
+    table: int
+    epochs: list[tuple[int, int]]
+    position: int
+    deletion_count: int
+    deleted: Keys
+
+
 @stored("Rows")
 @dataclass(frozen=True)
 class Rows:
@@ -105,6 +117,7 @@ class Summary:
     groups: dict[GroupKey, Group] = field(default_factory=dict)
     forgotten: Forgotten | None = None
     epochs: list[tuple[int, int]] = field(default_factory=list)
+    feeds: list[SavedFeed] = field(default_factory=list)
 
 
 def write_image(
@@ -163,6 +176,8 @@ class ImageReader:
                     summary.forgotten = value
                 case Epochs():
                     summary.epochs += value.epochs
+                case SavedFeed():
+                    summary.feeds.append(value)
                 case OpenGroup():
                     summary.groups[GroupKey(value.table, value.name)] = Group(
                         value.first_step, list(value.next_steps), set(value.left), value.torn
@@ -201,6 +216,7 @@ def _values_of(summary: Summary) -> Iterator[object]:
         yield summary.forgotten
     if summary.epochs:
         yield Epochs(summary.epochs)
+    yield from summary.feeds
     for key, group in summary.groups.items():
         yield OpenGroup(*key, group.first_step, group.next_steps, sorted(group.left), group.torn)
         for rank, holder in group.holders.items():

@@ -7,6 +7,7 @@ from embedserve.engine.storage.encoding import stored
 
 ROOT_MANIFEST = "embedserve.manifest"
 PURGE_MANIFEST = "purge.manifest"
+FOLLOWER_MANIFEST = "follower.manifest"
 SERVER_LOCK = "server.lock"
 SNAPSHOTS = "snapshots"
 GENERATION_PREFIX = "generation-"
@@ -25,6 +26,16 @@ class Layout:
 
     def shard_folder(self, root: Path, shard: int) -> Path:
         return self.folder(root) / shard_name(shard)
+
+
+@stored("Following")
+@dataclass(frozen=True)
+class Following:
+    """Marks a follower's directory. Each of `cursors` is a table's "id:adopted_id" and cursor."""
+
+    primary: str
+    cursors: tuple[tuple[str, str], ...] = ()
+    purge_id: int = 0
 
 
 def shard_name(shard: int) -> str:

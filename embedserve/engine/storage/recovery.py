@@ -7,6 +7,7 @@ from pathlib import Path
 from embedserve.engine.changes import Change, Commit, Install
 from embedserve.engine.clock import SteadyClock
 from embedserve.engine.device.interface import Device
+from embedserve.engine.index.feed import History
 from embedserve.engine.index.snapshot_cursor import Chunk
 from embedserve.engine.storage.entries import Entry, RestorePrepared, change_of
 from embedserve.engine.storage.image import ImageReader, Summary
@@ -62,6 +63,11 @@ class Recovery:
         self._latest_ms = head.time_ms + head.clock_offset_ms
         store.fences.epochs.update(summary.epochs)
         store.groups.update(summary.groups)
+        for saved in summary.feeds:
+            epochs = [(epoch, start) for epoch, start in saved.epochs]  # JSON has made lists
+            deleted = saved.deleted.copy()
+            history = History(epochs, saved.position, saved.deletion_count, len(deleted), deleted)
+            store.tables[saved.table].slots.keep_feed(history)
         self.checkpoint_time_ms = head.time_ms
         if head.restore:
             self._prepare(head.restore)

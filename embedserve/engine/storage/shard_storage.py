@@ -200,6 +200,10 @@ class ShardStorage:
         """
         return self._journal.log.durable()
 
+    def flush(self) -> None:
+        self._check_running()
+        self._journal.log.flush()
+
     def checkpoint(self, exclusively: Exclusively) -> None:
         """Write the store as it is at one moment, and let the log up to there go."""
         try:

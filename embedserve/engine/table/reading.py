@@ -5,7 +5,7 @@ from time import perf_counter
 import numpy as np
 
 from embedserve.core.definition import Projection, TableDefinition
-from embedserve.core.dtypes import Array, Mask
+from embedserve.core.dtypes import Array, Mask, Positions
 from embedserve.core.reads import Read, Result
 from embedserve.engine.device.cpu import UNWEIGHTED
 from embedserve.engine.device.interface import Device, pool
@@ -89,6 +89,11 @@ class ReadableTable:
             self.meter.read(read, missed)
         else:
             out[:] = self.read(read).rows.reshape(-1).view(np.uint8)
+
+    def rows_at(self, slots: Positions, projection: str = "") -> Array:
+        """A copy of the rows in these slots, or of their projection."""
+        projected = self._projected(projection)
+        return (projected.column if projected else self._rows).gather(slots)
 
     def _with_initial_rows(
         self, read: Read, rows: Array, absent: Mask, projected: ProjectedRows | None

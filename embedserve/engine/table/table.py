@@ -73,6 +73,7 @@ class Table(ReadableTable):
         table, counted = self.definition, len(self.admission.slots.index) if self.admission else 0
         key_bytes = 16 if table.evicts else 8
         row_bytes = table.dim * table.numpy_dtype.itemsize + 4 * table.state_dim
+        row_bytes += 8 if self.slots.feed else 0
         return len(self) * (key_bytes + row_bytes) + counted * (key_bytes + 8)
 
     @property

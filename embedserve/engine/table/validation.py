@@ -19,6 +19,9 @@ def rechecked(update: Update) -> Update:
     table, bags = update.table, update.bags
     if update.operation in REMOVALS:
         return checked_update(table, Operation.DELETE, update.keys)
+    rows = update.values
+    if update.operation is Operation.SET and rows is not None and rows.dtype == table.numpy_dtype:
+        return checked_copy(table, update.keys, rows)
     if bags is not None or update.lr is not None:
         pooling = () if bags is None else (bags.offsets, bags.weights)
         return checked_gradients(table, update.keys, update.values, *pooling, lr=update.lr)
@@ -28,6 +31,13 @@ def rechecked(update: Update) -> Update:
     )
 
 
+def checked_copy(table: TableDefinition, keys: Array, rows: Array) -> Update:
+    """A follower's copy of rows. Unlike a push, it may hold what has overflowed."""
+    check_array(table, "keys", keys, (len(keys),), _INT64)
+    check_array(table, "rows", rows, (len(keys), table.dim), table.numpy_dtype)
+    return Update(table, Operation.SET, keys, rows)
+
+
 def check_chunk(table: TableDefinition, chunk: Chunk) -> None:
     columns = {"written": (1, _INT64)} if table.evicts else {}
     if table.min_count and "sightings" in chunk.arrays:
@@ -35,6 +45,7 @@ def check_chunk(table: TableDefinition, chunk: Chunk) -> None:
     else:
         columns["rows"] = table.dim, table.numpy_dtype
         columns |= {"state": (table.state_dim, FLOAT32)} if table.state_dim else {}
+    columns |= {"positions": (1, _INT64)} if "positions" in chunk.arrays else {}
     check_array(table, "keys", chunk.keys, (len(chunk.keys),), _INT64)
     if table.padding_key is not None and table.padding_key in chunk.keys:
         raise ValueError(f"{table} has a row for its padding key")

@@ -63,6 +63,10 @@ class Coordinator:
         """For reports, which are also wanted while the server starts."""
         return self._catalog.visible if self._catalog else []
 
+    @property
+    def matrices(self) -> Matrices:
+        return self._matrices
+
     def matrices_of(self, table: TableDefinition) -> dict[str, Array]:
         return {name: matrix for (id_, name), matrix in self._matrices.items() if id_ == table.id}
 

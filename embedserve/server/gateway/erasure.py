@@ -8,6 +8,7 @@ come first, so that a restore between two tries brings back nothing that a later
 
 import asyncio
 import logging
+import secrets
 
 from embedserve.core.definition import TableRef
 from embedserve.core.dtypes import Keys
@@ -30,6 +31,8 @@ class Erasure:
     def __init__(self, coordinator: Coordinator, directory: DataDirectory | None) -> None:
         self._coordinator, self._directory = coordinator, directory
         self._purges = directory.read_purges() if directory else Purges()
+        # Tells followers of a purge. A start gives a new one too, so it need not be stored.
+        self.purge_id = secrets.randbits(63)
 
     def handlers(self) -> dict[str, Handler]:
         return {"Purge": self._purge}
@@ -84,7 +87,7 @@ class Erasure:
             if any(ref.name in catalog.by_name for catalog in saved):
                 return Purge(ref.name, (), keys).with_earlier_ids(live, saved)
             # If it has just been dropped, this takes it out of the logs.
-            await self._coordinator.shards.each(lambda control: control.purge({}))
+            await self._erase({})
             raise
         return Purge(table.name, (table.id,), keys).with_earlier_ids(live, saved)
 
@@ -94,13 +97,17 @@ class Erasure:
         if self._directory and purges.unfinished:
             failures = await asyncio.to_thread(self._directory.erase_from_snapshots, purges)
         doomed = purges.keys_by_table(self._coordinator.catalog)
-        await self._coordinator.shards.each(lambda control: control.purge(doomed))
+        await self._erase(doomed)
         failed = {id(purge) for _, purge in failures}
         await self._record(Purges(tuple(each for each in purges.unfinished if id(each) in failed)))
         for purge in purges.unfinished:
             if id(purge) not in failed:
                 _log.info("purged %d key(s) of table %r", len(purge.keys), purge.name or purge.ids)
         return failures
+
+    async def _erase(self, doomed: dict[int, Keys]) -> None:
+        await self._coordinator.shards.each(lambda control: control.purge(doomed))
+        self.purge_id = secrets.randbits(63)
 
     async def _record(self, purges: Purges) -> None:
         if self._directory:

@@ -1,7 +1,7 @@
 """`/metrics` for the whole cluster, on one port, with `/live` and `/ready` for probes."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from wsgiref.types import StartResponse, WSGIEnvironment
 
@@ -20,8 +20,14 @@ _SCRAPES_AT_ONCE = 2
 class MetricsEndpoint(Collector):
     """Each scrape asks every shard. One that does not answer at once is reported as down."""
 
-    def __init__(self, address: Address, coordinator: Coordinator, own: ServerContext) -> None:
-        self._coordinator, self._own = coordinator, own
+    def __init__(
+        self,
+        address: Address,
+        coordinator: Coordinator,
+        own: ServerContext,
+        more: Callable[[], list[Metric]] = list,
+    ) -> None:
+        self._coordinator, self._own, self._more = coordinator, own, more
         self._loop = asyncio.get_running_loop()
         registry = CollectorRegistry()
         registry.register(self)
@@ -72,7 +78,8 @@ class MetricsEndpoint(Collector):
             if table.model:
                 published.add_metric([table.model, table.name], table.published_version)
             mode.add_metric([table.name], table.deterministic)
-        merged = {family.name: family for family in (up, mode, published, *self._own.families())}
+        own = up, mode, published, *self._own.families(), *self._more()
+        merged = {family.name: family for family in own}
         for shard, families in enumerate(answers):
             up.add_metric([str(shard)], families is not None)
             for family in families or ():

@@ -6,12 +6,13 @@ from embedserve.core.errors import FailedPrecondition, Unavailable
 from embedserve.core.reports import ShardAddress
 from embedserve.routing.remote import RemoteEndpoint, metadata_for, reachable_ports
 from embedserve.routing.shard_map import ShardMap
-from embedserve.wire.addresses import Address
+from embedserve.wire.addresses import PATHS, Address
 from embedserve.wire.credentials import Credentials
 from embedserve.wire.runtime.event_loop import LoopRuntime
 from embedserve.wire.runtime.interface import Channel
 
 _PROBE_TIMEOUT_S = 10.0
+_CALL_TIMEOUT_S = 60.0
 
 
 class Routes:
@@ -29,10 +30,13 @@ class Routes:
         return self._shard_map
 
     def channel(self, shard: int) -> Channel:
-        """For a scan of that shard."""
+        """For unary calls to the present run of that shard."""
         if shard >= len(self.shard_map.endpoints):
             raise FailedPrecondition("the scan's cursor is from another number of shards")
         return self._channels[shard]
+
+    async def call(self, shard: int, method: str, request: bytes) -> bytes:
+        return await self.channel(shard).call(PATHS[method], request, _CALL_TIMEOUT_S)
 
     async def connect(self, shard: int, address: ShardAddress) -> None:
         """Send that shard's rows to this run of it from now on."""

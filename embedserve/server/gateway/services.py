@@ -3,9 +3,11 @@
 import asyncio
 
 from embedserve.engine.storage.data_directory import DataDirectory
+from embedserve.server.gateway.change_service import CallShard, ChangeService
 from embedserve.server.gateway.cluster_service import ClusterService
 from embedserve.server.gateway.coordinator import Coordinator
 from embedserve.server.gateway.erasure import Erasure
+from embedserve.server.gateway.follower import Follower
 from embedserve.server.gateway.model_service import ModelService
 from embedserve.server.gateway.monitoring_service import MonitoringService
 from embedserve.server.gateway.snapshot_service import SnapshotService
@@ -20,17 +22,21 @@ class Services:
         self,
         coordinator: Coordinator,
         directory: DataDirectory | None,
+        call_shard: CallShard,
         *,
         deterministic: bool,
         metrics: RequestMetrics | None = None,
+        follower: Follower | None = None,
     ) -> None:
         self.erasure = Erasure(coordinator, directory)
+        self.changes = ChangeService(coordinator, self.erasure, call_shard)
         snapshots = SnapshotService(coordinator, directory)
         self.handlers = (
             TableService(coordinator, deterministic=deterministic).handlers()
-            | ClusterService(coordinator, deterministic=deterministic).handlers()
+            | ClusterService(coordinator, follower, deterministic=deterministic).handlers()
             | ModelService(coordinator).handlers()
             | MonitoringService(coordinator, metrics).handlers()
+            | self.changes.handlers()
             | snapshots.handlers()
             | self.erasure.handlers()
         )

@@ -71,8 +71,9 @@ class TableService:
         return pb.DescribeTableResponse(table=encode_table(self._table(request.table)))
 
     async def _list(self, _request: pb.ListTablesRequest, _: memoryview) -> pb.ListTablesResponse:
-        tables = sorted(self._coordinator.catalog.visible, key=lambda table: table.name)
-        return pb.ListTablesResponse(tables=map(encode_table, tables))
+        catalog = self._coordinator.catalog
+        tables = map(encode_table, sorted(catalog.visible, key=lambda table: table.name))
+        return pb.ListTablesResponse(tables=tables, catalog_version=catalog.version)
 
     async def _alter(self, request: pb.AlterTableRequest, _: memoryview) -> pb.AlterTableResponse:
         changes = decode_changes(request)

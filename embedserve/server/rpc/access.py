@@ -8,7 +8,7 @@ from embedserve.server.config import Config
 from embedserve.server.rpc.certificates import ServerTls
 from embedserve.server.rpc.tokens import Role, Tokens, load_tokens
 from embedserve.wire.addresses import Address
-from embedserve.wire.credentials import Credentials
+from embedserve.wire.credentials import Credentials, Tls
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,8 @@ class Access:
     tls: ServerTls | None = None
     tokens: Tokens = field(default_factory=Tokens)
     insecure: bool = False
+    # With this, a follower's gateway writes to its shards. No one else may, whatever their role.
+    copy_key: str = field(default_factory=secrets.token_urlsafe, repr=False)
 
     def check_exposure(self, address: Address) -> None:
         guarded = self.tls and (self.tokens or self.tls.client_ca)
@@ -41,4 +43,19 @@ def load_access(config: Config) -> tuple[Access, Credentials]:
     access.check_exposure(config.listen)
     return access, Credentials(
         token=own_token if tokens else None, tls=tls.toward_shards if tls else None
+    )
+
+
+def toward_primary(config: Config) -> Credentials:
+    """Those with which a follower calls its primary."""
+    assert config.follow
+    tls = Tls(
+        config.follow_tls_ca,
+        config.follow_tls_cert,
+        config.follow_tls_key,
+        config.follow_server_name,
+    )
+    token = config.follow_token and config.follow_token.get_secret_value().strip()
+    return Credentials(
+        config.follow.host, token or None, tls if tls != Tls() else config.follow_tls
     )

@@ -43,7 +43,7 @@ class Deferred(NamedTuple):
 
 Answer: TypeAlias = list[Encoded] | Deferred
 # Takes a request and its payload.
-Handler: TypeAlias = Callable[[Any, memoryview], Awaitable[Message]]
+Handler: TypeAlias = Callable[[Any, memoryview], Awaitable[Message | Encoded]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,12 +67,16 @@ def methods_of(handlers: Mapping[str, Handler]) -> list[Method]:
     """For the calls that are not about rows, each of which is a coroutine."""
 
     async def reply(handler: Handler, request: Any, payload: memoryview) -> Answer:
-        return [[(await handler(request, payload)).SerializeToString()]]
+        return [encoded(await handler(request, payload))]
 
     def handle(handler: Handler, request: Any, payload: memoryview, _: float | None) -> Answer:
         return Deferred(reply(handler, request, payload), 0)
 
     return [Method(name, parser_for(name), partial(handle, h)) for name, h in handlers.items()]
+
+
+def encoded(reply: Message | Encoded) -> Encoded:
+    return reply if isinstance(reply, list) else [reply.SerializeToString()]
 
 
 @cache

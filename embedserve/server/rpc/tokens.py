@@ -28,6 +28,8 @@ _NEEDED = {
     **dict.fromkeys(("DescribeTable", "ListTables", "ListGroups", "ListSnapshots"), Role.read),
     **dict.fromkeys(("GetShardMap", "GetStatus", "ListModels"), Role.read),
     **dict.fromkeys(("GetActivity", "GetHotKeys"), Role.read),
+    **dict.fromkeys(("Changes", "GetMatrix", "ShardChanges", "AwaitChanges"), Role.read),
+    "Copy": Role.write,  # and a key that only the gateway has
     **dict.fromkeys(("Push", "PushStream", "CreateTable", "AlterTable"), Role.write),
     **dict.fromkeys(("SetProjection", "DropProjection"), Role.write),
 }
@@ -57,11 +59,15 @@ class Tokens:
             raise Unauthenticated(
                 "the token is not known" if token else "this server needs a token"
             )
-        needed = _NEEDED.get(method, Role.admin)
+        needed = role_for(method)
         if granted < needed:
             raise PermissionDenied(
                 f"{method} needs the role {needed.name}; this token has {Role(granted).name}"
             )
+
+
+def role_for(method: str) -> Role:
+    return _NEEDED.get(method, Role.admin)
 
 
 def load_tokens(file: Path | None, listed: str | None) -> Tokens:

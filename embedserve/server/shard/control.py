@@ -78,6 +78,12 @@ class ShardControl:
     async def purge(self, doomed: Mapping[int, Keys]) -> None:
         await asyncio.to_thread(self.engine.purge, doomed)
 
+    async def flush(self) -> None:
+        await asyncio.to_thread(self.engine.flush)
+
+    async def checkpoint(self) -> None:
+        await asyncio.to_thread(self.engine.checkpoint)
+
     async def groups(self, table: TableDefinition) -> list[GroupStatus]:
         return await asyncio.to_thread(self.engine.groups, table)
 

@@ -14,9 +14,13 @@ from embedserve.engine.warm_up import warm_up
 from embedserve.server.metrics.activity import ShardActivity
 from embedserve.server.rpc.context import ServerContext
 from embedserve.server.rpc.grpc_port import GrpcPort
+from embedserve.server.rpc.method import methods_of
+from embedserve.server.rpc.read_only import read_only
 from embedserve.server.rpc.row_service import row_methods
 from embedserve.server.rpc.stream_port import StreamPort
 from embedserve.server.shard.control import ShardControl, ShardSettings
+from embedserve.server.shard.copy_service import CopyService
+from embedserve.server.shard.feed_service import ShardFeedService
 from embedserve.server.shard.rows import ShardRows
 from embedserve.wire.addresses import Address
 
@@ -29,6 +33,10 @@ class ShardServer(ShardControl):
         name, instance = str(settings.engine.shard), secrets.token_hex(8)
         self.context = ServerContext(name, settings.access, settings.engine.limits, instance)
         methods = row_methods(ShardRows(engine, self.context.metrics))
+        methods += methods_of(ShardFeedService(engine).handlers())
+        if primary := settings.engine.primary:
+            copies = CopyService(engine, settings.access.copy_key)
+            methods = read_only(methods, primary, copies) + methods_of(copies.handlers())
         self._stream_port = StreamPort(methods, self.context)
         self._grpc_port = GrpcPort(methods, self.context)
         self._address = ShardAddress("", 0, instance, up=False)

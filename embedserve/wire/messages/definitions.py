@@ -47,6 +47,7 @@ def encode_table(table: TableDefinition) -> tables_pb2.Table:
         version=table.version,
         projections=[asdict(projection) for projection in table.projections],
         restored_version=table.restored_version,
+        adopted_id=table.adopted_id,
         model=table.model,
         published_version=table.published_version,
         optimizer=_encode_optimizer(table.optimizer) if table.optimizer else None,
@@ -80,6 +81,7 @@ def decode_table(message: tables_pb2.Table) -> TableDefinition:
         version=message.version,
         projections=tuple(Projection(p.name, p.dim, p.version) for p in message.projections),
         restored_version=message.restored_version,
+        adopted_id=message.adopted_id,
         model=message.model,
         published_version=message.published_version,
     )

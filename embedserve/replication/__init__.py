@@ -1,0 +1,1 @@
+"""Following a primary: what a follower asks of it, and what it makes of the answers."""
