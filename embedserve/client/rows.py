@@ -81,7 +81,7 @@ class Rows:
     async def settle(self, table_id: int) -> None:
         """Wait for what this client's writers have on its way to one table."""
         for sender in unsettled_of(self.session):
-            if sender.table_id == table_id and sender.is_underway:
+            if table_id in sender.table_ids and sender.is_underway:
                 await sender.finish()
 
     async def flush(self) -> None:

@@ -44,7 +44,6 @@ class Sender:
 
     def __init__(self, session: Session, table_ids: Collection[int] = ()) -> None:
         self.session, self.table_ids = session, table_ids
-        self.table_id = min(table_ids, default=None)
         writer = os.urandom(WRITER_BYTES)
         self.delivery = Delivery(writer, session.timeout_s, pipelined=bool(table_ids))
         self._runtime = session.runtime

@@ -57,7 +57,7 @@ class LocalEndpoint:
             if deadline is not None and time.monotonic() > deadline:
                 raise DeadlineExceeded("the push's deadline passed before its turn came")
             with engine.lock:
-                for table in [member.table] if member else [each.table for each in push.updates]:
+                for table in member.tables if member else [each.table for each in push.updates]:
                     engine.resolve(table.ref)
                 held = engine.push(push)
         except Error as error:

@@ -112,7 +112,7 @@ class Ticket(_message.Message):
     def __init__(self, writer: _Optional[bytes] = ..., sequence: _Optional[int] = ..., part: _Optional[int] = ..., last_part: bool = ..., pipelined: bool = ..., follows_unacknowledged: bool = ..., retry: bool = ..., first_sent_ms: _Optional[int] = ..., membership: _Optional[_Union[Membership, _Mapping]] = ..., client: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class Membership(_message.Message):
-    __slots__ = ("table", "group", "rank", "world_size", "action", "step", "start_step", "epoch")
+    __slots__ = ("table", "group", "rank", "world_size", "action", "step", "start_step", "epoch", "more_tables")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ACTION_UNSPECIFIED: _ClassVar[Membership.Action]
@@ -131,6 +131,7 @@ class Membership(_message.Message):
     STEP_FIELD_NUMBER: _ClassVar[int]
     START_STEP_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
+    MORE_TABLES_FIELD_NUMBER: _ClassVar[int]
     table: _common_pb2.TableRef
     group: str
     rank: int
@@ -139,7 +140,8 @@ class Membership(_message.Message):
     step: int
     start_step: int
     epoch: int
-    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., group: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., action: _Optional[_Union[Membership.Action, str]] = ..., step: _Optional[int] = ..., start_step: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
+    more_tables: _containers.RepeatedCompositeFieldContainer[_common_pb2.TableRef]
+    def __init__(self, table: _Optional[_Union[_common_pb2.TableRef, _Mapping]] = ..., group: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., action: _Optional[_Union[Membership.Action, str]] = ..., step: _Optional[int] = ..., start_step: _Optional[int] = ..., epoch: _Optional[int] = ..., more_tables: _Optional[_Iterable[_Union[_common_pb2.TableRef, _Mapping]]] = ...) -> None: ...
 
 class PushRequest(_message.Message):
     __slots__ = ("payload", "id", "updates", "ticket", "timeout_ms")

@@ -22,6 +22,7 @@ CAPABILITIES = (
     "stream_port",
     "fencing",
     "rank_epochs",
+    "more_tables",
     "scan_id",
     "purge",
     "publish",

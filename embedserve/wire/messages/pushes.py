@@ -262,6 +262,8 @@ def _encode_ticket(ticket: Ticket) -> bytes:
         out.group, out.rank, out.world_size = member.group, member.rank, member.world_size
         out.action = getattr(rows_pb2.Membership, f"ACTION_{member.action.upper()}")
         out.step, out.start_step, out.epoch = member.step, member.start_step, member.epoch
+        for table in member.more_tables or ():
+            encode_ref(table.ref, out.more_tables.add())
     return request.SerializeToString()
 
 
@@ -285,6 +287,7 @@ def _decode_member(message: rows_pb2.Membership, resolve: Resolve) -> Membership
     table = resolve(decode_ref(message.table))
     if message.action not in _ACTIONS:
         raise InvalidArgument(f"{table}: a group member's push needs a known action")
+    check_batch_count(message.more_tables)
     return Membership(
         table,
         message.group,
@@ -294,4 +297,5 @@ def _decode_member(message: rows_pb2.Membership, resolve: Resolve) -> Membership
         message.step,
         message.start_step,
         message.epoch,
+        tuple(resolve(decode_ref(ref)) for ref in message.more_tables[:]) or None,
     )
