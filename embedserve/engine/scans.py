@@ -85,12 +85,14 @@ class Scans:
     def _begin(self, request: ScanRequest, scan_id: int) -> None:
         table = self._store.catalog.resolve(request.table)
         projection = table.projection(request.projection).version if request.projection else 0
-        # Each shard is taken at its own moment, but all of them with one matrix and one restore.
-        basis = max(projection, table.restored_version) + 1
-        basis += table.state_epoch << 32 if request.with_state else 0  # and with one optimizer
+        # Each shard is taken at its own moment, but these must be the same for all of them.
+        state_epoch = table.state_epoch if request.with_state else 0
+        shared = projection, table.restored_version, state_epoch, self._shard_count
+        basis = hash(shared) % 2**52 + 1  # integers hash alike in every process
         if request.cursor.basis not in (0, basis):
             raise FailedPrecondition(
-                f"{table}, its projection or its optimizer was replaced during the scan"
+                f"{table}, its projection or its optimizer was replaced during the scan, or the "
+                "number of shards changed; begin it again"
             )
         if len(self._open) >= MAX_SCANS:
             idlest = min(self._open, key=lambda each: self._open[each].used_at)

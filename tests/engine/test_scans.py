@@ -23,6 +23,15 @@ def request(scans, cursor=None, *, abandon=False, scan_id=0):
     return scans.page(ScanRequest(table, "", False, cursor or ScanCursor(), abandon, scan_id))
 
 
+def test_a_scan_does_not_go_on_into_another_number_of_shards(scans):
+    first, cursor = Scans(scans._store, 0, 3), ScanCursor()
+    while cursor.shard == 0:
+        cursor = request(first, cursor).next
+    request(Scans(scans._store, 1, 3), cursor)
+    with pytest.raises(FailedPrecondition, match="number of shards changed"):
+        request(Scans(scans._store, 1, 2), cursor)
+
+
 def test_a_repeat_of_the_first_request_opens_no_second_scan(scans):
     assert request(scans, scan_id=5) is request(scans, scan_id=5)
     assert len(scans) == 1
