@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from embedserve import Error, __version__
-from embedserve.cli import models, rows, snapshots, tables, transfer
+from embedserve.cli import groups, models, rows, snapshots, tables, transfer
 from embedserve.cli.changes import changes
 from embedserve.cli.demo import demo
 from embedserve.cli.doctor import doctor
@@ -42,6 +42,7 @@ app.command()(models.publish)
 app.command()(models.rollback)
 app.add_typer(models.app, name="model")
 app.add_typer(tables.app, name="table")
+app.add_typer(groups.app, name="group")
 app.add_typer(snapshots.app, name="snapshot")
 
 

@@ -14,6 +14,7 @@ from loadtests.simulation.workloads import (
     raw_client,
     restores,
     tallies,
+    training,
 )
 from loadtests.simulation.world import World
 
@@ -25,4 +26,5 @@ WORKLOADS: dict[str, Callable[[World], Coroutine[None, None, None]]] = {
     "raw_client": raw_client.run,
     "purges": purges.run,
     "groups": groups.run,
+    "training": training.run,
 }
