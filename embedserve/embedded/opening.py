@@ -8,10 +8,12 @@ from embedserve.client.blocking import Client, client_of
 from embedserve.client.forks import check_not_forked
 from embedserve.client.session import Session, as_timeout
 from embedserve.core.errors import InvalidArgument
+from embedserve.core.installation import advising_to_install
 from embedserve.core.limits import MAX_SHARDS
 from embedserve.core.scalars import as_flag, as_integer
 
 
+@advising_to_install("embedserve.open()")
 def open(
     data_dir: str | os.PathLike[str] | None = None,
     *,

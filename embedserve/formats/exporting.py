@@ -18,6 +18,7 @@ from embedserve import (
     TableDefinition,
 )
 from embedserve.core.dtypes import Array
+from embedserve.core.installation import advising_to_install
 from embedserve.formats.source import Format, Progress, Target, codec, format_of, naming
 
 
@@ -33,6 +34,7 @@ class Exported:
     state: bool
 
 
+@advising_to_install("an export")
 def export_table(
     table: Table,
     path: str | os.PathLike[str],

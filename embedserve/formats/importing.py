@@ -23,6 +23,7 @@ from embedserve.client.advice import RoundingWarning
 from embedserve.core.catalog import differences
 from embedserve.core.definition import define_table
 from embedserve.core.dtypes import dtype_name
+from embedserve.core.installation import advising_to_install
 from embedserve.formats.metadata import settings_of
 from embedserve.formats.non_finite import set_rows
 from embedserve.formats.source import Progress, Reading, naming
@@ -54,6 +55,7 @@ class ImportPlan:
     `files` says what it takes from each. The arguments are those of `import_table`.
     """
 
+    @advising_to_install("an import")
     def __init__(
         self,
         client: Client,
