@@ -23,7 +23,7 @@ def console(*, stderr: bool = False) -> Console:
 def progress_bar() -> Iterator[Callable[[str, float], None]]:
     """Gives a function to call with a phase and the share of it done. Only a terminal shows it."""
     out = console(stderr=True)
-    columns = TextColumn("{task.description:<10}"), BarColumn(), TaskProgressColumn()
+    columns = TextColumn("{task.description:<12}"), BarColumn(), TaskProgressColumn()
     # Drawn only when there is news: a thread of its own would take time from the work.
     with Progress(
         *columns, console=out, transient=True, auto_refresh=False, disable=not out.is_terminal
@@ -73,3 +73,11 @@ def age_text(seconds: float) -> str:
         if seconds >= 2 * unit_s:
             return f"{seconds // unit_s:.0f} {unit} ago"
     return f"{max(0, seconds):.0f} s ago"
+
+
+def figure_text(value: float | None, decimals: int = 0) -> str:
+    return "-" if value is None else f"{value:,.{decimals}f}"
+
+
+def share_text(share: float | None, decimals: int = 0) -> str:
+    return "-" if share is None else f"{share:.{decimals}%}"

@@ -3,20 +3,31 @@
 import itertools
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
-from typing import Annotated, NamedTuple
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any, NamedTuple
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 from typer import Option
 
 from embedserve import Client, InvalidArgument, ShardStatus, Status
 from embedserve.cli.options import AsJson, Server, calls_server, seconds_option
-from embedserve.cli.output import age_text, console, count_of, grid, print_json, size_text
+from embedserve.cli.output import (
+    age_text,
+    console,
+    count_of,
+    figure_text,
+    grid,
+    print_json,
+    size_text,
+)
+from embedserve.cli.rate_tables import PROCESS_HEADINGS, TABLE_HEADINGS, process_rows, table_row
+from embedserve.client.rates import ProcessRates, TableRates, process_rates, table_rates
 
 _HEADINGS = (">shard", "state", "node", ">pid", "device", ">rows", ">memory", ">log", ">snapshot")
 _RATE_HEADINGS = (">pushed/s", ">read/s")
+_MOST_TABLES = 10
 
 
 class Rates(NamedTuple):
@@ -34,10 +45,22 @@ class Rates(NamedTuple):
         return cls()
 
 
+@dataclass(frozen=True)
+class Reading:
+    """All but `status` are for --watch. `rates` is by shard."""
+
+    status: Status
+    rates: dict[int, Rates] = field(default_factory=dict)
+    processes: list[ProcessRates] = field(default_factory=list)
+    tables: list[TableRates] = field(default_factory=list)
+
+
 @calls_server
 def status(
     server: Server,
-    watch: Annotated[bool, Option("--watch", help="Keep going, with rows a second.")] = False,
+    watch: Annotated[
+        bool, Option("--watch", help="Keep going, with rates, p99 and misses.")
+    ] = False,
     interval: Annotated[float, seconds_option(help="Between the reports of --watch.")] = 1,
     count: Annotated[
         int | None, Option(metavar="N", min=1, help="End --watch after this many reports.")
@@ -48,52 +71,74 @@ def status(
     if count and not watch:
         raise InvalidArgument("--count needs --watch")
     with server.connect() as client:
-        reports = itertools.islice(_watch(client, interval), count if watch else 1)
+        readings = (
+            itertools.islice(_watch(client, interval), count)
+            if watch
+            else [Reading(client.status())]
+        )
         out = console()
         if watch and out.is_terminal and not as_json:
             with Live(console=out, auto_refresh=False) as live:
-                for report, rates in reports:
-                    live.update(_render(server, report, rates), refresh=True)
+                for reading in readings:
+                    live.update(_render(server, reading), refresh=True)
             return
-        for report, rates in reports:
+        for reading in readings:
             if as_json:
-                _print_json(report, rates if watch else {})
+                print_json(_as_json(reading))
             else:
-                out.print(_render(server, report, rates if watch else {}))
+                out.print(_render(server, reading))
 
 
-def _watch(client: Client, interval_s: float) -> Iterator[tuple[Status, dict[int, Rates]]]:
+def _watch(client: Client, interval_s: float) -> Iterator[Reading]:
     before: dict[int, ShardStatus] = {}
-    then = 0.0
+    then, earlier, is_monitored = 0.0, None, "monitoring" in client.capabilities()
     while True:
         report, now = client.status(), time.monotonic()
         rates = {
             s.id: Rates.between(before[s.id], s, now - then) if s.id in before else Rates()
             for s in report.shards
         }
-        yield report, rates
-        before, then = {shard.id: shard for shard in report.shards}, now
+        activity = client.activity() if is_monitored else None
+        processes = process_rates(earlier, activity) if earlier and activity else []
+        yield Reading(report, rates, processes, table_rates(earlier, activity) if activity else [])
+        before, then, earlier = {shard.id: shard for shard in report.shards}, now, activity
         time.sleep(interval_s)
 
 
-def _print_json(report: Status, rates: dict[int, Rates]) -> None:
-    shards = [asdict(s) | (rates[s.id]._asdict() if rates else {}) for s in report.shards]
-    print_json(asdict(report) | {"shards": shards})
+def _as_json(reading: Reading) -> dict[str, Any]:
+    document = asdict(reading.status)
+    if reading.rates:
+        for shard in document["shards"]:
+            shard |= reading.rates[shard["id"]]._asdict()
+        document["process_rates"] = list(map(asdict, reading.processes))
+        document["table_rates"] = list(map(asdict, reading.tables))
+    return document
 
 
-def _render(server: Server, report: Status, rates: dict[int, Rates]) -> Group:
-    shards = report.shards
-    title = (
+def _render(server: Server, reading: Reading) -> Group:
+    report, rates, shards = reading.status, reading.rates, reading.status.shards
+    parts: list[RenderableType] = [
         f"embedserve {report.version} at {server.address}: "
         f"{sum(shard.up for shard in shards)} of {count_of(len(shards), 'shard')} up, "
         f"{count_of(report.tables, 'table')}, {count_of(sum(s.rows for s in shards), 'row')}"
-    )
-    rows = [
-        [*_cells(shard), *("-" if r is None else f"{r:,.0f}" for r in rates.get(shard.id, ()))]
-        for shard in shards
     ]
-    problems = [Text(f"shard {s.id}: {s.problem}", "red") for s in shards if s.problem]
-    return Group(title, grid(_HEADINGS + (_RATE_HEADINGS if rates else ()), rows), *problems)
+    if getattr(report, "role", "") == "follower":
+        lag = "not yet caught up" if report.lag_s is None else f"{report.lag_s:,.2f} s behind"
+        parts.append(f"a follower of {report.primary}, {lag}")
+    rows = [[*_cells(shard), *map(figure_text, rates.get(shard.id, ()))] for shard in shards]
+    parts.append(grid(_HEADINGS + (_RATE_HEADINGS if rates else ()), rows))
+    parts += [Text(f"shard {s.id}: {s.problem}", "red") for s in shards if s.problem]
+    if reading.processes:
+        parts += ["", grid(PROCESS_HEADINGS, process_rows(reading.processes))]
+    if tables := sorted(reading.tables, key=_rows_per_s, reverse=True):
+        parts += ["", grid(TABLE_HEADINGS, map(table_row, tables[:_MOST_TABLES]))]
+    if quieter := tables[_MOST_TABLES:]:
+        parts.append(f"and {count_of(len(quieter), 'quieter table')}; --json has all")
+    return Group(*parts)
+
+
+def _rows_per_s(table: TableRates) -> float:
+    return (table.rows_read_per_s or 0) + (table.rows_pushed_per_s or 0)
 
 
 def _cells(shard: ShardStatus) -> list[object]:

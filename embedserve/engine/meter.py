@@ -79,7 +79,7 @@ class Meter:
         for table_id in table_ids:
             self.rows[table_id].last_write_s = time.time()
 
-    def read(self, read: Read, missed_rows: int = 0) -> None:
+    def read(self, read: Read, missed_rows: int) -> None:
         rows = len(read.keys)
         if read.omit_rows:
             self.batch_rows["contains"].observe(rows)

@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
-Record: TypeAlias = Callable[[str, float], None]  # takes an operation and its latency in seconds
+Record: TypeAlias = Callable[[str, float, int], None]  # takes an operation, its seconds, its keys
 
 
 class Request(NamedTuple):
     operation: str
-    send: Callable[[], None]
+    send: Callable[[], int]  # returns its number of keys
 
 
 class Clock:
@@ -40,6 +40,7 @@ class Schedule:
     def __init__(self, clock: Clock, duration_s: float, rate: float | None) -> None:
         self.clock, self._duration_s, self._rate = clock, duration_s, rate
         self.unsent = max(1, round(duration_s * rate)) if rate else 0
+        self.idle_s = 0.0  # of all workers, waiting for their turns
         self._turns = 0
         self._start: float | None = None
         self._lock = threading.Lock()
@@ -60,6 +61,7 @@ class Schedule:
             elif self.unsent and now - self._start < 2 * self._duration_s:
                 intended = self._start + self._turns / self._rate
                 self._turns, self.unsent = self._turns + 1, self.unsent - 1
+                self.idle_s += max(0.0, intended - now)
             else:
                 intended = None
         if intended is not None and intended > now:
@@ -79,18 +81,17 @@ def drive(
     A send returns with fewer than `window` requests unanswered, and answers come in order. That is
     all that a pipelined writer tells, so its latencies may be too long, but never too short.
     """
-    unanswered: deque[tuple[str, float]] = deque()
+    unanswered: deque[tuple[str, float, int]] = deque()
 
     def settle(leaving: int) -> None:
         now = schedule.clock.now()
         while len(unanswered) > leaving:
-            operation, intended = unanswered.popleft()
-            record(operation, now - intended)
+            operation, intended, keys = unanswered.popleft()
+            record(operation, now - intended, keys)
 
     while (intended := schedule.await_turn()) is not None:
         request = next(requests)
-        request.send()
-        unanswered.append((request.operation, intended))
+        unanswered.append((request.operation, intended, request.send()))
         settle(window - 1)
     flush()
     settle(0)

@@ -1,19 +1,18 @@
 """What a load test found."""
 
-import threading
-from collections import defaultdict
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
-from hdrh.histogram import HdrHistogram
-
+from embedserve.client.rates import ProcessRates
 from embedserve.loadtest.settings import Settings
 
-_LONGEST_US = 86_400 * 10**6
-_SIGNIFICANT_DIGITS = 3
+Limit: TypeAlias = Literal["server", "generator", "workers", "pauses"]
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """`percentiles_ms` is by percentile, as text, such as "99.9"."""
+
     requests: int
     rows: int
     requests_per_s: float
@@ -22,11 +21,45 @@ class Measurement:
     p99_ms: float
     p999_ms: float
     max_ms: float
+    percentiles_ms: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One stretch of load, at a `rate` or in a closed loop.
+
+    `unsent` counts an open loop's requests that were still waiting when it gave up.
+    `generator_cpu_share` is of one core, in the generator's busiest process, and
+    `workers_busy_share` is the share of their time in which the workers had a request out.
+    `server` has the processes' own figures, if they give any, and `lags_s` is by follower.
+    """
+
+    rate: float | None
+    elapsed_s: float
+    unsent: int
+    total: Measurement
+    operations: dict[str, Measurement]
+    generator_cpu_share: float
+    workers_busy_share: float
+    server: list[ProcessRates]
+    lags_s: dict[str, float | None]
+
+    @property
+    def server_busy_share(self) -> float | None:
+        """Of its busiest process."""
+        return max((process.busy_share for process in self.server), default=None)
+
+    def keeps(self, p99_ms: float) -> bool:
+        return not self.unsent and self.total.p99_ms <= p99_ms
 
 
 @dataclass(frozen=True)
 class Report:
-    """`unsent` counts an open loop's requests that were still waiting when it gave up."""
+    """`curve` has every trial, in the order run. The other figures are those of `curve[shown]`.
+
+    `max_rate` is what a search found: 0 if no rate kept the latency, and None without a search.
+    `limited_by` is what ran out, if anything did. `scratch_rows` were verified, if `verified`.
+    """
 
     settings: Settings
     shards: int
@@ -38,36 +71,10 @@ class Report:
     operations: dict[str, Measurement]
     verified: bool
     differences: list[str]
-
-
-class Latencies:
-    """Safe to share between threads."""
-
-    def __init__(self) -> None:
-        self._all = _histogram()
-        self._by_operation: defaultdict[str, HdrHistogram] = defaultdict(_histogram)
-        self._lock = threading.Lock()
-
-    def record(self, operation: str, seconds: float) -> None:
-        microseconds = min(max(1, round(seconds * 1e6)), _LONGEST_US)
-        with self._lock:
-            self._all.record_value(microseconds)
-            self._by_operation[operation].record_value(microseconds)
-
-    def total(self, batch: int, elapsed_s: float) -> Measurement:
-        return _measure(self._all, batch, elapsed_s)
-
-    def by_operation(self, batch: int, elapsed_s: float) -> dict[str, Measurement]:
-        names = sorted(self._by_operation)
-        return {name: _measure(self._by_operation[name], batch, elapsed_s) for name in names}
-
-
-def _histogram() -> HdrHistogram:
-    return HdrHistogram(1, _LONGEST_US, _SIGNIFICANT_DIGITS)
-
-
-def _measure(histogram: HdrHistogram, batch: int, elapsed_s: float) -> Measurement:
-    requests = histogram.get_total_count()
-    rows = requests * batch
-    latencies_ms = [histogram.get_value_at_percentile(p) / 1000 for p in (50, 99, 99.9, 100)]
-    return Measurement(requests, rows, requests / elapsed_s, rows / elapsed_s, *latencies_ms)
+    server_version: str
+    scratch_rows: int
+    max_rate: float | None
+    limited_by: Limit | None
+    notes: list[str]
+    shown: int
+    curve: list[Trial]

@@ -1,84 +1,156 @@
 """A load test from start to end: fill, warm up, measure, verify."""
 
-from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
+from typing import TypeAlias
 
-from embedserve import Client, InvalidArgument, tune_allocator
-from embedserve.loadtest.pacing import Clock, Schedule, drive
-from embedserve.loadtest.report import Latencies, Report
-from embedserve.loadtest.scratch import Advance, Scratch, scratch_table
+from embedserve import Client, FailedPrecondition, InvalidArgument, tune_allocator
+from embedserve.loadtest.generator import Generator
+from embedserve.loadtest.latencies import Latencies
+from embedserve.loadtest.processes import Generators, in_processes
+from embedserve.loadtest.report import Report, Trial
+from embedserve.loadtest.scratch import Advance, Scratch
+from embedserve.loadtest.search import explanation, limit_of, search
+from embedserve.loadtest.servers import Connect, Servers
 from embedserve.loadtest.settings import Settings
-from embedserve.loadtest.workloads import Worker, Workload, workload_named
+from embedserve.loadtest.tables import Tables, open_tables
+from embedserve.loadtest.workloads import workload_of
 
-_PROGRESS_INTERVAL_S = 0.2
+OnProgress: TypeAlias = Callable[[str, float], None]  # takes a phase, and the share of it done
+
+# Followers are asked for their lag once per trial: late, but while the load is still on.
+_LAG_AT_SHARE = 0.75
+# An open loop that ends this much later than planned did not keep up.
+_LATE = 1.05
 
 
 def run(
-    client: Client, settings: Settings, on_progress: Callable[[str, float], None] = lambda *_: None
+    client: Client,
+    settings: Settings,
+    on_progress: OnProgress = lambda *_: None,
+    connect: Connect | None = None,
 ) -> Report:
-    """`on_progress` is told the phase, and the share of it that is done."""
-    workload = workload_named(settings.workload)
-    if settings.dtype == "int32" and (workload.trained or workload.in_bags):
-        raise InvalidArgument(f"the {settings.workload} workload needs a float dtype; got int32")
+    """`client` is of the primary. Followers and further processes need a way to `connect`."""
+    workload_of(settings)
+    if connect is None and (settings.followers or settings.processes > 1):
+        raise InvalidArgument("followers and further processes need a way to connect")
     tune_allocator()
-    shards = len(client.status().shards)
-    with scratch_table(client, settings, trained=workload.trained) as table:
-        scratch = Scratch(table, settings, in_bags=workload.in_bags)
-        if workload.prepare:
-            workload.prepare(scratch)
-        scratch.fill(partial(on_progress, "filling"))
-        load = _Load(scratch, workload)
+    status = client.status()
+    with ExitStack() as stack:
+        followers = {at: stack.enter_context(connect(at)) for at in settings.followers if connect}
+        servers = Servers(client, followers)
+        tables = open_tables(servers, settings, stack)
+        _fill(servers, tables, on_progress)
+        generator: Generator | Generators
+        if connect and settings.processes > 1:
+            generator = stack.enter_context(in_processes(settings, tables.loaded, connect))
+        else:
+            generator = Generator(settings, tables.loaded, client, list(followers.values()))
         if settings.warmup_s:
-            load.apply(settings.warmup_s, partial(on_progress, "warming up"))
-        latencies, elapsed_s, unsent = load.apply(
-            settings.duration_s, partial(on_progress, "measuring")
-        )
-        differences = scratch.verify(partial(on_progress, "verifying"))
+            generator.send(settings.warmup_s, settings.rate, partial(on_progress, "warming up"))
+        trials = _Trials(generator, servers, settings, on_progress)
+        max_rate, shown, limiting = _measure(trials, settings)
+        differences = _verify(servers, tables, on_progress)
         return Report(
             settings=settings,
-            shards=shards,
-            route="direct" if client.is_direct else "gateway",
-            mode=table.definition.mode,
-            elapsed_s=elapsed_s,
-            unsent=unsent,
-            total=latencies.total(settings.batch, elapsed_s),
-            operations=latencies.by_operation(settings.batch, elapsed_s),
+            shards=len(status.shards),
+            route="direct" if trials.is_direct else "gateway",
+            mode=client.table(tables.loaded[0].name).definition.mode,
+            elapsed_s=shown.elapsed_s,
+            unsent=shown.unsent,
+            total=shown.total,
+            operations=shown.operations,
             verified=not differences,
             differences=differences,
+            server_version=status.version,
+            scratch_rows=sum(scratch.row_count for scratch in tables.scratch.values()),
+            max_rate=max_rate,
+            limited_by=limit_of(limiting) if limiting else None,
+            notes=tables.notes + ([explanation(limiting)] if limiting else []),
+            shown=trials.done.index(shown),
+            curve=trials.done,
         )
 
 
-class _Load:
-    """The workers. They outlast a phase, since each knows where it is in its pushes."""
+class _Trials:
+    def __init__(
+        self,
+        generator: Generator | Generators,
+        servers: Servers,
+        settings: Settings,
+        on_progress: OnProgress,
+    ) -> None:
+        self._generator, self._servers = generator, servers
+        self._settings, self._on_progress = settings, on_progress
+        self.done: list[Trial] = []
+        self.is_direct = False
 
-    def __init__(self, scratch: Scratch, workload: Workload) -> None:
-        self._table, self._settings, self._workload = scratch.table, scratch.settings, workload
-        self._workers = [Worker(scratch, number) for number in range(self._settings.concurrency)]
+    def run(self, rate: float | None) -> Trial:
+        settings, servers = self._settings, self._servers
+        phase = f"at {rate:,g}/s" if rate and settings.p99_under_ms else "measuring"
+        lags_s: dict[str, float | None] = {}
 
-    def apply(self, duration_s: float, advance: Advance) -> tuple[Latencies, float, int]:
-        """Returns the latencies, the seconds that it took, and how many requests went unsent."""
-        schedule, latencies = Schedule(Clock(), duration_s, self._settings.rate), Latencies()
-        with ThreadPoolExecutor(len(self._workers), "loadtest") as pool:
-            try:
-                busy = {pool.submit(self._work, w, schedule, latencies) for w in self._workers}
-                while busy:
-                    done, busy = wait(busy, _PROGRESS_INTERVAL_S, FIRST_EXCEPTION)
-                    for worker in done:
-                        worker.result()
-                    # An open loop's last request goes out before its time is over.
-                    elapsed_s = max(duration_s, schedule.elapsed_s)
-                    advance(min(1.0, schedule.elapsed_s / duration_s) if busy else 1.0)
-            finally:
-                schedule.clock.stop()
-        return latencies, elapsed_s, schedule.unsent
+        def advance(share: float) -> None:
+            if share >= _LAG_AT_SHARE and not lags_s:
+                lags_s.update(servers.lags_s())
+            self._on_progress(phase, share)
 
-    def _work(self, worker: Worker, schedule: Schedule, latencies: Latencies) -> None:
-        requests = self._workload.requests(worker, self._settings.read_share)
-        window = self._settings.window
-        if window == 1:
-            drive(schedule, requests, latencies.record)
-            return
-        with self._table.writer(window=window) as writer:
-            worker.pusher = writer
-            drive(schedule, requests, latencies.record, window, writer.flush)
+        before = servers.activities()
+        parts = self._generator.send(settings.duration_s, rate, advance)
+        server = servers.rates_since(before)
+        latencies, elapsed_s = Latencies(), max(part.elapsed_s for part in parts)
+        for part in parts:
+            latencies.add(part.latencies)
+        self.is_direct = all(part.is_direct for part in parts)
+        trial = Trial(
+            rate,
+            elapsed_s,
+            unsent=sum(part.unsent for part in parts),
+            total=latencies.total(elapsed_s),
+            operations=latencies.by_operation(elapsed_s),
+            generator_cpu_share=max(part.cpu_share for part in parts),
+            workers_busy_share=max(part.workers_busy_share for part in parts),
+            server=server,
+            lags_s=lags_s,
+        )
+        self.done.append(trial)
+        return trial
+
+
+def _measure(trials: _Trials, settings: Settings) -> tuple[float | None, Trial, Trial | None]:
+    """The rate that a search finds, the trial to show, and the one in which something ran out."""
+    if settings.p99_under_ms:
+        found = search(trials.run, settings.p99_under_ms)
+        return found.max_rate, found.shown, found.beyond
+    trial = trials.run(settings.rate)
+    kept_up = trial.rate and not trial.unsent and trial.elapsed_s < _LATE * settings.duration_s
+    return None, trial, None if kept_up else trial
+
+
+def _fill(servers: Servers, tables: Tables, on_progress: OnProgress) -> None:
+    for _, scratch, advance in _in_turn(tables, partial(on_progress, "filling")):
+        scratch.fill(advance)
+    if lacking := servers.await_copies([each.table.name for each in tables.scratch.values()]):
+        raise FailedPrecondition(f"{lacking[0]}; it must follow the tables loadtest-*")
+
+
+def _verify(servers: Servers, tables: Tables, on_progress: OnProgress) -> list[str]:
+    differences = [
+        f"{name}: {difference}" if name else difference
+        for name, scratch, advance in _in_turn(tables, partial(on_progress, "verifying"))
+        for difference in scratch.verify(advance)
+    ]
+    return differences + servers.await_copies([each.table.name for each in tables.scratch.values()])
+
+
+def _in_turn(tables: Tables, advance: Advance) -> Iterator[tuple[str, Scratch, Advance]]:
+    """Each scratch table, with an `Advance` that tells the share of all their rows."""
+    total, before = sum(scratch.row_count for scratch in tables.scratch.values()), 0
+
+    def advance_within(start: int, count: int, share: float) -> None:
+        advance((start + share * count) / total)
+
+    for name, scratch in tables.scratch.items():
+        yield name, scratch, partial(advance_within, before, scratch.row_count)
+        before += scratch.row_count

@@ -1,8 +1,9 @@
-"""The table that a load test works on: made, filled, verified and dropped."""
+"""A table that a load test works on: made, filled, verified and dropped."""
 
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import TypeAlias
 
 import numpy as np
@@ -16,11 +17,15 @@ Advance: TypeAlias = Callable[[float], None]  # is told what share of a phase is
 
 PROJECTION = "loadtest"
 _ELEMENTS_PER_STEP = 2**20
+_LONGEST_LABEL = 50
 
 
 @contextmanager
-def scratch_table(client: Client, settings: Settings, *, trained: bool) -> Iterator[Table]:
-    name = f"loadtest-{secrets.token_hex(6)}"
+def scratch_table(
+    client: Client, settings: Settings, *, trained: bool, label: str = ""
+) -> Iterator[Table]:
+    """A `label` ends its name, so that its metrics can be told from the other tables'."""
+    name = f"loadtest-{secrets.token_hex(6)}" + (label and f"-{label[:_LONGEST_LABEL]}")
     try:
         yield client.create_table(
             name,
@@ -43,9 +48,13 @@ def scratch_table(client: Client, settings: Settings, *, trained: bool) -> Itera
 
 
 class Scratch:
-    def __init__(self, table: Table, settings: Settings, *, in_bags: bool) -> None:
-        self.table, self.settings, self._in_bags = table, settings, in_bags
-        self.traffic = Traffic(settings, in_bags=in_bags)
+    """It has a row for each key below `settings.keys`, and for each key that was recorded."""
+
+    def __init__(self, table: Table, settings: Settings, traffic: Traffic) -> None:
+        self.table, self.settings, self.traffic = table, settings, traffic
+        recorded = np.unique(traffic.recorded.keys.flat if traffic.recorded else np.arange(0))
+        self._below, self._above = recorded[recorded < 0], recorded[recorded >= settings.keys]
+        self.row_count = len(self._below) + settings.keys + len(self._above)
         self._matrix: Array | None = None
         self._step = _ELEMENTS_PER_STEP // max(settings.dim, settings.projection_dim)
 
@@ -56,32 +65,39 @@ class Scratch:
 
     def fill(self, advance: Advance) -> None:
         """Give every key a row, so that reads find rows and pushes meet a table at full size."""
-        key_count = self.settings.keys
         with self.table.writer() as writer:
-            for start in range(0, key_count, self._step):
-                keys = np.arange(start, min(start + self._step, key_count))
+            for keys in self._parts(advance):
                 writer.set(keys, self.traffic.first_rows(keys))
-                advance((start + len(keys)) / key_count)
 
     def verify(self, advance: Advance) -> list[str]:
         """Read everything back. Returns a sentence for each way in which it differs."""
-        key_count = self.settings.keys
         rows, projections = _Comparison("rows"), _Comparison("projected rows")
         sums = _Comparison("pooled rows", "the bag from key")
-        for keys, expected in self.traffic.expected_rows(key_count, self._step):
+        for keys, expected in self.traffic.expected_rows(self._parts(advance)):
             rows.add(keys, expected, *self.table.get(keys, return_found=True))
             if self._matrix is not None:
                 projected = self.table.get(keys, projection=PROJECTION, return_found=True)
                 projections.add(keys, expected.astype(np.float32) @ self._matrix, *projected)
-            if self._in_bags:
+            if self.traffic.in_bags:
                 offsets = np.arange(0, len(keys), self.settings.bag_size)
                 pooled = self.table.pool(keys, offsets)
                 sums.add(keys[offsets], np.add.reduceat(expected, offsets), pooled)
-            advance((keys[-1] + 1) / key_count)
         differences = [str(each) for each in (rows, projections, sums) if each.wrong]
-        if (count := self.table.count()) != key_count:
-            differences.append(f"the table has {count:,} rows; expected {key_count:,}")
+        if (count := self.table.count()) != self.row_count:
+            differences.append(f"the table has {count:,} rows; expected {self.row_count:,}")
         return differences
+
+    def _parts(self, advance: Advance) -> Iterator[Keys]:
+        """All keys, ascending."""
+        done, step, count = 0, self._step, self.settings.keys
+        for keys in chain(
+            (self._below[at : at + step] for at in range(0, len(self._below), step)),
+            (np.arange(at, min(at + step, count)) for at in range(0, count, step)),
+            (self._above[at : at + step] for at in range(0, len(self._above), step)),
+        ):
+            yield keys
+            done += len(keys)
+            advance(done / self.row_count)
 
 
 class _Comparison:

@@ -12,16 +12,19 @@ Three things keep every row a small integer, however long the test runs:
 Gradients are those values with the other sign, since the table's optimizer is SGD at rate 1.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, cycle, repeat
+from typing import NamedTuple
 
 import numpy as np
 
 from embedserve.core.dtypes import DTYPES, FLOAT32, Array, Keys, Positions
+from embedserve.loadtest.batches import Batches
 from embedserve.loadtest.settings import Settings
 
 _DRAWS_PER_KEY = 2  # uniform draws then reach 86% of the keys
-_MOST_DRAWS = 2**23
+MOST_DRAWS = 2**23
+_ELEMENTS_AT_ONCE = 2**20
 _FIRST_ROW_KINDS = 251
 _SCATTERING_PRIME = 2_654_435_761
 _EXACT_UP_TO = {"bfloat16": 2**8, "float16": 2**11}
@@ -29,35 +32,60 @@ _EXACT_UP_TO = {"bfloat16": 2**8, "float16": 2**11}
 _EXACT_IN_A_SUM = 2**23
 
 
-class Traffic:
-    """`keys` is (batches, batch) and `values` is (batch, dim). `times_added` is by batch."""
+class Recorded(NamedTuple):
+    """A table's keys by request, and the `offsets` of their bags if they came in bags."""
 
-    def __init__(self, settings: Settings, *, in_bags: bool = False) -> None:
+    keys: Batches
+    offsets: Batches | None = None
+
+
+class Traffic:
+    """The batches of one table. `times_added` is by batch of `keys`.
+
+    `values` is (keys of the longest batch, dim), and a shorter batch takes its first rows. With
+    `recorded` keys, reads are as recorded, and pushes have each request's keys in sorted order.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        in_bags: bool = False,
+        recorded: Recorded | None = None,
+        most_draws: int = MOST_DRAWS,
+    ) -> None:
         random = np.random.default_rng(settings.seed)
-        self.dtype = DTYPES[settings.dtype]
+        self.dtype, self.in_bags, self.recorded = DTYPES[settings.dtype], in_bags, recorded
+        self._workers, self._bag_size = settings.workers, settings.bag_size
+        if recorded:
+            fitting = int(recorded.keys.bounds[1:].searchsorted(most_draws, "right"))
+            keys = recorded.keys.first(max(self._workers, fitting)).each_sorted()
+        else:
+            keys = Batches.of_rows(np.sort(_draw_keys(settings, random, most_draws)))
         # Projections and bags add elements up, and the first rows take 1 of the room.
         terms = max(settings.dim, settings.bag_size)
         room = min(_EXACT_UP_TO.get(settings.dtype, np.inf), _EXACT_IN_A_SUM // terms) - 1
-        keys = np.sort(_draw_keys(settings, random))
         while (holders := _most_holders(keys)) > room // 2:
-            keys = keys[: max(settings.concurrency, int(len(keys) * (room // 2) // holders))]
+            keys = keys.first(max(self._workers, int(len(keys) * (room // 2) // holders)))
         self.peak = int(room // holders)
 
         bits = random.integers(0, 2, (settings.batch + 1, settings.dim), np.int8)
-        shuffled = random.permutation(settings.batch)
-        self.keys: Keys = np.ascontiguousarray(keys[:, shuffled])
+        shuffled = np.arange(settings.batch)
+        if not recorded:
+            random.shuffle(shuffled)
+            keys = Batches.of_rows(keys.flat.reshape(len(keys), -1)[:, shuffled])
+        self.keys = keys
         self.values: Array = np.diff(bits, axis=0)[shuffled].astype(self.dtype)
-        self.offsets: Positions = np.arange(0, settings.batch, settings.bag_size)
-        self.weights: Array | None = None
+        self._offsets: Positions = np.arange(0, settings.batch, settings.bag_size)
+        self._weights: Array = np.empty(0, FLOAT32)
         pushed = self.values
         if in_bags:
-            self.values, pushed, self.weights = _bag_values(settings, shuffled, random)
-        self.gradients: dict[int, Array] = {1: -pushed, -1: pushed}  # by the alpha that they act as
+            self.values, pushed, self._weights = _bag_values(settings, shuffled, random)
+        self._pushed: dict[int, Array] = {1: pushed, -1: -pushed}
         self.times_added = np.zeros(len(keys), np.int32)
 
         kinds = random.integers(-1, 2, (_FIRST_ROW_KINDS, settings.dim), np.int8)
         self._first_rows: Array = kinds.astype(self.dtype)
-        self._workers = settings.concurrency
 
     def first_rows(self, keys: Keys) -> Array:
         """What the rows hold before the first push."""
@@ -72,34 +100,52 @@ class Traffic:
                 self.times_added[batch] += alpha
                 yield self.keys[batch], alpha
 
-    def reads(self, worker: int) -> Iterator[Keys]:
-        """One worker's keys, without end. They run backwards, not just behind its pushes."""
-        while True:
-            yield from self.keys[worker :: self._workers][::-1]
+    def signed_batch(self, keys: Keys, sign: int) -> tuple[Array, ...]:
+        """The arguments of a push of `sign` times the values: as gradients, they are subtracted."""
+        if not self.in_bags:
+            return keys, self._pushed[sign][: len(keys)]
+        offsets = self._offsets_for(keys)
+        return keys, self._pushed[sign][: len(offsets)], offsets, self._weights[: len(keys)]
 
-    def expected_rows(self, key_count: int, step: int) -> Iterator[tuple[Keys, Array]]:
-        """All keys, `step` at a time, with the int32 rows that the pushes so far must have left."""
-        batch, dim = self.values.shape
-        sent = np.flatnonzero(self.times_added)
-        drawn = self.keys[sent].ravel()
-        by_key = np.argsort(drawn)
-        drawn, values, columns = drawn[by_key], self.values.astype(np.int32), np.arange(dim)
-        for start in range(0, key_count, step):
-            keys = np.arange(start, min(start + step, key_count))
+    def reads(self, worker: int) -> Iterator[tuple[Keys, Positions]]:
+        """One worker's keys, with their offsets as bags, without end."""
+        batches, offsets = self.recorded or (self.keys, None)
+        numbers = range(worker % len(batches), len(batches), self._workers)
+        while True:
+            # Drawn keys are read backwards, so that reads do not come just behind their pushes.
+            for number in numbers if self.recorded else reversed(numbers):
+                keys = batches[number]
+                yield keys, self._offsets_for(keys) if offsets is None else offsets[number]
+
+    def expected_rows(self, parts: Iterable[Keys]) -> Iterator[tuple[Keys, Array]]:
+        """Each part's keys, with the int32 rows that the pushes so far must have left.
+
+        A part is ascending, and skips no key that has been pushed.
+        """
+        owners, dim = self.keys.owners, self.values.shape[1]
+        sent = np.flatnonzero(self.times_added[owners])
+        sent = sent[np.argsort(self.keys.flat[sent])]
+        pushed, values, columns = self.keys.flat[sent], self.values.astype(np.int32), np.arange(dim)
+        step = max(1, _ELEMENTS_AT_ONCE // dim)
+        for keys in parts:
             rows = self.first_rows(keys).astype(np.int32)
-            first, end = np.searchsorted(drawn, [start, start + step])
+            first, end = pushed.searchsorted(keys[0]), pushed.searchsorted(keys[-1], "right")
             for at in range(first, end, step):
-                part = slice(at, min(at + step, end))
-                batches, positions = np.divmod(by_key[part], batch)
-                added = values[positions] * self.times_added[sent[batches], None]
-                elements = (drawn[part, None] - start) * dim + columns
+                some = slice(at, min(at + step, end))
+                batches = owners[sent[some]]
+                positions = sent[some] - self.keys.bounds[batches]
+                added = values[positions] * self.times_added[batches, None]
+                elements = keys.searchsorted(pushed[some])[:, None] * dim + columns
                 np.add.at(rows.ravel(), elements.ravel(), added.ravel())
             yield keys, rows
 
+    def _offsets_for(self, keys: Keys) -> Positions:
+        return self._offsets[: -(-len(keys) // self._bag_size)]
 
-def _draw_keys(settings: Settings, random: np.random.Generator) -> Keys:
-    draws = min(_DRAWS_PER_KEY * settings.keys, _MOST_DRAWS)
-    shape = (max(settings.concurrency, draws // settings.batch), settings.batch)
+
+def _draw_keys(settings: Settings, random: np.random.Generator, most_draws: int) -> Keys:
+    draws = min(_DRAWS_PER_KEY * settings.keys, most_draws)
+    shape = (max(settings.workers, draws // settings.batch), settings.batch)
     if settings.distribution == "uniform":
         return random.integers(0, settings.keys, shape)
     # NumPy's own Zipf has no upper bound, and no exponent of 1 or less.
@@ -128,7 +174,9 @@ def _bag_values(
     return by_key, by_bag, (key_signs * bag_signs[bag_of_key]).astype(FLOAT32)
 
 
-def _most_holders(sorted_batches: Keys) -> int:
-    """The largest number of batches that hold one key."""
-    distinct = sorted_batches[np.diff(sorted_batches, prepend=-1) != 0]
-    return int(np.unique(distinct, return_counts=True)[1].max())
+def _most_holders(sorted_batches: Batches) -> int:
+    """The largest number of batches that hold one key, or 1 if they hold none."""
+    keys, is_new = sorted_batches.flat, np.ones(len(sorted_batches.flat) + 1, np.bool_)
+    is_new[1:-1] = keys[1:] != keys[:-1]
+    is_new[sorted_batches.bounds] = True
+    return int(np.unique(keys[is_new[:-1]], return_counts=True)[1].max(initial=1))

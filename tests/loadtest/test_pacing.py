@@ -1,12 +1,13 @@
 """Latency accounting, on a clock that moves only when it is told to."""
 
+import pickle
 from functools import partial
 from itertools import chain, islice, repeat
 
 import pytest
 
+from embedserve.loadtest.latencies import Latencies
 from embedserve.loadtest.pacing import Clock, Request, Schedule, drive
-from embedserve.loadtest.report import Latencies
 from embedserve.loadtest.workloads import WORKLOADS
 
 
@@ -27,7 +28,7 @@ def latencies_of(send_times, *, duration_s, rate=None, window=1, flush_s=0):
     requests = (Request("push", partial(clock.sleep, seconds)) for seconds in times)
     schedule = Schedule(clock, duration_s, rate)
     flush = partial(clock.sleep, flush_s)
-    drive(schedule, requests, lambda _, seconds: latencies.append(seconds), window, flush)
+    drive(schedule, requests, lambda _, seconds, keys: latencies.append(seconds), window, flush)
     return latencies, schedule.unsent
 
 
@@ -54,12 +55,13 @@ def test_a_pipelined_push_lasts_until_the_window_or_the_flush_proves_its_answer(
 def test_percentiles_and_rates():
     latencies = Latencies()
     for milliseconds in range(1, 2001):
-        latencies.record("slow" if milliseconds > 1500 else "quick", milliseconds / 1000)
-    total = latencies.total(batch=10, elapsed_s=4)
+        latencies.record("slow" if milliseconds > 1500 else "quick", milliseconds / 1000, 10)
+    latencies = pickle.loads(pickle.dumps(latencies))  # as from another process
+    total = latencies.total(elapsed_s=4)
     assert (total.rows, total.rows_per_s, total.requests_per_s) == (20_000, 5000, 500)
     percentiles = total.p50_ms, total.p99_ms, total.p999_ms, total.max_ms
     assert percentiles == pytest.approx((1000, 1980, 1998, 2000), rel=0.001)
-    assert latencies.by_operation(10, 4)["slow"].p50_ms == pytest.approx(1750, rel=0.001)
+    assert latencies.by_operation(4)["slow"].p50_ms == pytest.approx(1750, rel=0.001)
 
 
 @pytest.mark.parametrize("reads", [0, 25, 90, 100])

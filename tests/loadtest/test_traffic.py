@@ -20,7 +20,8 @@ def test_a_long_run_stays_exact_in_bfloat16(keys, distribution):
         for batch, alpha in islice(traffic.pushes(worker), push_count):
             np.add.at(table, batch, alpha * traffic.values.astype(np.float32))
             table[batch] = table[batch].astype(traffic.dtype)
-    expected = np.concatenate([rows for _, rows in traffic.expected_rows(keys, step=301)])
+    parts = np.split(np.arange(keys), range(301, keys, 301))
+    expected = np.concatenate([rows for _, rows in traffic.expected_rows(parts)])
     assert np.array_equal(table, expected)
 
 
@@ -45,7 +46,7 @@ def test_a_batch_that_was_sent_is_never_taken_out_altogether():
 
 def test_keys_follow_their_distribution():
     def shares(**options):
-        keys = Traffic(Settings(keys=100_000, **options)).keys.ravel()
+        keys = Traffic(Settings(keys=100_000, **options)).keys.flat
         assert keys.min() >= 0 and keys.max() < 100_000
         return np.sort(np.unique(keys, return_counts=True)[1])[::-1] / len(keys)
 

@@ -1,0 +1,80 @@
+"""The tables of a run: its scratch tables, which it makes, and the live ones, which it finds."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+from embedserve import Client, InvalidArgument
+from embedserve.core.dtypes import DTYPES
+from embedserve.loadtest.scratch import Scratch, scratch_table
+from embedserve.loadtest.servers import Servers
+from embedserve.loadtest.settings import Settings
+from embedserve.loadtest.shape import Shape, TableShape
+from embedserve.loadtest.traffic import MOST_DRAWS, Recorded, Traffic
+from embedserve.loadtest.workloads import LoadedTable, workload_of
+
+_INDEX_BYTES_PER_ROW = 32  # at the least
+
+
+@dataclass
+class Tables:
+    """`scratch` is by the name in the shape, or by "" without one."""
+
+    loaded: list[LoadedTable] = field(default_factory=list)
+    scratch: dict[str, Scratch] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def open_tables(servers: Servers, settings: Settings, stack: ExitStack) -> Tables:
+    """The scratch tables are still empty, and are dropped when `stack` closes."""
+    if settings.shape:
+        return _open_shape(servers, settings, settings.shape, stack)
+    workload = workload_of(settings)
+    servers.check_room(_size_bytes(settings))
+    table = stack.enter_context(scratch_table(servers.primary, settings, trained=workload.trained))
+    scratch = Scratch(table, settings, Traffic(settings, in_bags=workload.in_bags))
+    if workload.prepare:
+        workload.prepare(scratch)
+    return Tables([LoadedTable(table.name, scratch.traffic)], {"": scratch})
+
+
+def _open_shape(servers: Servers, settings: Settings, shape: Shape, stack: ExitStack) -> Tables:
+    tables, client = Tables(), servers.primary
+    recorded: dict[str, Recorded] = {}
+    if settings.replay:
+        from embedserve.loadtest.trace import read_trace  # which loads pyarrow
+
+        trace = read_trace(settings.replay, shape)
+        recorded, tables.notes = trace.tables, trace.notes
+    each = {}
+    for number, table in enumerate(shape.tables):
+        if table.name in recorded:
+            table = replace(table, batch=int(recorded[table.name].keys.sizes.max()))
+        own = settings.for_table(_as_served(client, table) if table.live else table)
+        each[table] = replace(own, seed=(settings.seed + number) % 2**64)
+    servers.check_room(sum(_size_bytes(own) for table, own in each.items() if not table.live))
+    most_draws = min(MOST_DRAWS, 2 * MOST_DRAWS // len(each))
+    for table, own in each.items():
+        name, in_bags = table.name, bool(table.bag_size)
+        traffic = Traffic(own, in_bags=in_bags, recorded=recorded.get(name), most_draws=most_draws)
+        if not table.live:
+            made = stack.enter_context(scratch_table(client, own, trained=in_bags, label=name))
+            tables.scratch[name], name = Scratch(made, own, traffic), made.name
+        tables.loaded.append(LoadedTable(name, traffic, table.live))
+    return tables
+
+
+def _as_served(client: Client, table: TableShape) -> TableShape:
+    served = client.table(table.name)
+    for what, given, actual in (
+        ("dim", table.dim, served.dim),
+        ("dtype", table.dtype, served.dtype),
+    ):
+        if given not in (None, actual):
+            raise InvalidArgument(
+                f"the live table {table.name!r} has the {what} {actual}, and the shape says {given}"
+            )
+    return replace(table, dim=served.dim, dtype=served.dtype)
+
+
+def _size_bytes(settings: Settings) -> int:
+    return settings.keys * (settings.dim * DTYPES[settings.dtype].itemsize + _INDEX_BYTES_PER_ROW)
