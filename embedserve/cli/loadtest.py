@@ -169,16 +169,20 @@ def _milliseconds(text: str) -> float:
 
 
 def _with_roles(server: Server, settings: Settings) -> tuple[Server, Settings]:
-    """Aimed at a follower, a run reads there, and makes its scratch tables on the primary."""
-    with server.connect() as client:
-        primary = getattr(client.status(), "primary", "")
-    if not primary:
-        return server, settings
-    settings = replace(
-        settings, followers=tuple(dict.fromkeys([server.address, *settings.followers]))
-    )
-    only_reads = settings.shape and not settings.shape.has_scratch_tables
-    return server if only_reads else replace(server, address=primary), settings
+    """Reads go to the followers among the addresses, and scratch tables to their primary."""
+    primaries: dict[str, str] = {}  # by address: its primary, or "" if it is one
+    for address in map(str.strip, server.address.split(",")):
+        with replace(server, address=address).connect() as client:
+            primaries[address] = getattr(client.status(), "primary", "")
+    followers = tuple(dict.fromkeys([*filter(primaries.get, primaries), *settings.followers]))
+    given = [address for address, primary in primaries.items() if not primary]
+    if len(given) > 1:
+        raise InvalidArgument(f"{given[0]} and {given[1]} are both primaries; test one at a time")
+    if given or (settings.shape and not settings.shape.has_scratch_tables):
+        address = [*given, *followers][0]
+    else:
+        address = primaries[followers[0]]
+    return replace(server, address=address), replace(settings, followers=followers)
 
 
 def _write(path: Path, text: str) -> None:

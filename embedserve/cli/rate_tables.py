@@ -7,7 +7,7 @@ from embedserve.client.rates import ProcessRates, TableRates
 
 PROCESS_HEADINGS = (
     *("process", ">requests/s", ">read p99", ">push p99", ">load", ">missed", ">refused"),
-    *(">busy", ">CPU", ">RAM", ">of limit"),
+    *(">busy", ">CPU", ">RAM", ">limit used"),
 )
 TABLE_HEADINGS = ("table", ">read/s", ">missed", ">pushed/s", ">last write")
 

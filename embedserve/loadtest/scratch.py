@@ -17,15 +17,16 @@ Advance: TypeAlias = Callable[[float], None]  # is told what share of a phase is
 
 PROJECTION = "loadtest"
 _ELEMENTS_PER_STEP = 2**20
-_LONGEST_LABEL = 50
+
+
+def scratch_name() -> str:
+    return f"loadtest-{secrets.token_hex(6)}"
 
 
 @contextmanager
 def scratch_table(
-    client: Client, settings: Settings, *, trained: bool, label: str = ""
+    client: Client, name: str, settings: Settings, *, trained: bool
 ) -> Iterator[Table]:
-    """A `label` ends its name, so that its metrics can be told from the other tables'."""
-    name = f"loadtest-{secrets.token_hex(6)}" + (label and f"-{label[:_LONGEST_LABEL]}")
     try:
         yield client.create_table(
             name,
@@ -33,6 +34,7 @@ def scratch_table(
             settings.dtype,
             optimizer=SGD(lr=1) if trained else None,  # the one whose steps are exact in any order
             deterministic=settings.deterministic,
+            rounding="nearest" if trained and settings.dtype != "float32" else None,
         )
     except BaseException as failure:
         try:

@@ -64,9 +64,7 @@ def explanation(trial: Trial) -> str:
     server = "The server does not say how busy it is."
     if trial.server:
         busiest = max(trial.server, key=lambda process: process.busy_share)
-        server = (
-            f"Its busiest process, {busiest.name}, was busy {busiest.busy_share:.0%} of the time."
-        )
+        server = f"The server was busy {busiest.busy_share:.0%} of the time ({busiest.name})."
     cpu = f"{trial.generator_cpu_share:.0%} of a core"
     return {
         "server": f"{where} the server ran out. {server} The load generator used {cpu}.",

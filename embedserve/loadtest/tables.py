@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from embedserve import Client, InvalidArgument
 from embedserve.core.dtypes import DTYPES
-from embedserve.loadtest.scratch import Scratch, scratch_table
+from embedserve.loadtest.scratch import Scratch, scratch_name, scratch_table
 from embedserve.loadtest.servers import Servers
 from embedserve.loadtest.settings import Settings
 from embedserve.loadtest.shape import Shape, TableShape
@@ -13,6 +13,7 @@ from embedserve.loadtest.traffic import MOST_DRAWS, Recorded, Traffic
 from embedserve.loadtest.workloads import LoadedTable, workload_of
 
 _INDEX_BYTES_PER_ROW = 32  # at the least
+_LONGEST_LABEL = 50  # characters of a shape's name that are sure to fit into a table's
 
 
 @dataclass
@@ -30,7 +31,8 @@ def open_tables(servers: Servers, settings: Settings, stack: ExitStack) -> Table
         return _open_shape(servers, settings, settings.shape, stack)
     workload = workload_of(settings)
     servers.check_room(_size_bytes(settings))
-    table = stack.enter_context(scratch_table(servers.primary, settings, trained=workload.trained))
+    made = scratch_table(servers.primary, scratch_name(), settings, trained=workload.trained)
+    table = stack.enter_context(made)
     scratch = Scratch(table, settings, Traffic(settings, in_bags=workload.in_bags))
     if workload.prepare:
         workload.prepare(scratch)
@@ -53,12 +55,14 @@ def _open_shape(servers: Servers, settings: Settings, shape: Shape, stack: ExitS
         each[table] = replace(own, seed=(settings.seed + number) % 2**64)
     servers.check_room(sum(_size_bytes(own) for table, own in each.items() if not table.live))
     most_draws = min(MOST_DRAWS, 2 * MOST_DRAWS // len(each))
-    for table, own in each.items():
+    prefix = scratch_name()
+    for number, (table, own) in enumerate(each.items()):
         name, in_bags = table.name, bool(table.bag_size)
         traffic = Traffic(own, in_bags=in_bags, recorded=recorded.get(name), most_draws=most_draws)
         if not table.live:
-            made = stack.enter_context(scratch_table(client, own, trained=in_bags, label=name))
-            tables.scratch[name], name = Scratch(made, own, traffic), made.name
+            name = f"{prefix}-{name if len(name) <= _LONGEST_LABEL else number}"
+            made = stack.enter_context(scratch_table(client, name, own, trained=in_bags))
+            tables.scratch[table.name] = Scratch(made, own, traffic)
         tables.loaded.append(LoadedTable(name, traffic, table.live))
     return tables
 

@@ -1,13 +1,17 @@
 import itertools
 import json
+import re
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from embedserve import Client, PermissionDenied, Table, Unavailable
+from embedserve.loadtest import Trial
+from embedserve.loadtest.latencies import Latencies
 from embedserve.loadtest.pacing import Clock
 from embedserve.loadtest.scratch import PROJECTION, Scratch
 from embedserve.loadtest.traffic import Traffic
@@ -143,3 +147,85 @@ def test_a_terminated_run_drops_its_table(server, client):
         process.terminate()
         assert (process.stderr.read(), process.wait()) == (b"", 130)
     assert len(during) == 1 and scratch_tables(client) == []
+
+
+@pytest.fixture
+def shape(tmp_path):
+    path = tmp_path / "<i>&.toml"
+    table = "name = '<script>'\nrows = 200\ndim = 4\nbatch = 12\nbag_size = 3"
+    path.write_text(f"read_share = 0.5\n[[table]]\n{table}")
+    return path
+
+
+def test_several_processes_share_the_rate_and_are_verified_together(cli, shape):
+    flags = ("--processes", 2, "--concurrency", 1, "--rate", 100, "--duration", 0.4)
+    report = cli("loadtest", "--shape", shape, *flags, "--warmup", 0.05, "--json").json
+    assert report["verified"] and report["total"]["requests"] + report["unsent"] == 40
+    assert report["operations"]["push"]["rows"] == 12 * report["operations"]["push"]["requests"]
+
+
+def test_a_search_shows_its_curve_as_text_and_on_a_page(cli, shape, tmp_path, monkeypatch):
+    monkeypatch.setattr(Trial, "keeps", lambda trial, _: trial.rate < 60)
+    monkeypatch.setattr(Latencies, "total", total_with(requests_per_s=100))
+    path, flags = tmp_path / "report.html", ("--p99-under", "0.5s", "--duration", 0.03)
+    text = cli("loadtest", "--shape", shape, *flags, "--warmup", 0, "--report", path).text
+    rate = re.search(r"([\d.]+) requests/s with p99 under 500 ms", text)[1]
+    assert 54 < float(rate) < 60 and re.search(r"\n +100 .* no +[█#]", text)
+    page = path.read_text()
+    assert f"{rate} requests/s with p99 under 500 ms</h1>" in page and page.count("<svg") == 2
+    assert "&lt;script&gt;" in page and "&lt;i&gt;&amp;" in page and "shard 2" in page
+    assert not re.search(r"<script|<i>|https?:|src=|url\(|@import", page)
+
+
+def total_with(**fixed):
+    total = Latencies.total
+    return lambda *arguments: replace(total(*arguments), **fixed)
+
+
+@pytest.mark.parametrize(
+    ("rate_factor", "p99_factor", "complaint"),
+    [(0.001, 1000, None), (1000, 1000, "requests/s"), (0.001, 0.0001, "push p99 ms")],
+)
+def test_compare_fails_on_a_regression_only(loadtest, tmp_path, rate_factor, p99_factor, complaint):
+    """The earlier run is as the released version printed it, and as PowerShell saves that."""
+    old = loadtest("--json").json
+    old = {
+        "settings": {"keys": 500, "batch": 64, "dim": 5},
+        "total": {"requests_per_s": old["total"]["requests_per_s"] * rate_factor},
+        "operations": {"push": {"p50_ms": 1e6, "p99_ms": old["total"]["p99_ms"] * p99_factor}},
+    }
+    (tmp_path / "old.json").write_text(json.dumps(old), encoding="utf-16")
+    outcome = loadtest(f"--compare {tmp_path}/old.json")
+    assert ("REGRESSION" in outcome.out) == bool(complaint)
+    assert outcome.complaint.endswith(f"old.json: {complaint}") if complaint else outcome.text
+
+
+def test_compare_refuses_a_run_of_another_kind(loadtest, tmp_path):
+    (tmp_path / "old.json").write_text(loadtest("--json").text)
+    assert (
+        "another dim: 5, and now 6" in loadtest(f"--compare {tmp_path}/old.json --dim 6").complaint
+    )
+    (tmp_path / "old.json").write_text("[]")
+    assert "not what `loadtest --json`" in loadtest(f"--compare {tmp_path}/old.json").complaint
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--shape dlrm --read-share 0.5", "takes the place of --read-share"),
+        ("--shape dlmr", "the shipped ones are dlrm, two-tower"),
+        ("--replay trace.parquet", "needs a shape"),
+        ("--max-rows 5", "needs --shape"),
+        ("--p99-under 10", "a time such as 10ms"),
+        ("--p99-under 0ms", "p99-under must be from"),
+        ("--p99-under 1ms --rate 5", "cannot be given one"),
+        ("--processes 32", "at most 127"),
+        ("--report absent/page.html", "an existing folder"),
+    ],
+)
+def test_flags_that_make_no_sense_are_refused_before_any_call(offline, flags, complaint):
+    assert complaint in offline("loadtest", *flags.split()).complaint
+
+
+def test_a_primary_is_no_follower(loadtest, server):
+    assert "is not a follower" in loadtest(f"--follower {server.address}").complaint

@@ -1,4 +1,6 @@
 import json
+import re
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,6 +11,9 @@ from embedserve import Client, ShardStatus, Status
 from embedserve.cli import status
 from embedserve.cli.output import age_text, size_text
 from embedserve.cli.status import Rates
+from embedserve.client.rates import process_rates, table_rates
+from embedserve.core.activity import Activity, ProcessActivity, TableActivity
+from embedserve.core.hashing import shard_of
 
 
 def test_json_describes_every_shard(cli, new_table):
@@ -39,6 +44,49 @@ def test_watch_counts_rows_between_reports_even_of_a_dropped_table(cli, new_tabl
     assert {shard["rows_pushed_per_s"] for shard in first["shards"]} == {None}
     assert sum(shard["rows_pushed_per_s"] for shard in second["shards"]) == 300
     assert sum(shard["rows_read_per_s"] for shard in second["shards"]) == 30
+
+
+def test_watch_shows_misses_latency_balance_and_the_last_write(cli, new_table, monkeypatch):
+    table, idle = new_table(dim=1), new_table(dim=1)
+    table.set([7], [[1]])
+
+    def work(_seconds):
+        table.get([7, 7, 7, 7, 7, 7, 7, 7, 7, 8])
+
+    monkeypatch.setattr(status, "time", SimpleNamespace(**vars(time) | {"sleep": work}))
+    lines = cli("status", "--watch", "--count", 2, "--json").text.splitlines()
+    first, second = map(json.loads, lines)
+    assert first["process_rates"] == []
+    tables = {each["name"]: each for each in second["table_rates"]}
+    assert tables[table.name]["missed_share"] == 0.1
+    assert 0 <= tables[table.name]["last_write_age_s"] < 60
+    assert (tables[idle.name]["missed_share"], tables[idle.name]["last_write_age_s"]) == (
+        None,
+        None,
+    )
+    busiest = max(second["process_rates"], key=lambda each: each["rows_read_per_s"])
+    assert busiest["name"] == f"shard {shard_of(np.array([7]), 3)[0]}"
+    assert busiest["lookup_p99_ms"] > 0 and busiest["push_p99_ms"] is None
+    assert 0 < busiest["size_bytes"] < busiest["memory_limit_bytes"]
+    text = cli("status", "--watch", "--count", 2).text
+    assert re.search(rf"{table.name} .* 10\.0% .* s ago", text) and "gateway" in text
+
+
+def test_rates_of_a_process_and_their_absence_across_its_restart():
+    counts = {"lookups": [0, 0, 0], "pushes": [5, 0, 0]}
+    old = ProcessActivity("0", "a", uptime_s=10, busy_s=1, rows_read=100, **counts)
+    new = replace(old, uptime_s=12, busy_s=2, rows_read=300, rows_missed=50, lookups=[98, 2, 0])
+
+    def activity(process):
+        return Activity(0, [process], [TableActivity("t", 1, process.rows_read)], [0.001, 0.002])
+
+    (rates,) = process_rates(activity(old), activity(new))
+    assert (rates.requests_per_s, rates.busy_share, rates.missed_share) == (50, 0.5, 0.25)
+    assert (rates.lookup_p99_ms, rates.push_p99_ms) == (2, None)
+    assert table_rates(activity(old), activity(new))[0].rows_read_per_s == 100
+    restarted = activity(replace(new, run="b"))
+    assert process_rates(activity(old), restarted) == []
+    assert table_rates(activity(old), restarted)[0].rows_read_per_s is None
 
 
 def test_watch_draws_on_a_terminal(cli, monkeypatch):

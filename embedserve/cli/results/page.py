@@ -54,7 +54,7 @@ def _sections(report: Report, changes: Sequence[Change]) -> Iterator[str]:
     if shown.server:
         yield _section(f"The server's own figures{at_rate}", sections.server(report))
     if report.settings.shape:
-        yield _section("Tables", _tables(report.settings.shape))
+        yield _section("Tables", _tables(report.settings.shape, bool(report.settings.replay)))
     yield _section("Settings", _settings(report))
 
 
@@ -82,13 +82,16 @@ def _percentile_chart(report: Report) -> str:
     return latency_chart(lines, "percentile", dict(enumerate(names)))
 
 
-def _tables(shape: Shape) -> Section:
+def _tables(shape: Shape, is_replayed: bool) -> Section:
     rows = [
         (
             table.name,
             "live" if table.live else "scratch",
-            *(_value(each) for each in (table.rows, table.dim, table.batch, table.bag_size)),
-            _value(table.zipf_exponent),
+            "-" if is_replayed and table.live else _value(table.rows),
+            _value(table.dim),
+            "recorded" if is_replayed else _value(table.batch),
+            _value(table.bag_size),
+            "-" if is_replayed else _value(table.zipf_exponent),
             table.dtype or ("-" if table.live else "float32"),
         )
         for table in shape.tables
