@@ -185,6 +185,14 @@ def test_without_a_primary_reads_move_to_the_follower_that_is_least_behind(serve
             assert reader_of(table, fronts) == 2
 
 
+def test_a_frozen_server_is_left_even_for_one_that_is_not_known_to_be_healthy(fronts, name):
+    with Client([front.address for front in fronts[:2]], direct=False) as ranker:
+        table = ranker.table(name)
+        fronts[1].knows_lag = False  # as one that has restarted while its primary is away
+        fronts[0].thawed.clear()
+        assert reader_of(table, fronts) == 1
+
+
 def test_a_server_that_keeps_failing_is_avoided_for_longer(ranker):
     first, pauses = ranker._inner._session.selector.replicas[0], []
     for _ in range(12):

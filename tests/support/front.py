@@ -20,6 +20,7 @@ class Front(grpc.GenericRpcHandler):
 
     def __init__(self, target, lag_s=0.0):
         self.lag_s, self.has_shard_down, self.lacks = lag_s, False, set()
+        self.knows_lag = True
         self.calls = Counter()  # by method; each lookup counts as "Lookup"
         self.thawed, self.holds_rows = threading.Event(), False
         self.thawed.set()
@@ -90,6 +91,8 @@ class Front(grpc.GenericRpcHandler):
             status.shards[0].up = not self.has_shard_down
             if self.lag_s is not None:
                 status.primary, status.lag_s = self._target, self.lag_s
+            if not self.knows_lag:
+                status.ClearField("lag_s")
             return status.SerializeToString()
         if method == "ListTables":
             tables = tables_pb2.ListTablesResponse.FromString(reply).tables

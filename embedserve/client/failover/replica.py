@@ -25,6 +25,7 @@ class Replica:
         self.connector = connector
         self.session = Session(connector, timeout_s, True, retried=(StaleTable, Overloaded))
         self.rows = Rows(self.session)
+        self.is_reachable = True  # at the last probe
         self.is_primary: bool | None = None  # until it has answered a probe
         self.primary_address = ""  # as a follower names it
         self.complete_until = -math.inf  # it has all that the primary had at this time
@@ -43,7 +44,9 @@ class Replica:
         try:
             data = await self.connector.call("GetStatus", b"", timeout_s)
         except Error as error:
+            self.is_reachable = False
             return error
+        self.is_reachable = True
         status = cluster_pb2.GetStatusResponse.FromString(data)
         self.is_primary, self.primary_address = not status.primary, status.primary
         if self.is_primary:

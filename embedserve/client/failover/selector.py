@@ -237,7 +237,9 @@ class Selector:
             if suspect is not self.current or await self._move_if_caught_up(replica, waiting):
                 return True
             healthy.append(replica)
-        if healthy:
+        if not (healthy or suspect.is_reachable):  # one that answers at all may have the rows
+            healthy = [replica for replica in others if replica.is_reachable]
+        if healthy and suspect is self.current:
             self.current = max(healthy, key=lambda replica: replica.complete_until)
         return bool(healthy)
 
