@@ -8,6 +8,9 @@ Reduction = Literal["mul", "min", "max", "mean"]
 Optimizer = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
 Rounding = Literal["nearest", "stochastic"]
 
+# How many rows share one of the `peaks` of `score_rows`.
+SCORE_BLOCK = 128
+
 
 class Rule(NamedTuple):
     """An optimizer, with `torch.optim`'s formulas. Weight decay is L2: it joins the gradient.
@@ -188,6 +191,22 @@ class ExtendedBackend(Backend, Protocol):
         """`target[indices] = target[indices] @ matrix`, summed in float32. No index repeats.
 
         `matrix` is (width, width), of the target's float type.
+        """
+
+    def score_rows(
+        self,
+        source: Tensor,
+        queries: Tensor,
+        scores: Tensor,
+        peaks: Tensor,
+        *,
+        normalize: bool = False,
+    ) -> None:
+        """`scores[b, q, i] = source[b * SCORE_BLOCK + i] @ queries[q]`, summed in float32.
+
+        `source` has any float type, and the others are float32. `peaks[b, q]` is the largest of
+        `scores[b, q]`. With `normalize`, a score is divided by its row's length, unless that is 0.
+        One that is not finite, or has no row, is -inf. It depends on its row and query alone.
         """
 
     def apply_gradients_(

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from embedserve_kernels.backend import Reduction, Rule
+from embedserve_kernels.backend import SCORE_BLOCK, Reduction, Rule
 
 Array = NDArray[Any]
 
@@ -128,6 +128,24 @@ class ReferenceBackend:
 
     def transform_rows_(self, target: Tensor, indices: Tensor, matrix: Tensor) -> None:
         self.gather_matmul_scatter(target.clone(), matrix, indices, target)
+
+    @np.errstate(all="ignore")
+    def score_rows(
+        self,
+        source: Tensor,
+        queries: Tensor,
+        scores: Tensor,
+        peaks: Tensor,
+        *,
+        normalize: bool = False,
+    ) -> None:
+        found = np.full(scores.shape, -np.inf, np.float32)
+        for index, row in enumerate(_widen(source).astype(np.float64)):
+            length = np.linalg.norm(row) if normalize and row.any() else 1
+            found[index // SCORE_BLOCK, :, index % SCORE_BLOCK] = _widen(queries) @ row / length
+        found[~np.isfinite(found)] = -np.inf
+        _round_into(scores, found)
+        _round_into(peaks, found.max(axis=2))
 
     def count_nonfinite_rows(self, source: Tensor, indices: Tensor) -> int:
         return sum(not source[index].isfinite().all() for index in indices.tolist())

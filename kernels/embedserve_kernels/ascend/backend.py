@@ -18,6 +18,7 @@ from .pool_rows import pool_rows
 from .samples import server_calls
 from .scatter_elements import scatter_elements_
 from .scatter_rows import scatter_rows_
+from .score_rows import score_rows
 from .tiles import plan_transform
 
 
@@ -151,6 +152,18 @@ class AscendBackend:
             launch_product(plan, plan.cores, target, matrix, indices.long(), target)
         else:
             transform_in_blocks(self, target, indices, matrix)
+
+    def score_rows(
+        self,
+        source: Tensor,
+        queries: Tensor,
+        scores: Tensor,
+        peaks: Tensor,
+        *,
+        normalize: bool = False,
+    ) -> None:
+        if scores.numel():
+            score_rows(self.chip, source, queries, scores, peaks, normalize=normalize)
 
     def count_nonfinite_rows(self, source: Tensor, indices: Tensor) -> int:
         if indices.numel() and source.numel():

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from ..arguments import DTYPES, FLOATS
-from ..backend import Backend, Reduction, Rule
+from ..backend import SCORE_BLOCK, Backend, Reduction, Rule
 from .tiles import (
     COLUMN_BLOCK,
     LONGEST_RESIDENT_ROW,
     MATMUL_DEPTHS,
     NARROWEST_ROW,
+    QUERY_TILES,
     ROW_TILE_COLUMNS,
+    SCORE_DEPTH,
 )
 
 LIBRARY_ONLY = ("masked_scatter_",)
@@ -64,6 +66,11 @@ def sample_calls(index_type: torch.dtype = torch.int64) -> Iterator[Call]:
     for dtype, width in product(FLOATS, _TRANSFORM_WIDTHS):
         rows, matrix = small_integers(dtype, 3, width), small_integers(dtype, width, width)
         yield Call("transform_rows_", (rows, indices[:2], matrix))
+    for dtype, tile in product(FLOATS, QUERY_TILES):
+        rows = small_integers(dtype, SCORE_BLOCK + 1, SCORE_DEPTH + 1)
+        queries = small_integers(torch.float32, tile - 1, SCORE_DEPTH + 1)
+        results = torch.zeros(2, tile - 1, SCORE_BLOCK), torch.zeros(2, tile - 1)
+        yield Call("score_rows", (rows, queries, *results))
 
 
 def server_calls() -> Iterator[Call]:

@@ -6,6 +6,7 @@ row costs no memory traffic, because transfers are masked to the row.
 
 from dataclasses import dataclass, replace
 
+from ..backend import SCORE_BLOCK
 from .chips import Chip
 
 # A row under one 32-byte transfer block (of float32) is cheaper to move element by element.
@@ -32,6 +33,10 @@ MATMUL_MAX_COLUMNS = 128
 # `b` again for every few rows moves more bytes than gathering them again for each column tile.
 LONGEST_RESIDENT_ROW = 256
 STREAMED_BYTES = 512
+
+# The cube unit spends as long on an absent query as on a real one, so a few get a small tile.
+QUERY_TILES = (MATMUL_MIN_SIDE, 64)
+SCORE_DEPTH = 64
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,15 @@ class MatmulPlan:
     resident: bool  # one tile holds whole rows of `a`, and serves every column tile
     cores: int
     tiles_per_task: int = 1  # cores share out the product's tiles in runs of this many
+
+
+@dataclass(frozen=True)
+class ScorePlan:
+    """`queries` by `depth` meets `depth` elements of each of `SCORE_BLOCK` rows."""
+
+    queries: int
+    depth: int
+    cores: int
 
 
 def is_narrow(width: int) -> bool:
@@ -140,6 +154,12 @@ def plan_transform(chip: Chip, count: int, width: int, item_bytes: int) -> Matmu
         return None
     cores = min(_ceil_div(count, rows), chip.cube_cores)
     return MatmulPlan(rows, columns, depth, True, cores, tiles_per_task=_ceil_div(width, columns))
+
+
+def plan_scores(chip: Chip, count: int, query_count: int) -> ScorePlan:
+    """Plan `count` rows. The depth is fixed, so that a score's sum has one order in every call."""
+    queries = next((tile for tile in QUERY_TILES if tile >= query_count), QUERY_TILES[-1])
+    return ScorePlan(queries, SCORE_DEPTH, min(_ceil_div(count, SCORE_BLOCK), chip.cube_cores))
 
 
 def _matmul_tile(chip: Chip, depth: int, item_bytes: int) -> tuple[int, int]:

@@ -12,7 +12,7 @@ import torch
 
 from embedserve_kernels.arguments import DTYPES, FLOATS
 from embedserve_kernels.backend import Backend, Optimizer
-from embedserve_kernels.conformance import checks, training
+from embedserve_kernels.conformance import checks, scoring, training
 from embedserve_kernels.conformance.checks import Setting
 from embedserve_kernels.conformance.trial import Pattern, Trial
 
@@ -196,6 +196,7 @@ def _extensions(dtype: torch.dtype) -> Iterator[Case]:
     yield from _cases(*zeroing, [*_ROW_LAYOUTS[::2], _ROW_LAYOUTS[-1]], columns=133)
     layouts: list[_Layout] = [(43, _I64, "unique"), (301, _I64, "unique"), _ROW_LAYOUTS[-1]]
     yield from _cases("transform_rows_", checks.transform_rows, dtype, layouts)
+    yield from _scores(dtype)
     if dtype == torch.float32:
         yield from _cases("apply_gradients_", checks.sgd_in_any_order, dtype, _ROW_LAYOUTS)
     else:
@@ -204,3 +205,13 @@ def _extensions(dtype: torch.dtype) -> Iterator[Case]:
         yield from _cases(*rounding, _ROW_LAYOUTS[1::2], kind="sgd", keyed=False)
         for kind in get_args(Optimizer)[1:]:
             yield from _cases(*rounding, _ROW_LAYOUTS[:1], kind=kind)
+
+
+def _scores(dtype: torch.dtype) -> Iterator[Case]:
+    scores = ("score_rows", scoring.score_rows, dtype)
+    yield from _cases(*scores, _ROW_LAYOUTS[::2], queries=1)
+    yield from _cases(*scores, _ROW_LAYOUTS[1::2], queries=7)
+    yield from _cases(*scores, _ROW_LAYOUTS[::4], queries=67, normalize=True)
+    for normalize in (False, True):
+        company = ("score_rows", scoring.a_score_ignores_its_company, dtype, _ROW_LAYOUTS[:1])
+        yield from _cases(*company, normalize=normalize)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from embedserve_kernels.backend import Reduction, Rule
+from embedserve_kernels.backend import SCORE_BLOCK, Reduction, Rule
 from embedserve_kernels.cpu.apply_gradients import apply_gradients_
 from embedserve_kernels.cpu.count_nonfinite_rows import count_nonfinite_rows
 from embedserve_kernels.cpu.fold import ADD, OPERATIONS, fold_
@@ -15,6 +15,7 @@ from embedserve_kernels.cpu.masked_scatter import masked_scatter_
 from embedserve_kernels.cpu.pool_rows import pool_rows
 from embedserve_kernels.cpu.scatter_elements import scatter_elements_
 from embedserve_kernels.cpu.scatter_rows import scatter_rows_
+from embedserve_kernels.cpu.score_rows import score_rows
 from embedserve_kernels.transform import transform_in_blocks
 
 
@@ -31,6 +32,7 @@ class CpuBackend:
     gather_matmul_scatter = staticmethod(gather_matmul_scatter)
     count_nonfinite_rows = staticmethod(count_nonfinite_rows)
     pool_rows = staticmethod(pool_rows)
+    score_rows = staticmethod(score_rows)
     apply_gradients_ = staticmethod(apply_gradients_)
 
     def index_add_(
@@ -90,5 +92,7 @@ class CpuBackend:
                 self.count_nonfinite_rows(table, indices)
                 self.gather_matmul_scatter(table, values, indices, out)
                 self.pool_rows(table, indices, indices.repeat(2), out.float())
+                scores = table.new_empty((1, 1, SCORE_BLOCK), dtype=torch.float32)
+                self.score_rows(table, values.float(), scores, out.float())
                 for gradients in (values, values.float()):
                     self.apply_gradients_(table, None, indices, gradients, Rule("sgd", lr=0))

@@ -69,6 +69,10 @@ def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 
 def pointer(builder: Any, address: Any, pointee: Any = I8) -> Any:
+    # Generating a helper's machine code rewrites some addresses as offsets from null. Numba then
+    # optimizes that code again inside its caller, where LLVM would delete it as undefined.
+    # llvmlite's own `add` does not know this attribute.
+    set.add(builder.function.attributes, "null_pointer_is_valid")
     return builder.inttoptr(address, pointee.as_pointer())
 
 
@@ -85,6 +89,12 @@ def read_integer(builder: Any, address: Any, size_bytes: Any) -> Any:
     """A signed integer of a constant size."""
     kind = ir.IntType(8 * size_bytes.constant)
     return builder.sext(builder.load(pointer(builder, address, kind), align=1), I64)
+
+
+@primitive(types.void)
+def write_integer(builder: Any, address: Any, number: Any) -> None:
+    """As int64."""
+    builder.store(number, pointer(builder, address, I64), align=1)
 
 
 @primitive(types.void)

@@ -76,6 +76,41 @@ def load_one(builder: Any, form: Format, address: Any, lanes: Any) -> Vector:
     return form.widen(builder, broadcast(builder, stored, lanes.constant))
 
 
+def _four_vectors(form: Format, _address: Any, stride: Any, lanes: Any) -> Any:
+    vector = _new_vector(form, stride, lanes)
+    return vector and types.UniTuple(vector, 4)
+
+
+@primitive(_four_vectors)
+def transpose_four(builder: Any, form: Format, address: Any, stride: Any, lanes: Any) -> Any:
+    """Four consecutive columns of rows that lie `stride` bytes apart, each with a row in a lane.
+
+    Rows that are four apart are loaded side by side, so that no shuffle crosses 128 bits.
+    """
+    count, piece = lanes.constant, ir.VectorType(form.stored, 4)
+
+    def shuffle(left: Any, right: Any, picks: list[int]) -> Any:
+        return builder.shuffle_vector(left, right, ir.VectorType(I32, len(picks))(picks))
+
+    def side_by_side(rows: range) -> Any:
+        if len(rows) == 1:
+            start = builder.add(address, builder.mul(stride, I64(rows[0])))
+            return builder.load(pointer(builder, start, piece), align=1)
+        halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+        left, right = map(side_by_side, halves)
+        return shuffle(left, right, list(range(4 * len(rows))))
+
+    def in_fours(left: Any, right: Any, picks: tuple[int, ...]) -> Any:
+        """`picks` from 4 on are of `right`."""
+        offsets = [pick % 4 + count * (pick // 4) for pick in picks]
+        return shuffle(left, right, [at + each for at in range(0, count, 4) for each in offsets])
+
+    a, b, c, d = (form.widen(builder, side_by_side(range(row, count, 4))) for row in range(4))
+    pairs = [(in_fours(a, b, p), in_fours(c, d, p)) for p in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    columns = [in_fours(*pair, p) for pair in pairs for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    return cgutils.pack_array(builder, columns)
+
+
 @primitive(_new_vector)
 def splat(builder: Any, form: Format, number: Any, lanes: Any) -> Vector:
     """A float64 in every lane, as float32 or int32."""
@@ -158,6 +193,19 @@ def sum_lanes(builder: Any, vector: Vector) -> Any:
         picks = (ir.VectorType(I32, half)(list(range(at, at + half))) for at in (0, half))
         vector = builder.fadd(*(builder.shuffle_vector(vector, vector, pick) for pick in picks))
     return builder.extract_element(vector, I32(0))
+
+
+@primitive(types.boolean)
+def any_at_least(builder: Any, left: Vector, right: Vector) -> Any:
+    """Of floats. A NaN compares false."""
+    name = f"llvm.vector.reduce.or.v{left.type.count}i1"
+    return call_llvm(builder, name, ir.IntType(1), builder.fcmp_ordered(">=", left, right))
+
+
+@primitive(_same_vector)
+def where_less(builder: Any, left: Vector, right: Vector, yes: Vector, no: Vector) -> Vector:
+    """Of floats. A NaN compares false."""
+    return builder.select(builder.fcmp_ordered("<", left, right), yes, no)
 
 
 @primitive(_same_vector)

@@ -85,7 +85,8 @@ def test_no_shape_picks_a_variant_that_the_samples_miss(chip):
             call_every_operator(backend, torch.empty(count, width, dtype=dtype), index_type)
     assert {variant for variant, _ in launches} == set(VARIANTS)
     for variant, (cores,) in launches:
-        assert cores <= (chip.cube_cores if variant.name == "multiply_rows" else chip.vector_cores)
+        uses_cube = variant.name in ("multiply_rows", "score_blocks")
+        assert cores <= (chip.cube_cores if uses_cube else chip.vector_cores)
 
 
 def call_every_operator(backend, rows, index_type):
@@ -113,6 +114,7 @@ def call_every_operator(backend, rows, index_type):
             backend.transform_rows_(rows, indices, rows.new_empty(rows.shape[1], rows.shape[1]))
         wide = torch.empty_like(rows, dtype=torch.float32)
         backend.pool_rows(rows, indices, torch.arange(len(rows) + 1), wide)
+        backend.score_rows(rows, wide, wide, wide)
         backend.apply_gradients_(rows, None, indices, rows, Rule("sgd", lr=1))
         backend.apply_gradients_(rows, wide, indices, wide, Rule("adagrad", lr=1), unique=True)
 
