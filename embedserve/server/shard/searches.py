@@ -1,0 +1,66 @@
+"""Runs a shard's searches on threads of their own, so that its event loop goes on serving."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from embedserve.core.errors import DeadlineExceeded, Overloaded
+from embedserve.core.limits import MAX_SEARCHES
+from embedserve.core.retrieval import Ranking, Search
+from embedserve.engine.search import run_search
+from embedserve.engine.shard import ShardEngine
+from embedserve.server.metrics.requests import RequestMetrics
+
+# So many searches take turns, step by step, so that a long one does not hold up the short ones.
+_THREADS = 4
+_RETRY_AFTER_S = 0.05
+
+
+class ShardSearches:
+    """A `Searcher`. Use it on one event loop."""
+
+    shard_count = 1
+
+    def __init__(self, engine: ShardEngine, metrics: RequestMetrics | None = None) -> None:
+        self._engine, self._metrics, self.resolve = engine, metrics, engine.resolve
+        self._threads = ThreadPoolExecutor(_THREADS, "embedserve-search")
+        self._unanswered = 0
+
+    async def find(
+        self, decode: Callable[[], Awaitable[Search]], deadline: float | None
+    ) -> tuple[Search, Ranking]:
+        search = await decode()
+        return search, await self.rank(search, deadline)
+
+    async def rank(self, search: Search, deadline: float | None) -> Ranking:
+        """If it is cancelled, or `deadline` passes, the search ends at its next step."""
+        if self._unanswered >= MAX_SEARCHES:
+            raise Overloaded(
+                f"a shard has {MAX_SEARCHES} top_k calls under way, the limit",
+                limit="top_k_calls",
+                retry_after_s=_RETRY_AFTER_S,
+            )
+        has_ended, busy_s = threading.Event(), 0.0
+
+        def check_wanted() -> None:
+            if has_ended.is_set() or (deadline is not None and time.monotonic() > deadline):
+                raise DeadlineExceeded(f"{search.table}: the deadline passed before top_k ended")
+
+        def run() -> Ranking:
+            nonlocal busy_s
+            began_s = time.thread_time()
+            try:
+                return run_search(self._engine, search, check_wanted)
+            finally:
+                busy_s = time.thread_time() - began_s
+
+        self._unanswered += 1
+        try:
+            return await asyncio.wrap_future(self._threads.submit(run))
+        finally:
+            has_ended.set()
+            self._unanswered -= 1
+            if self._metrics:
+                self._metrics.worker_busy_s += busy_s
