@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from embedserve.core.deadline import Backoff, Deadline, as_timeout_ms
-from embedserve.core.errors import StaleTable, Unavailable
+from embedserve.core.errors import StaleTable, TooStale, Unavailable
 from embedserve.core.limits import LONGEST_WAIT_S
 from embedserve.core.retrieval import Ranking, Search, merged
 from embedserve.server.gateway.coordinator import Coordinator
@@ -44,6 +44,8 @@ class GatewaySearches:
             search = await decode()
             try:
                 return search, await self._rank(search, deadline)
+            except TooStale:  # at once, so that the caller can ask another server
+                raise
             except (StaleTable, Unavailable):
                 settling = settling or Deadline(_SETTLING_S)
                 pause_s = backoff.next_pause_s(settling.left_s)
