@@ -12,8 +12,8 @@ from embedserve import Client, Tls
 from embedserve.wire.addresses import DEFAULT_ADDRESS
 
 
-def _positive(seconds: float) -> float:
-    if not 0 < seconds < 1e9:
+def _positive(seconds: float | None) -> float | None:
+    if seconds is not None and not 0 < seconds < 1e9:
         raise BadParameter(f"expected a number of seconds above 0; got {seconds:g}")
     return seconds
 
@@ -42,6 +42,10 @@ _Address = Annotated[
     ),
 ]
 _Timeout = Annotated[float, seconds_option(help="The limit on each call.", rich_help_panel=_PANEL)]
+_Staleness = Annotated[
+    float | None,
+    seconds_option(help="Read from no follower that is further behind.", rich_help_panel=_PANEL),
+]
 
 
 def _secure(variable: str, metavar: str | None, text: str, *names: str) -> Any:
@@ -63,6 +67,7 @@ class Server:
     server_name: Annotated[
         str | None, _secure("SERVER_NAME", "HOST", "The certificate's name.")
     ] = None
+    max_staleness: _Staleness = None
 
     def connect(self, *, direct: bool = False) -> Client:
         """Looking for the shards pays only for a command that moves many rows."""
@@ -74,6 +79,7 @@ class Server:
             tls=tls if tls != Tls() else self.tls,
             direct=direct,
             wait_for_server=False,
+            max_staleness_s=self.max_staleness,
         )
 
 

@@ -21,10 +21,19 @@ def image_config(variables, device="cpu"):
 
 
 @cache
+def objects_of(overlay):
+    built = run("kustomize", "build", DEPLOY / "kubernetes" / overlay).stdout
+    return list(yaml.safe_load_all(built))
+
+
 def build(overlay):
     """The overlay's objects by kind."""
-    built = run("kustomize", "build", DEPLOY / "kubernetes" / overlay).stdout
-    return {each["kind"]: each for each in yaml.safe_load_all(built)}
+    return {each["kind"]: each for each in objects_of(overlay)}
+
+
+def follower():
+    """As a group of Ray's, it has the pods' `template`."""
+    return build("followers")["StatefulSet"]["spec"]
 
 
 def groups(overlay):

@@ -24,8 +24,7 @@ from embedserve.wire.runtime.interface import Runtime
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
-_ABOUT_ROWS = frozenset({"Count", "Digest"})
-_ABOUT_TABLES = frozenset({"DescribeTable", "ListTables"})
+_ABOUT_TABLES = frozenset({"Count", "DescribeTable", "Digest", "ListTables"})
 _ABOUT_THE_SERVER = frozenset({"GetShardMap", "GetStatus"})
 
 
@@ -78,13 +77,13 @@ class FailoverSession(Session):
         repeatable: bool = True,
     ) -> M:
         async def ask(replica: Replica) -> M:
-            if method in _ABOUT_ROWS:
+            if method in _ABOUT_TABLES:
                 await replica.check_staleness(deadline.left_s)
             return await replica.session.call(method, request, response, deadline)
 
         if method in _ABOUT_THE_SERVER:
             return await self.selector.read(ask, deadline)
-        if method in _ABOUT_ROWS or method in _ABOUT_TABLES:
+        if method in _ABOUT_TABLES:
             # Once it has made a change, it expects to find that in a table's count and definition.
             return await self.selector.read(ask, deadline, first=self._to_primary.primary)
         return await super().call(method, request, response, deadline, repeatable=repeatable)
