@@ -62,11 +62,11 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: Requests keep being refused at {{ $labels.limit }}. Raise it, or add shards.
+          summary: Requests keep being refused at {{ $labels.limit }}. Raise it, lighten the load, or add shards.
 
       - alert: EmbedserveMemoryNearlyFull
         expr: |
-          sum by (instance, shard) (embedserve_table_size_bytes)
+          sum by (instance, shard) (embedserve_table_size_bytes or embedserve_hidden_tables_size_bytes)
             / sum by (instance, shard) (embedserve_memory_limit_bytes) > 0.85
         for: 5m
         labels: { severity: warning }
@@ -85,3 +85,43 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Rows of {{ $labels.table }} have become infinite or NaN. Check the training job.
+
+      # The lag is infinite until a follower has first caught up, so a long first copy fires this too.
+      - alert: EmbedserveFollowerLagging
+        expr: embedserve_follower_lag_seconds > 60
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: This follower is over a minute behind. Check its primary, and the network between them.
+
+      # What share is usual depends on the table, so it is compared with its own last day.
+      - alert: EmbedserveMissesRising
+        expr: |
+          sum by (instance, table) (rate(embedserve_rows_missed_total[5m]))
+            / sum by (instance, table) (rate(embedserve_rows_read_total[5m]))
+          - sum by (instance, table) (rate(embedserve_rows_missed_total[1d] offset 30m))
+            / sum by (instance, table) (rate(embedserve_rows_read_total[1d] offset 30m)) > 0.2
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Far more reads of {{ $labels.table }} than usual find no row. Check its last publish, and the readers' keys.
+
+      # Only for a table that is being read, and was written a dozen times or more in the last six hours.
+      - alert: EmbedserveTableStale
+        expr: |
+          time() - max by (instance, table) (max_over_time(embedserve_table_last_write_timestamp_seconds[6h])) > 1800
+          and max by (instance, table) (changes(embedserve_table_last_write_timestamp_seconds[6h])) >= 12
+          and sum by (instance, table) (rate(embedserve_rows_read_total[5m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.table }} is still read, but its writes stopped over half an hour ago. Check its trainer."
+
+      - alert: EmbedserveShardHot
+        expr: |
+          sum by (instance, shard) (rate(embedserve_busy_seconds_total{shard!="gateway"}[5m])) > 0.5
+          and sum by (instance, shard) (rate(embedserve_busy_seconds_total{shard!="gateway"}[5m]))
+            > on (instance) group_left 1.5 * avg by (instance) (rate(embedserve_busy_seconds_total{shard!="gateway"}[5m]))
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Shard {{ $labels.shard }} is much busier than the others. `embedserve table hot` shows which keys it carries.

@@ -112,13 +112,14 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, limit: max_streams }
             exp_annotations:
-              summary: Requests keep being refused at max_streams. Raise it, or add shards.
+              summary: Requests keep being refused at max_streams. Raise it, lighten the load, or add shards.
 
-  - name: tables that fill a shard together
+  - name: tables and a model's earlier version that fill a shard together
     interval: 1m
     input_series:
       - { series: 'embedserve_table_size_bytes{shard="0", table="items"}', values: 45x5 }
-      - { series: 'embedserve_table_size_bytes{shard="0", table="users"}', values: 45x5 }
+      - { series: 'embedserve_table_size_bytes{shard="0", table="users"}', values: 30x5 }
+      - { series: 'embedserve_hidden_tables_size_bytes{shard="0"}', values: 15x5 }
       - { series: 'embedserve_table_size_bytes{shard="1", table="items"}', values: 80x5 }
       - { series: 'embedserve_memory_limit_bytes{shard="0"}', values: 100x5 }
       - { series: 'embedserve_memory_limit_bytes{shard="1"}', values: 100x5 }
@@ -155,3 +156,69 @@ tests:
           - exp_labels: { severity: warning, table: items }
             exp_annotations:
               summary: Rows of items have become infinite or NaN. Check the training job.
+
+  - name: a follower that falls behind, one that has never caught up, and one that recovers
+    interval: 1m
+    input_series:
+      - { series: 'embedserve_follower_lag_seconds{instance="behind"}', values: 1+60x7 }
+      - { series: 'embedserve_follower_lag_seconds{instance="new"}', values: Inf Inf Inf Inf Inf Inf Inf Inf }
+      - { series: 'embedserve_follower_lag_seconds{instance="back"}', values: 1+60x5 1 1 }
+    alert_rule_test:
+      - alertname: EmbedserveFollowerLagging
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: behind }
+            exp_annotations: &lagging
+              summary: This follower is over a minute behind. Check its primary, and the network between them.
+          - exp_labels: { severity: warning, instance: new }
+            exp_annotations: *lagging
+
+  - name: a table whose misses jump, and one that always has many
+    interval: 1m
+    input_series:
+      - { series: 'embedserve_rows_read_total{table="jumps"}', values: 0+100x80 }
+      - { series: 'embedserve_rows_missed_total{table="jumps"}', values: 0+1x60 100+40x19 }
+      - { series: 'embedserve_rows_read_total{table="sparse"}', values: 0+100x80 }
+      - { series: 'embedserve_rows_missed_total{table="sparse"}', values: 0+60x80 }
+    alert_rule_test:
+      - alertname: EmbedserveMissesRising
+        eval_time: 80m
+        exp_alerts:
+          - exp_labels: { severity: warning, table: jumps }
+            exp_annotations:
+              summary: Far more reads of jumps than usual find no row. Check its last publish, and the readers' keys.
+
+  - name: a table whose trainer has stopped, and three that are well
+    interval: 1m
+    input_series:
+      - { series: 'embedserve_table_last_write_timestamp_seconds{table="stopped"}', values: 0+60x20 1200+0x40 }
+      - { series: 'embedserve_table_last_write_timestamp_seconds{table="trained"}', values: 0+60x60 }
+      - { series: 'embedserve_table_last_write_timestamp_seconds{table="imported"}', values: 0 60+0x60 }
+      - { series: 'embedserve_table_last_write_timestamp_seconds{table="unread"}', values: 0+60x20 1200+0x40 }
+      - { series: 'embedserve_rows_read_total{table="stopped"}', values: 0+9x60 }
+      - { series: 'embedserve_rows_read_total{table="trained"}', values: 0+9x60 }
+      - { series: 'embedserve_rows_read_total{table="imported"}', values: 0+9x60 }
+      - { series: 'embedserve_rows_read_total{table="unread"}', values: 0+0x60 }
+    alert_rule_test:
+      - alertname: EmbedserveTableStale
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: { severity: warning, table: stopped }
+            exp_annotations:
+              summary: stopped is still read, but its writes stopped over half an hour ago. Check its trainer.
+
+  - name: one shard that does most of the work, and two that are equally busy
+    interval: 1m
+    input_series:
+      - { series: 'embedserve_busy_seconds_total{instance="skewed", shard="0"}', values: 0+36x20 }
+      - { series: 'embedserve_busy_seconds_total{instance="skewed", shard="1"}', values: 0+6x20 }
+      - { series: 'embedserve_busy_seconds_total{instance="even", shard="0"}', values: 0+36x20 }
+      - { series: 'embedserve_busy_seconds_total{instance="even", shard="1"}', values: 0+33x20 }
+      - { series: 'embedserve_busy_seconds_total{instance="even", shard="gateway"}', values: 0+0x20 }
+    alert_rule_test:
+      - alertname: EmbedserveShardHot
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: skewed, shard: "0" }
+            exp_annotations:
+              summary: Shard 0 is much busier than the others. `embedserve table hot` shows which keys it carries.

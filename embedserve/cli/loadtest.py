@@ -173,7 +173,7 @@ def _with_roles(server: Server, settings: Settings) -> tuple[Server, Settings]:
     primaries: dict[str, str] = {}  # by address: its primary, or "" if it is one
     for address in map(str.strip, server.address.split(",")):
         with replace(server, address=address).connect() as client:
-            primaries[address] = getattr(client.status(), "primary", "")
+            primaries[address] = client.status().primary or ""
     followers = tuple(dict.fromkeys([*filter(primaries.get, primaries), *settings.followers]))
     given = [address for address, primary in primaries.items() if not primary]
     if len(given) > 1:

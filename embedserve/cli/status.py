@@ -122,7 +122,7 @@ def _render(server: Server, reading: Reading) -> Group:
         f"{sum(shard.up for shard in shards)} of {count_of(len(shards), 'shard')} up, "
         f"{count_of(report.tables, 'table')}, {count_of(sum(s.rows for s in shards), 'row')}"
     ]
-    if getattr(report, "role", "") == "follower":
+    if report.role == "follower":
         lag = "not yet caught up" if report.lag_s is None else f"{report.lag_s:,.2f} s behind"
         parts.append(f"a follower of {report.primary}, {lag}")
     rows = [[*_cells(shard), *map(figure_text, rates.get(shard.id, ()))] for shard in shards]

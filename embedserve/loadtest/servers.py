@@ -24,7 +24,7 @@ class Servers:
     def __init__(self, primary: Client, followers: Mapping[str, Client]) -> None:
         self.primary, self.followers = primary, followers
         for address, follower in followers.items():
-            if getattr(follower.status(), "role", "") != "follower":
+            if follower.status().role != "follower":
                 raise InvalidArgument(f"the server at {address} is not a follower")
         everyone = {"": primary, **followers}.items()
         self._monitored = {name: c for name, c in everyone if "monitoring" in c.capabilities()}
@@ -41,10 +41,7 @@ class Servers:
         ]
 
     def lags_s(self) -> dict[str, float | None]:
-        return {
-            address: getattr(each.status(), "lag_s", None)
-            for address, each in self.followers.items()
-        }
+        return {address: each.status().lag_s for address, each in self.followers.items()}
 
     def check_room(self, needed_bytes: int) -> None:
         """Refuse at once what would be refused after minutes of filling."""

@@ -107,6 +107,14 @@ def test_a_shard_that_is_down_says_why(offline, monkeypatch):
     assert "0 of 1 shard up" in text and "DOWN" in text and "shard 0: lost [/t]" in text
 
 
+@pytest.mark.parametrize(("lag_s", "words"), [(1.5, "1.50 s behind"), (None, "not yet caught up")])
+def test_a_follower_shows_its_primary_and_its_lag(offline, monkeypatch, lag_s, words):
+    report = Status("1", [], 0, False, "follower", lag_s, "primary:1")
+    monkeypatch.setattr(Client, "status", lambda _: report)
+    assert f"a follower of primary:1, {words}" in offline("status").text
+    assert {"role": "follower", "lag_s": lag_s}.items() <= offline("status", "--json").json.items()
+
+
 def test_sizes_and_ages():
     sizes = [size_text(size) for size in (0, 1023, 1024, 3 * 2**29, 2**50)]
     assert sizes == ["0 B", "1023 B", "1.0 KiB", "1.5 GiB", "1024.0 TiB"]

@@ -1,4 +1,4 @@
-"""A real Prometheus scrapes a loaded server, and answers every dashboard and alert query."""
+"""A real Prometheus scrapes a loaded server and its follower, and answers every query."""
 
 import json
 import re
@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from embedserve import Client, Error
+from embedserve.cluster.local import LocalServer
 from loadtests.durability.victim import wait_until
 from tests.deploy.tools import DEPLOY, find, run
 from tests.support.checks import Scrape
@@ -26,8 +27,8 @@ INTERVAL = "3s"
 
 
 class Prometheus:
-    def __init__(self, address, target):
-        self._address, self._target = address, target
+    def __init__(self, address, primary, follower):
+        self._address, self._primary, self._follower = address, primary, follower
         self._query_time = None
         self._direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -37,7 +38,8 @@ class Prometheus:
             return json.load(response)["data"]
 
     def query(self, text):
-        text = text.replace("$instance", self._target).replace("$__rate_interval", "1m")
+        target = self._follower if "embedserve_follower" in text else self._primary
+        text = text.replace("$instance", target).replace("$__rate_interval", "1m")
         at = {"time": self._query_time} if self._query_time else {}
         return self.get("query", query=text, **at)["result"]
 
@@ -46,16 +48,17 @@ class Prometheus:
 
         A scrape that times out marks every series stale, which empties the panels of gauges.
         """
-        for result in self.get("query", query="timestamp(up)")["result"]:
+        latest = f'timestamp(up{{instance="{self._primary}"}})'
+        for result in self.get("query", query=latest)["result"]:
             self._query_time = result["value"][1]
 
     def unknown_names(self, query):
         """The metrics that the query names and no series has, and the labels that those lack."""
         query = re.sub(r'"[^"]*"|\[[^]]*\]', "", query)
-        lists = r"\{[^}]*\}|\bby \([^)]*\)"
-        labels = set(re.findall(r"\w+", " ".join(re.findall(lists, query)))) - {"by"}
-        words = re.findall(r"\b[a-z_]\w*\b(?!\()", re.sub(lists, "", query).replace("sum ", ""))
-        metrics = set(words) - {"and", "or", "unless"}
+        lists = r"\{[^}]*\}|\b(?:by|on) \([^)]*\)"
+        labels = set(re.findall(r"\w+", " ".join(re.findall(lists, query)))) - {"by", "on"}
+        words = re.findall(r"\b[a-z_]\w*\b(?!\()", re.sub(lists, "", query))
+        metrics = set(words) - {"and", "or", "unless", "sum", "avg", "max", "offset", "group_left"}
         assert metrics
         unknown = set()
         for metric in metrics:
@@ -68,11 +71,13 @@ class Prometheus:
 def load(server):
     """Each call moves every kind of series that a healthy server has."""
     with Client(server.address) as client:
-        table = client.create_table("monitored", 8)
+        client.create_table("monitored-v1", 8)
+        client.publish("monitored", {"monitored": "monitored-v1"}, keep=0)
+        table = client.table("monitored")
 
         def load():
             table.add(np.arange(300) % 100, np.ones((300, 8)))
-            table.get(np.arange(100))
+            table.get(np.arange(120))
             with suppress(Error):
                 client.table("absent")
 
@@ -82,12 +87,20 @@ def load(server):
 
 
 @pytest.fixture(scope="module")
-def prometheus(server, load, tmp_path_factory):
+def follower(server):
+    flags = "--follow", server.address, "--follow-tables", "monitored"
+    with LocalServer(*flags, "--shards", "1", "--in-memory") as follower:
+        yield follower
+
+
+@pytest.fixture(scope="module")
+def prometheus(server, follower, load, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prometheus")
     config = yaml.safe_load(CONFIG.read_text())
     config["global"] = {"scrape_interval": INTERVAL, "evaluation_interval": INTERVAL}
     config["rule_files"] = [str(CONFIG.with_name(name)) for name in config["rule_files"]]
-    config["scrape_configs"][0]["static_configs"][0]["targets"] = [server.metrics_address]
+    targets = [server.metrics_address, follower.metrics_address]
+    config["scrape_configs"][0]["static_configs"][0]["targets"] = targets
     (folder / CONFIG.name).write_text(yaml.safe_dump(config))
     flags = [f"--config.file={folder / CONFIG.name}", f"--storage.tsdb.path={folder}"]
     command, log = [find("prometheus"), *flags, "--web.listen-address=127.0.0.1:0"], folder / "log"
@@ -95,14 +108,14 @@ def prometheus(server, load, tmp_path_factory):
         try:
             wait_until(lambda: "Server is ready" in log.read_text(), "Prometheus is ready")
             address = re.findall(r'"Listening on" address=(\S+)', log.read_text())[0]
-            prometheus = Prometheus(address, server.metrics_address)
-            rising = 'sum by (shard) (rate(embedserve_rows_read_total{table="monitored"}[1m])) > 0'
+            prometheus = Prometheus(address, *targets)
+            rising = 'rate(embedserve_rows_read_total{table="monitored"}[1m]) > 0'
 
             def has_a_complete_scrape():
                 load()
                 prometheus.pin_to_latest_scrape()
-                queries = (rising, "embedserve_shard_up == 1")
-                return all(len(prometheus.query(query)) == 3 for query in queries)
+                counts = [len(prometheus.query(q)) for q in (rising, "embedserve_shard_up == 1")]
+                return counts == [3, 4]  # the follower has a shard too, which is not read
 
             wait_until(has_a_complete_scrape, "all shards have answered, and rates are known")
             yield prometheus
@@ -110,8 +123,9 @@ def prometheus(server, load, tmp_path_factory):
             process.kill()
 
 
-def test_the_metrics_pass_promtools_lint(server, load):
-    run("promtool", "check", "metrics", input=Scrape(server).text)
+def test_the_metrics_pass_promtools_lint(server, follower, load):
+    for each in (server, follower):
+        run("promtool", "check", "metrics", input=Scrape(each).text)
 
 
 def test_the_configuration_and_the_alerts_pass_their_own_tests():

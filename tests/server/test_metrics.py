@@ -1,5 +1,10 @@
+import ast
+from pathlib import Path
+
 import numpy as np
 
+import embedserve
+from embedserve.server.metrics.requests import RequestMetrics
 from embedserve.v1.rows_pb2 import PushRequest
 from tests.support.checks import Scrape
 from tests.support.raw import failure
@@ -57,3 +62,16 @@ def test_a_name_stays_text_and_its_series_go_with_the_table(server, client):
     assert Scrape(server).total("rows_pushed_total", table=name) == 1
     client.drop_table(name)
     assert "表" not in Scrape(server).text
+
+
+def test_every_refusal_in_the_source_names_a_limit_whose_series_starts_at_zero():
+    known, unnamed = set(RequestMetrics().refusals), []
+    for folder in ("core", "engine", "server", "wire"):
+        for path in (Path(embedserve.__file__).parent / folder).rglob("*.py"):
+            for call in ast.walk(ast.parse(path.read_text())):
+                name = isinstance(call, ast.Call) and getattr(call.func, "id", "")
+                if name in ("ResourceExhausted", "Overloaded"):
+                    limit = next((k.value for k in call.keywords if k.arg == "limit"), None)
+                    if limit is None or getattr(limit, "value", "") not in known:
+                        unnamed += [] if isinstance(limit, ast.Attribute) else [(path, call.lineno)]
+    assert not unnamed
