@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from embedserve.client.blocking import Client, Table, client_of
+from embedserve.client.connector import NetworkConnector
 from embedserve.client.lookup import Lookup
 from embedserve.client.writer import AsyncWriter
 from embedserve.core.definition import TableDefinition
@@ -51,6 +52,9 @@ class StepWriter(AsyncWriter):
             ]
 
         await self._push_step(build, None)
+        if self._member is None and not isinstance(self._session.connector, NetworkConnector):
+            # The engine's thread needs Python's lock too. Taking turns at it is slower than this.
+            await self.flush()
 
 
 def step_writers(
