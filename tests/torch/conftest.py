@@ -1,10 +1,16 @@
+import copy
+import itertools
+
 import numpy as np
 import pytest
 import torch
 
 from embedserve import SGD, Normal
 from embedserve.client.steps import StepWriter
-from tests.torch.twins import DIM, ROWS
+from embedserve.torch import Job, convert
+from tests.torch.twins import DIM, RATE, ROWS
+
+_runs = itertools.count()
 
 
 @pytest.fixture(autouse=True)
@@ -47,3 +53,33 @@ def pushes(monkeypatch):
 
     monkeypatch.setattr(StepWriter, "take_step", record)
     return seen
+
+
+@pytest.fixture
+def prefix(client):
+    """For the names of tables, groups and checkpoints, which are dropped afterwards."""
+    prefix = f"run-{next(_runs)}."
+    yield prefix
+    for table in client.list_tables():
+        if table.name.startswith(prefix):
+            client.drop_table(table.name)
+    for snapshot in client.list_snapshots():
+        if snapshot.name.startswith(prefix):
+            client.drop_snapshot(snapshot.name)
+
+
+@pytest.fixture
+def job():
+    with Job() as job:
+        yield job
+
+
+@pytest.fixture
+def converted(client, job, prefix):
+    """Converts a copy of a model."""
+
+    def create(model, optimizer=None, **options):
+        options = {"optimizer": optimizer or SGD(RATE), "prefix": prefix} | options
+        return convert(copy.deepcopy(model), client, options.pop("job", job), **options)
+
+    return create

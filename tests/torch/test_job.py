@@ -1,12 +1,13 @@
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
 from torch import tensor
 from torch.utils.checkpoint import checkpoint
 
-from embedserve import Unavailable
+from embedserve import InvalidArgument, Unavailable
 from embedserve.client.steps import StepWriter
 from embedserve.torch import Embedding, EmbeddingBag, Job
 from tests.support.checks import refused
@@ -143,3 +144,54 @@ def test_a_script_that_ends_without_closing_loses_no_step(counter, server):
     )
     subprocess.run([sys.executable, "-c", script, server.address, table.name], check=True)
     assert table.count() == 100_000
+
+
+@pytest.fixture
+def two_ranks(counter):
+    """Each with a module on each of two deterministic tables."""
+    tables = [counter(deterministic=True) for _ in range(2)]
+    jobs = [Job("job", rank=rank, world_size=2, scale=1) for rank in range(2)]
+    return jobs, [[Embedding(table, job) for table in tables] for job in jobs]
+
+
+@pytest.mark.parametrize("how", ["zero_grad", "overflow", "not finite"])
+def test_a_rank_that_skips_a_step_holds_up_no_other(two_ranks, how):
+    jobs, modules = two_ranks
+    steady, skipping = (job.optimizer() for job in jobs)
+    scaler = torch.amp.GradScaler("cpu")
+    modules[0][0](ONE).backward()
+    scaler.scale(modules[1][1](ONE) * torch.inf).backward()
+    steady.step()
+    if how == "overflow":
+        scaler.step(skipping)
+    elif how == "not finite":
+        with refused("INVALID_ARGUMENT", "not finite"):
+            skipping.step()
+    skipping.zero_grad()
+    assert [module(ONE).item() for module in modules[0]] == [-1, 0]
+    assert [job.next_step for job in jobs] == [1, 1]
+
+
+def test_ranks_whose_rates_differ_are_refused_on_every_shard(two_ranks):
+    jobs, modules = two_ranks
+    for rank, job in enumerate(jobs):
+        optimizer = job.optimizer()
+        optimizer.param_groups[1]["lr"] = 0.5 + rank
+        sum(module(tensor([rank])) for module in modules[rank]).backward()
+        with suppress(InvalidArgument):  # which may come this soon
+            optimizer.step()
+    for job in jobs:
+        with refused("INVALID_ARGUMENT", "rank 0 has lr 0.5 and rank 1 has lr 1.5"):
+            job.flush()
+    assert [module.table.count() for module in modules[0]] == [0, 0]
+
+
+def test_a_table_can_join_in_mid_run(counter):
+    late, early = (counter(deterministic=True) for _ in range(2))
+    with Job("job", rank=0, world_size=1) as job:
+        first, optimizer = Embedding(early, job), job.optimizer()
+        first(ONE).backward()
+        optimizer.step(), optimizer.zero_grad()
+        (first(ONE) + Embedding(late, job)(ONE)).backward()
+        optimizer.step()
+    assert (early.get(1), late.get(1), early.groups(), late.groups()) == (-2, -1, [], [])

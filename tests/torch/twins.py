@@ -2,7 +2,7 @@
 
 import torch
 
-ROWS, DIM = 12, 5
+ROWS, DIM, RATE = 12, 5, 0.1
 FLOAT32_UNIT_ROUNDOFF = 2**-24
 
 

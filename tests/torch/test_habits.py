@@ -1,0 +1,367 @@
+"""Each line of the table of habits in docs/torch.md: as on a local model, or an error."""
+
+import copy
+import io
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn, tensor
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.optim import lr_scheduler
+
+from embedserve import SGD, Adam
+from embedserve.torch import Embedding, EmbeddingBag, EmbeddingBagCollection
+from tests.support.checks import refused
+from tests.torch.twins import DIM, RATE, ROWS, assert_close, keys, rows_of
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.items = nn.Embedding(ROWS, DIM, padding_idx=0)
+        self.history = nn.EmbeddingBag(ROWS, DIM, mode="mean", padding_idx=1)
+        self.top = nn.Linear(DIM, 1)
+
+    def forward(self, given):
+        return self.top(self.items(given[:, 0]) * self.history(given[:, 1:])).sin().mean()
+
+
+@pytest.fixture
+def local():
+    return Model()
+
+
+@pytest.fixture
+def model(local, converted):
+    return converted(local)
+
+
+@pytest.fixture
+def as_local(local, model, job):
+    """Runs a script on both models, which must then have the same weights, and results."""
+
+    def run(script):
+        tables = [local.items.weight, local.history.weight]
+        sides = [
+            (local, torch.optim.SGD(tables, RATE), local.top.parameters(), []),
+            (model, job.optimizer(), model.parameters(), job.parameters()),
+        ]
+        results = []
+        for each, sparse, dense, more in sides:
+            torch.manual_seed(1)
+            side = SimpleNamespace(model=each, sparse=sparse, dense=torch.optim.SGD(dense, RATE))
+            side.parameters = [*each.parameters(), *more]
+            side.backward = lambda each=each: each(keys(8, 4)).backward()
+            side.step = lambda side=side: (side.dense.step(), side.sparse.step())
+            side.zero_grad = lambda side=side: (side.dense.zero_grad(), side.sparse.zero_grad())
+            results.append([script(side, step) for step in range(4)])
+        job.flush()
+        assert_close(results[1], results[0])
+        assert_close(model.top.weight, local.top.weight)
+        assert_close(rows_of(model.items.table), local.items.weight.data.float())
+        assert_close(rows_of(model.history.table)[2:], local.history.weight.data[2:].float())
+
+    return run
+
+
+def scheduler(side, step):
+    side.schedule = side.schedule if step else lr_scheduler.CosineAnnealingLR(side.sparse, 3)
+    side.backward(), side.step(), side.zero_grad(), side.schedule.step()
+
+
+def rate_set_by_hand(side, step):
+    for group in side.sparse.param_groups:
+        group["lr"] = tensor(step / 8)
+    side.backward(), side.step(), side.zero_grad()
+
+
+def clipping_by_norm(side, _):
+    side.backward()
+    norm = clip_grad_norm_(side.parameters, 0.01)
+    side.step(), side.zero_grad()
+    return norm
+
+
+def clipping_by_value(side, _):
+    side.backward(), clip_grad_value_(side.parameters, 0.001), side.step(), side.zero_grad()
+
+
+def gradients_replaced(side, _):
+    side.backward()
+    for parameter in side.parameters:
+        parameter.grad = parameter.grad * 3
+    side.step(), side.zero_grad()
+
+
+def grad_scaler(side, step, unscale=False):
+    scaler = side.scaler = side.scaler if step else torch.amp.GradScaler("cpu")
+    scaler.scale(side.model(keys(8, 4)) * (1e38 if step == 1 else 1)).backward()
+    if unscale:
+        scaler.unscale_(side.dense), scaler.unscale_(side.sparse)
+        clip_grad_norm_(side.parameters, 0.01)
+    scaler.step(side.dense), scaler.step(side.sparse), scaler.update(), side.zero_grad()
+    return scaler.get_scale()
+
+
+def grad_scaler_and_clipping(side, step):
+    return grad_scaler(side, step, unscale=True)
+
+
+def autocast(side, _):
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = side.model(keys(8, 4))
+    loss.backward(), side.step(), side.zero_grad()
+
+
+def accumulation(side, _):
+    side.backward(), side.backward(), side.step(), side.zero_grad()
+
+
+def no_zero_grad(side, _):
+    side.backward(), side.step()
+
+
+def each_optimizer_in_turn(side, _):
+    side.backward()
+    for optimizer in (side.dense, side.sparse):
+        optimizer.step(), optimizer.zero_grad()
+
+
+def tables_step_less_often(side, step):
+    side.backward(), side.dense.step(), side.dense.zero_grad()
+    if step % 2:
+        side.sparse.step(), side.sparse.zero_grad()
+
+
+def models_zero_grad(side, step):
+    side.backward()
+    if step != 1:
+        side.step()
+    side.model.zero_grad(set_to_none=step != 2)
+
+
+def one_modules_zero_grad(side, _):
+    side.backward(), side.model.items.zero_grad(), side.step(), side.zero_grad()
+
+
+def closure(side, _):
+    side.sparse.step(side.backward), side.dense.step(), side.zero_grad()
+
+
+def freezing_and_thawing(side, step):
+    side.model.requires_grad_(step % 2 == 1).top.requires_grad_()
+    side.backward(), side.step(), side.zero_grad()
+
+
+def freezing_by_parameter(side, _):
+    for parameter in side.model.history.parameters():
+        parameter.requires_grad = False
+    side.backward(), side.step(), side.zero_grad()
+
+
+def training_in_eval(side, _):
+    side.model.eval(), side.backward(), side.step(), side.zero_grad()
+
+
+def casting(side, _):
+    side.model.double(), side.backward(), side.step(), side.zero_grad()
+    return side.model.items(tensor([2])), side.model.history(tensor([[2]]))
+
+
+def autograd_grad(side, _):
+    torch.autograd.grad(side.model(keys(8, 4)), list(side.model.parameters()))
+    side.model(keys(8, 4)).backward(inputs=[side.model.top.weight])
+    side.model(keys(8, 4)).backward(inputs=list(side.model.items.parameters()))
+    side.step(), side.zero_grad()
+
+
+def gradient_penalty(side, _):
+    loss = side.model(keys(8, 4))
+    (gradient,) = torch.autograd.grad(loss, side.model.top.weight, create_graph=True)
+    loss.backward(retain_graph=True), gradient.square().sum().backward()
+    side.step(), side.zero_grad()
+
+
+def hooks(side, _):
+    def doubled(_, __, output):
+        output.register_hook(torch.sign)
+        return 2 * output
+
+    with side.model.items.register_forward_hook(doubled):
+        side.backward(), side.step(), side.zero_grad()
+
+
+def state_dicts(side, step):
+    side.backward(), side.step(), side.zero_grad()
+    side.model.load_state_dict(side.model.state_dict())
+    state = copy.deepcopy(side.sparse.state_dict())
+    for group in state["param_groups"]:
+        group["lr"] /= 2
+    side.sparse.load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        *(scheduler, rate_set_by_hand, clipping_by_norm, clipping_by_value, gradients_replaced),
+        *(grad_scaler, grad_scaler_and_clipping, autocast, accumulation, no_zero_grad, closure),
+        *(each_optimizer_in_turn, tables_step_less_often, models_zero_grad, one_modules_zero_grad),
+        *(freezing_and_thawing, freezing_by_parameter, training_in_eval, casting, autograd_grad),
+        *(gradient_penalty, hooks, state_dicts),
+    ],
+)
+def test_a_script_trains_as_on_a_local_model(as_local, script):
+    as_local(script)
+
+
+def test_a_compiled_model_trains_as_in_eager_mode(as_local, model):
+    model.compile(backend="aot_eager", fullgraph=True)
+
+    def script(side, step):
+        side.model(keys(8 + step // 2, 4)).backward(), side.step(), side.zero_grad()
+
+    as_local(script)
+
+
+def test_the_default_compiler_keeps_the_backward_and_every_read(counter):
+    module = Embedding(counter())
+    compiled = torch.compile(module, fullgraph=True)
+    for expected in (0, -2):
+        output = compiled(tensor([1, 1]))
+        assert output.flatten().tolist() == [expected] * 2
+        output.backward(torch.ones(2, 1))
+
+
+def test_a_collection_is_compiled_around(counter):
+    collection = EmbeddingBagCollection({"f": counter()})
+
+    def forward(given):
+        return 2 * collection({"f": given})["f"].sum()
+
+    torch.compile(forward, backend="aot_eager")(tensor([[1]])).backward()
+    assert forward(tensor([[1]])) == -4
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="without_fullgraph"):
+        torch.compile(lambda given: forward(given), backend="eager", fullgraph=True)(tensor([[1]]))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("tool", "use"),
+    [
+        ("torch.export", lambda model, given: torch.export.export(model, (given,))),
+        ("torch.export", lambda model, given: torch.export.export(model, (given,), strict=True)),
+        ("torch.jit.trace", torch.jit.trace),
+        ("torch.jit.script", lambda model, _: torch.jit.script(model)),
+        ("torch.fx", lambda model, _: torch.fx.symbolic_trace(model)),
+        ("torch.func", lambda model, given: torch.func.vmap(model)(given[None])),
+    ],
+)
+def test_tracers_and_exporters_are_refused(model, tool, use):
+    with pytest.raises(Exception, match=f"{tool} cannot follow a read.*local copy"):
+        use(model, keys(8, 4))
+
+
+def test_a_copy_reads_and_trains_the_same_table_and_freezes_alone(counter, job):
+    model = nn.Sequential(Embedding(counter(), job))
+    model(tensor([1])).backward()
+    twin = copy.deepcopy(model)
+    assert twin[0].table is model[0].table
+    twin(tensor([1])).backward()
+    assert not twin.requires_grad_(False)(tensor([1])).requires_grad
+    assert model(tensor([1])).requires_grad
+    assert model(tensor([1])) == twin(tensor([1])) == -2
+
+
+def test_freezing_and_casting_need_no_optimizer(counter, new_table):
+    model = nn.Sequential(EmbeddingBag(counter(), freeze=True)).to(torch.bfloat16)
+    assert model(tensor([[1]])).dtype == torch.bfloat16
+    model.requires_grad_()(tensor([[1]])).backward()
+    assert model(tensor([[1]])) == -1
+    with refused("INVALID_ARGUMENT", "without an optimizer"):
+        Embedding(new_table(), freeze=True).requires_grad_()(tensor([1]))
+
+
+def test_the_state_dict_has_no_rows_and_takes_none(model, local):
+    assert list(model.state_dict()) == ["top.weight", "top.bias"]
+    with pytest.warns(RuntimeWarning, match=r"does not load \w+.weight: load it before convert"):
+        model.load_state_dict(local.state_dict(), strict=False)
+    with refused("FAILED_PRECONDITION", "cannot be pickled.*state_dict"):
+        torch.save(model, io.BytesIO())
+
+
+def test_what_a_table_lacks_says_what_to_do(model):
+    for use, advice in [
+        (lambda: nn.init.normal_(model.items.weight), "table.set"),
+        (lambda: setattr(model.items, "weight", model.top.weight), "table.set"),
+        (lambda: setattr(model.items, "max_norm", 1), "normalize the output"),
+        (
+            lambda: nn.utils.parametrizations.weight_norm(model.items),
+            "table.set|no parameter|does not have a parameter",
+        ),
+        (lambda: model.items.reset_parameters(), "initializer"),
+    ]:
+        with pytest.raises((AttributeError, ValueError), match=advice):
+            use()
+
+
+def test_clipping_that_leaves_the_tables_out_warns(model, job):
+    sparse, dense = job.optimizer(), torch.optim.SGD(model.parameters(), RATE)
+    model(keys(8, 4)).backward()
+    clip_grad_norm_(model.parameters(), 0.01)
+    dense.step()
+    with pytest.warns(RuntimeWarning, match=r"clipped.*job.parameters\(\)"):
+        sparse.step()
+
+
+def test_what_the_jobs_optimizer_cannot_do_is_refused(model, job):
+    parameters = job.parameters()
+    with refused("FAILED_PRECONDITION", r"once job.optimizer\(\) has been called"):
+        model(keys(8, 4)).backward()
+    sparse = job.optimizer()
+    model(keys(8, 4)).backward()
+    for use, message in [
+        (torch.optim.Adam(parameters).step, "Adam cannot step job.parameters"),
+        (lambda: sparse.add_param_group({"params": [model.top.bias]}), "tables only"),
+        (lambda: sparse.load_state_dict({"param_groups": [{"name": "x"}]}), r"tables \['x'\]"),
+    ]:
+        with refused("INVALID_ARGUMENT", message):
+            use()
+    with pytest.raises(ValueError, match="cycle_momentum"):
+        lr_scheduler.OneCycleLR(sparse, 1, 10)
+    sparse.param_groups[0]["weight_decay"] = 0.1
+    with refused("INVALID_ARGUMENT", "change weight_decay with table.alter"):
+        sparse.step()
+    parameters[0].register_hook(print)
+    with refused("FAILED_PRECONDITION", "hooks on job.parameters"):
+        model(keys(8, 4)).backward()
+
+
+def test_every_use_of_a_key_counts_towards_min_count(counter, job):
+    table = counter(min_count=3)
+    with job.accumulate():
+        Embedding(table, job)(tensor([7] * 5 + [8, 8, 9, 9])).sum().backward()
+    EmbeddingBag(table, job, mode="sum")(tensor([[9]])).backward()
+    job.flush()
+    assert table.get([7, 8, 9]).flatten().tolist() == [-5, 0, -3]
+
+
+def test_a_product_of_zero_rows_warns_and_a_bias_does_not(new_table, job):
+    users, items, bias = (Embedding(new_table(optimizer=Adam()), job) for _ in range(3))
+    with pytest.warns(RuntimeWarning, match=r"no initializer.*Normal\(") as caught:
+        (users(tensor([1])) * items(tensor([2])) + bias(tensor([2]))).sum().backward()
+    assert sorted(str(each.message).split("'")[1] for each in caught) == sorted(
+        [users.table.name, items.table.name]
+    )
+
+
+def test_a_tables_padding_key_is_the_padding_idx(new_table):
+    table = new_table(1, optimizer=SGD(1), padding_key=0)
+    table.set([5, 6], [[8], [2]])
+    bag = EmbeddingBag(table)
+    assert bag.padding_idx == 0
+    assert bag(tensor([[0, 0, 0, 5]])) == table.pool([[0, 0, 0, 5]], mode="mean").item() == 8
+    with pytest.warns(RuntimeWarning, match="padding_key 0, but padding_idx is 6"):
+        assert EmbeddingBag(table, padding_idx=6)(tensor([[0, 6, 5]])) == 8
