@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from embedserve import Error, __version__
-from embedserve.cli import groups, models, rows, snapshots, tables, transfer
+from embedserve.cli import groups, models, retrieval, rows, snapshots, tables, transfer
 from embedserve.cli.changes import changes
 from embedserve.cli.demo import demo
 from embedserve.cli.doctor import doctor
@@ -32,6 +32,7 @@ app.command()(demo)
 app.command()(doctor)
 app.command()(status)
 app.command(context_settings=rows.NEGATIVE_KEYS)(rows.get)
+app.command()(retrieval.top_k)
 app.command()(rows.digest)
 app.command()(changes)
 app.command(context_settings=rows.NEGATIVE_KEYS)(rows.purge)

@@ -35,7 +35,7 @@ def get(
     as_json: AsJson = False,
 ) -> None:
     """Print rows, one a line."""
-    numbers = _parse_keys(name, keys, hashed)
+    numbers = parse_keys(name, keys, hashed)
     with server.connect() as client:
         rows, found = client.table(name).get(
             numbers, missing=missing, projection=projection, return_found=True
@@ -72,13 +72,13 @@ def digest(
 @calls_server
 def purge(server: SlowServer, name: TableName, keys: Keys, hashed: Hashed = False) -> None:
     """Delete rows for good: from the table, its log and checkpoints, and all snapshots."""
-    numbers = _parse_keys(name, keys, hashed)
+    numbers = parse_keys(name, keys, hashed)
     with server.connect() as client:
         client.purge(name, numbers)
     print(f"purged {len(set(numbers))} key(s) of table {name!r}")
 
 
-def _parse_keys(name: str, words: list[str], hashed: bool) -> list[int]:
+def parse_keys(name: str, words: list[str], hashed: bool) -> list[int]:
     if flag := next((word for word in words if word.startswith("--")), None):
         raise InvalidArgument(f"no such option: {flag}")
     if hashed:

@@ -105,6 +105,7 @@ class Table(_Pushing):
 
     get = _blocking(AsyncTable.get)
     pool = _blocking(AsyncTable.pool)
+    top_k = _blocking(AsyncTable.top_k)
     scan = _iterating(AsyncTable.scan)
     changes = _iterating(AsyncTable.changes)
     contains = _blocking(AsyncTable.contains)

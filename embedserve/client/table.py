@@ -10,6 +10,7 @@ from embedserve.client.changes import as_cursor, read_changes
 from embedserve.client.lookup import Lookup, Pooling, as_projection_name
 from embedserve.client.monitoring import fetch_hot_keys
 from embedserve.client.pushing import AsyncPushing, Build
+from embedserve.client.retrieval import fetch_top_k
 from embedserve.client.rows import Rows
 from embedserve.client.scan import scan_pages
 from embedserve.client.writer import AsyncWriter
@@ -22,6 +23,7 @@ from embedserve.core.limits import DEFAULT_WINDOW, MAX_STEPS_AHEAD
 from embedserve.core.optimizers import Optimizer
 from embedserve.core.reads import Missing
 from embedserve.core.reports import GroupStatus
+from embedserve.core.retrieval import Metric
 from embedserve.core.scalars import as_integer, as_name
 from embedserve.core.tickets import Membership
 from embedserve.core.updates import as_matrix
@@ -114,6 +116,30 @@ class AsyncTable(AsyncPushing):
         )
         (result,) = await self._rows.read({self._ref: pooling}, timeout_s)
         return result.rows
+
+    async def top_k(
+        self,
+        queries: Any,
+        k: int = 100,
+        metric: Metric = "dot",
+        projection: str | None = None,
+        exclude: Any = None,
+        among: Any = None,
+        *,
+        return_version: bool = False,
+        timeout_s: float | None = None,
+    ) -> tuple[Any, ...]:
+        """The int64 keys and float32 scores of the best rows: exact, best first, ties by key.
+
+        `queries` is (dim,) or (q, dim), and both results are (k,) or (q, k), shorter if too few
+        rows qualify. Keys in `exclude` are left out, and with `among` only its keys are scored.
+        Each is one list for all queries, or a list for each. A query with fewer results than
+        another ends with key -1 and score -inf. `return_version` adds what `publish` returned for
+        these rows, or 0.
+        """
+        options = k, metric, projection, exclude, among
+        found = await fetch_top_k(self._session, self.definition, queries, *options, timeout_s)
+        return found if return_version else found[:2]
 
     def scan(
         self, *, projection: str | None = None, state: bool = False, timeout_s: float | None = None

@@ -35,6 +35,13 @@ MAX_PURGED_KEYS = 2**20
 LEAST_KEPT_DELETIONS = 65_536
 LONGEST_FEED_WAIT_MS = 30_000
 
+# For one top_k: its queries, their numbers, queries times k, and the keys of `exclude` or `among`.
+MAX_QUERIES = 2**16
+MAX_QUERY_ELEMENTS = 2**22
+MAX_RESULTS = 2**20
+MAX_LISTED_KEYS = 2**20
+MAX_SEARCHES = 256  # running or waiting on a shard
+
 MAX_SCANS = 32
 SCAN_IDLE_S = 600
 # The rows that a shard keeps for its scans because they changed before these got to them.

@@ -8,6 +8,7 @@ from embedserve.core.initializers import Normal, Uniform
 from embedserve.core.reads import Read
 from embedserve.core.updates import Operation, Update
 from embedserve.engine.device.interface import Device
+from embedserve.engine.device.scoring import warm_up_scoring
 from embedserve.engine.eviction import evictions
 from embedserve.engine.index.hashing import first_foreign
 from embedserve.engine.table.digest import digest_rows
@@ -17,6 +18,7 @@ from embedserve.engine.table.table import Table
 
 def warm_up(device: Device) -> None:
     device.kernels.warm_up()
+    warm_up_scoring(device)
     keys, values = np.arange(100), np.ones((100, 4), np.float32)
     first_foreign(keys, 0, 2)
     digest_rows(keys, values)

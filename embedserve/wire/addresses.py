@@ -10,6 +10,7 @@ from embedserve.v1 import (
     cluster_pb2,
     models_pb2,
     monitoring_pb2,
+    retrieval_pb2,
     rows_pb2,
     snapshots_pb2,
     tables_pb2,
@@ -33,6 +34,7 @@ CAPABILITIES = (
     "alter_optimizer",
     "rounding",
     "monitoring",
+    "top_k",
 )
 
 _PROTOS = (
@@ -40,6 +42,7 @@ _PROTOS = (
     cluster_pb2,
     models_pb2,
     monitoring_pb2,
+    retrieval_pb2,
     rows_pb2,
     snapshots_pb2,
     tables_pb2,

@@ -17,7 +17,7 @@ from tests.support.raw import failure
 KEYS, ONES = np.arange(10), np.ones((10, 1))
 ROLES = ["read", "write", "admin"]
 WRITES = {"Push", "PushStream", "CreateTable", "AlterTable", "SetProjection", "DropProjection"}
-READS = ("Lookup", "Contains", "Scan", "Count", "Digest", "Describe", "List", "Get")
+READS = ("Lookup", "Contains", "Scan", "Count", "Digest", "Describe", "List", "Get", "TopK")
 
 
 def status_of(raw, method, authorization):

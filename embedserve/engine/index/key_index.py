@@ -72,6 +72,10 @@ class KeyIndex:
     def keys_at(self, slots: Positions) -> Keys:
         return self._keys.array.take(slots)
 
+    def keys_in(self, slots: slice) -> Keys:
+        """A view, which must be gone before the index grows. A free slot has any key."""
+        return self._keys.array[slots]
+
     def live_slots(self) -> Mask:
         """A copy of the mask of the slots in use."""
         return self._live.array[: self.slot_count].copy()

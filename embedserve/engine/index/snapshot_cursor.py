@@ -55,6 +55,16 @@ class SnapshotCursor:
         """Sweep a little further, and hand over all that has been copied out. Maybe nothing."""
         start, self._swept = self._swept, self._swept + self._chunk_slots
         self._save(start + self._owed[start : self._swept].nonzero()[0])
+        return self.take_copies()
+
+    def pass_over(self, count: int) -> tuple[slice, Mask]:
+        """Sweep over slots without copying. Gives them, and which the caller must read at once."""
+        slots = slice(self._swept, min(self._swept + count, len(self._owed)))
+        owed = self._owed[slots].copy()
+        self._swept, self._owed[slots] = slots.stop, False
+        return slots, owed
+
+    def take_copies(self) -> list[Chunk]:
         chunks = list(self._saved)
         self._saved.clear()
         self.saved_bytes = 0

@@ -8,7 +8,7 @@ from embedserve.core.definition import Projection, TableDefinition
 from embedserve.core.dtypes import Array, Mask, Positions
 from embedserve.core.reads import Read, Result
 from embedserve.engine.device.cpu import UNWEIGHTED
-from embedserve.engine.device.interface import Device, pool
+from embedserve.engine.device.interface import Column, Device, pool
 from embedserve.engine.index.key_index import ABSENT, KeyIndex
 from embedserve.engine.meter import Meter
 from embedserve.engine.table.initial import initial_rows
@@ -92,8 +92,16 @@ class ReadableTable:
 
     def rows_at(self, slots: Positions, projection: str = "") -> Array:
         """A copy of the rows in these slots, or of their projection."""
+        return self.column(projection).gather(slots)
+
+    def column(self, projection: str) -> Column:
+        """The rows, or this projection of them, to be read in place."""
         projected = self._projected(projection)
-        return (projected.column if projected else self._rows).gather(slots)
+        return projected.column if projected else self._rows
+
+    def maintains(self, column: Column) -> bool:
+        """Whether pushes still keep it current."""
+        return column is self._rows or any(p.column is column for p in self._projections.values())
 
     def _with_initial_rows(
         self, read: Read, rows: Array, absent: Mask, projected: ProjectedRows | None

@@ -15,6 +15,7 @@ from embedserve.server.gateway.metrics_endpoint import MetricsEndpoint
 from embedserve.server.gateway.registry import ShardRegistry
 from embedserve.server.gateway.routes import Routes
 from embedserve.server.gateway.rows import GatewayRows
+from embedserve.server.gateway.searches import GatewaySearches
 from embedserve.server.gateway.services import Services
 from embedserve.server.metrics.copying import copying_metrics
 from embedserve.server.rpc.access import Access, toward_primary
@@ -22,6 +23,7 @@ from embedserve.server.rpc.context import ServerContext
 from embedserve.server.rpc.grpc_port import GrpcPort
 from embedserve.server.rpc.method import methods_of
 from embedserve.server.rpc.read_only import read_only
+from embedserve.server.rpc.retrieval_service import retrieval_method
 from embedserve.server.rpc.row_service import row_methods
 from embedserve.server.shard.control import ShardControl
 from embedserve.wire.addresses import Address
@@ -66,7 +68,8 @@ class Gateway:
             follower=self.follower,
         )
         rows = GatewayRows(coordinator, self._routes, context)
-        methods = row_methods(rows) + methods_of(self._services.handlers)
+        top_k = retrieval_method(GatewaySearches.over(coordinator, self._routes), config.limits)
+        methods = [*row_methods(rows), top_k, *methods_of(self._services.handlers)]
         if self.follower:
             methods = read_only(methods, str(config.follow), self.follower)
         self._port = GrpcPort(methods, context)

@@ -15,7 +15,7 @@ from embedserve.server.metrics.process import add_process
 # The limits that are no setting. Each series starts at 0, or Prometheus would miss its first rise.
 _FIXED_LIMITS = (
     *("batches", "message_fields", "purged_keys", "projections", "rows_per_shard"),
-    *("groups", "steps_ahead", "waiting_bytes", "scans"),
+    *("groups", "steps_ahead", "waiting_bytes", "scans", "top_k_size", "top_k_calls"),
     *("device_memory", "disk", "log_size", "connections", "other"),
 )
 _LOOKUPS, _PUSHES = ("Lookup", "LookupStream"), ("Push", "PushStream")

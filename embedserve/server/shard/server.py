@@ -16,12 +16,14 @@ from embedserve.server.rpc.context import ServerContext
 from embedserve.server.rpc.grpc_port import GrpcPort
 from embedserve.server.rpc.method import methods_of
 from embedserve.server.rpc.read_only import read_only
+from embedserve.server.rpc.retrieval_service import retrieval_method
 from embedserve.server.rpc.row_service import row_methods
 from embedserve.server.rpc.stream_port import StreamPort
 from embedserve.server.shard.control import ShardControl, ShardSettings
 from embedserve.server.shard.copy_service import CopyService
 from embedserve.server.shard.feed_service import ShardFeedService
 from embedserve.server.shard.rows import ShardRows
+from embedserve.server.shard.searches import ShardSearches
 from embedserve.wire.addresses import Address
 
 
@@ -33,6 +35,8 @@ class ShardServer(ShardControl):
         name, instance = str(settings.engine.shard), secrets.token_hex(8)
         self.context = ServerContext(name, settings.access, settings.engine.limits, instance)
         methods = row_methods(ShardRows(engine, self.context.metrics))
+        searches = ShardSearches(engine, self.context.metrics)
+        methods.append(retrieval_method(searches, settings.engine.limits))
         methods += methods_of(ShardFeedService(engine).handlers())
         if primary := settings.engine.primary:
             copies = CopyService(engine, settings.access.copy_key)

@@ -18,7 +18,8 @@ from embedserve.core.limits import KIB, MAX_BATCHES_PER_MESSAGE, MIB
 
 VARINT, DOUBLE, DELIMITED, FLOAT = 0, 1, 2, 5  # protobuf's wire types
 
-_NUMBERS = {"keys", "values", "columns", "offsets", "weights", "matrix"}
+_NUMBERS = {"keys", "values", "columns", "offsets", "weights", "matrix", "queries"}
+_PARTS = {"bags", "exclude", "among"}  # single messages that hold such numbers
 _BATCHES = {"reads", "updates"}
 _BLOCK_BYTES = 64 * KIB
 # Bounds on all the rest, which a message with the most batches and the longest names stays within.
@@ -159,9 +160,9 @@ class _Parser:
                 numbers.add_run(data[content:end])
         elif wire_type == DELIMITED and name == "payload":
             lifted[name] = data[content:end]
-        elif wire_type == DELIMITED and (name == "bags" or name in _BATCHES):
+        elif wire_type == DELIMITED and (name in _PARTS or name in _BATCHES):
             inner = BulkyMessage(GetMessageClass(field.message_type))
-            if name == "bags":
+            if name in _PARTS:
                 inner = lifted.setdefault(name, inner)
             else:
                 lifted.setdefault(name, []).append(inner)
