@@ -77,7 +77,6 @@ def run(report: Report, folder: Path, rows: int) -> None:
         ):
             with Traffic(table, rankers) as traffic:
                 traffic.await_fresh_rows()
-                traffic.take_tallies()
                 for fault, strike in faults_of(victim, role):
                     strike()
                     if victim is follower:

@@ -31,7 +31,7 @@ class Traffic:
     def __init__(
         self, written: Table, read: Mapping[str, Table], keys: int = 512, pause_s: float = 0.005
     ) -> None:
-        self.step = 0
+        self.step = int(written.get(0)[0])  # from where any earlier traffic ended
         self._tallies = {name: Tally() for name in read}
         self._newest = dict.fromkeys(read, 0)
         self._keys, self._pause_s = np.arange(keys), pause_s
