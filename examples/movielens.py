@@ -63,13 +63,9 @@ def recommend(users: Table, films: Table, user: int, ratings: Ratings) -> list[i
     """The ten best films that the user has not rated. The shards do the scoring."""
     taste = users.get(user)
     taste[-1] = 1  # counts the film's bias in
-    films.set_projection("score", taste[:, None])
     seen = ratings["film"][ratings["user"] == user]
-    best: list[tuple[float, int]] = []
-    for keys, scores in films.scan(projection="score"):
-        unseen = ~np.isin(keys, seen)
-        best += zip(scores[unseen, 0].tolist(), keys[unseen].tolist(), strict=True)
-    return [film for _, film in sorted(best, reverse=True)[:10]]
+    best, _ = films.top_k(taste, k=10, exclude=seen)
+    return list(best.tolist())
 
 
 def run(client: Client, options: argparse.Namespace, training: Ratings, test: Ratings) -> None:

@@ -15,6 +15,23 @@ LEAST_SIZE = tl.constexpr(1e-30)  # its inverse is finite
 
 
 @device_function
+def operand(
+    start: tl.tensor,
+    width: tl.tensor,
+    rows: tl.tensor,
+    depth: tl.tensor,
+    HEIGHT: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """A float32 tile for the cube, padded with zeros by a vector core.
+
+    If the cube loaded it, the compiler would drop that padding, and multiply stale bytes.
+    """
+    tile = widen(load_tile(start, width, rows, depth, HEIGHT, DEPTH))
+    return tl.where(tl.arange(0, DEPTH)[None, :] < depth, tile, 0.0)
+
+
+@device_function
 def measure(
     start: tl.tensor, width: tl.tensor, rows: tl.tensor, DEPTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -59,10 +76,8 @@ def score_blocks(
             product = tl.zeros((QUERIES, ROWS), tl.float32)
             for inner in range(0, width, DEPTH):
                 depth = extent(inner, width, DEPTH)
-                left = load_tile(
-                    queries + first * width + inner, width, taken, depth, QUERIES, DEPTH
-                )
-                right = widen(load_tile(start + inner, width, rows, depth, ROWS, DEPTH))
+                left = operand(queries + first * width + inner, width, taken, depth, QUERIES, DEPTH)
+                right = operand(start + inner, width, rows, depth, ROWS, DEPTH)
                 product = tl.dot(left, tl.trans(right), product, input_precision="ieee")
             product = product / size[None, :] / length[None, :]
             product = tl.where((tl.abs(product) < INFINITY) & (across < rows), product, -INFINITY)

@@ -193,6 +193,17 @@ def test_the_fused_kernel_is_one_mixed_kernel_that_keeps_its_operands_on_the_chi
     assert vector.count("call @store_ubuf_to_gm") == 2, "the zeros and the product"
 
 
+@each(named("score_blocks"))
+def test_rows_are_scored_on_the_cube_from_operands_that_a_vector_core_padded(compiled):
+    entries = reading.entry_points(compiled.final)
+    cube, vector = entries["score_blocks_mix_aic"], entries["score_blocks_mix_aiv"]
+    assert "call @mma_tile_float_to_float" in cube
+    assert "_to_2d_ubuf(" in cube
+    assert "call @nd2nz" not in cube, "the cube loads an operand, and may not pad it"
+    assert vector.count("call @copy_ubuf_to_cbuf") == 2
+    assert vector.count("call @store_ubuf_to_gm") == 2, "the scores and their peaks"
+
+
 @each(named("multiply_rows", "fill_where_true"))
 def test_the_barrier_waits_for_stores_and_has_a_flag_to_itself(compiled):
     uses = [line for line in compiled.final.splitlines() if "flag = 15" in line]

@@ -7,6 +7,7 @@ import torch
 
 from embedserve_kernels.ascend import AscendBackend
 from embedserve_kernels.ascend.chips import CHIPS
+from embedserve_kernels.backend import SCORE_BLOCK
 from loadtests.kernels import matmul, rows
 from loadtests.kernels.rig import TABLE_BYTES
 
@@ -70,3 +71,20 @@ def test_the_fused_operator_is_within_a_tenth_of_its_design(chip, dtype, record_
     assert not {shape: ratio for shape, ratio in ratios.items() if ratio > 1.1}
     # Zeroing is most of those bytes, and would hide any waste in the rest.
     assert max(unzeroed) <= {torch.float16: 1.7, torch.float32: 2.2}[dtype]
+
+
+@every_chip
+@pytest.mark.parametrize("dtype", rows.DTYPES, ids=str)
+@pytest.mark.parametrize("query_count", [1, 64])
+def test_scoring_reads_each_row_once_and_writes_each_score_once(chip, dtype, query_count):
+    table, queries = torch.empty(500_000, 64, dtype=dtype), torch.empty(query_count, 64)
+    peaks = torch.empty(-(-len(table) // SCORE_BLOCK), query_count)
+    scores, run = torch.empty(*peaks.shape, SCORE_BLOCK), AscendBackend(chip, "cpu").score_rows
+    (launch,) = traffic_of(lambda: run(table, queries, scores, peaks))
+    assert launch.bytes == {
+        ("source", "load"): table.nbytes,
+        ("queries", "load"): len(peaks) * queries.nbytes,
+        ("scores", "store"): scores.nbytes,
+        ("peaks", "store"): peaks.nbytes,
+    }
+    assert launch.busy_cores == chip.cube_cores

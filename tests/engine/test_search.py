@@ -1,0 +1,137 @@
+"""A search, with the table changed between every two of its steps."""
+
+import asyncio
+import itertools
+import time
+
+import numpy as np
+import pytest
+
+from embedserve.core.errors import DeadlineExceeded, Overloaded, StaleTable
+from embedserve.core.retrieval import KeyLists, Search
+from embedserve.core.tickets import Push
+from embedserve.engine import search as searching
+from embedserve.engine.device import scoring
+from embedserve.engine.search import run_search
+from embedserve.engine.settings import EngineSettings
+from embedserve.engine.shard import ShardEngine
+from embedserve.server.shard import searches
+from tests.engine.helpers import DEVICE, defined, update
+from tests.support.ranking import best, pairs_of, small_rows
+
+KEYS, ROWS = small_rows(2000, 16)
+QUERIES = small_rows(2, 16, seed=1)[1]
+MATRIX = np.eye(16, dtype=np.float32)
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    """Each step of a search is 64 rows."""
+    monkeypatch.setattr(scoring, "_PIECE_ELEMENTS", 64 * 16)
+    for name in ("_ALONE_S", "_SHARING_S"):
+        monkeypatch.setattr(searching, name, (0, 0))
+    engine = ShardEngine.open(EngineSettings(), DEVICE)
+    engine.install(engine.store.catalog.create(defined(dim=16)), {})
+    set_matrix(engine, MATRIX)
+    push(engine, "set", KEYS, ROWS)
+    return engine
+
+
+def items(engine):
+    return engine.store.catalog.by_name["items"]
+
+
+def push(engine, *operands):
+    engine.push(Push([update(items(engine), *operands)]))
+
+
+def set_matrix(engine, matrix):
+    later = engine.store.catalog.set_projection(items(engine), "p", 16)
+    engine.install(later, {(items(engine).id, "p"): matrix})
+
+
+def found(engine, between_steps, k=KEYS.size, **options):
+    steps = itertools.count()
+
+    def check_wanted():
+        if step := next(steps):
+            between_steps(step)
+
+    ranking = run_search(engine, Search(items(engine), QUERIES, k, **options), check_wanted)
+    assert next(steps) > 10
+    return list(map(pairs_of, *ranking))
+
+
+def as_it_was(k=KEYS.size):
+    return [best(KEYS, ROWS, query, k) for query in QUERIES]
+
+
+@pytest.mark.parametrize("projection", ["", "p"])
+def test_it_sees_the_table_of_its_first_step(engine, projection):
+    random = np.random.default_rng(0)
+
+    def change(step):
+        moved = random.choice(KEYS, 30)
+        push(engine, "delete", moved)
+        push(engine, "set", random.permutation(moved), np.full((30, 16), 9))  # into other slots
+        push(engine, "add", random.choice(KEYS, 30), np.ones((30, 16)))
+        push(engine, "set", np.arange(500) + 500 * step, np.ones((500, 16)))  # the arrays move
+        if step == 9:
+            set_matrix(engine, -MATRIX)
+
+    assert found(engine, change, projection=projection) == as_it_was()
+
+
+def test_it_outlasts_a_compaction_and_a_drop(engine):
+    first = engine.store.table(items(engine))
+
+    def change(step):
+        if step == 3:
+            push(engine, "delete", KEYS[50:])
+            engine.sweep()
+            assert engine.store.table(items(engine)) is not first
+            push(engine, "set", KEYS, -ROWS)
+        if step == 6:
+            engine.install(engine.store.catalog.drop(items(engine)), {})
+
+    assert found(engine, change, k=100) == as_it_was(100)
+
+
+def test_a_search_among_keys_notices_a_new_matrix(engine):
+    options = {"projection": "p", "among": KeyLists(KEYS)}
+    assert found(engine, lambda step: None, **options) == as_it_was()
+    with pytest.raises(StaleTable, match="projection was replaced"):
+        found(engine, lambda step: set_matrix(engine, -MATRIX), **options)
+
+
+def test_an_earlier_version_of_the_table_is_refused(engine):
+    search = Search(items(engine), QUERIES, 1)
+    set_matrix(engine, -MATRIX)
+    with pytest.raises(StaleTable):
+        run_search(engine, search, lambda: None)
+
+
+def test_a_search_that_is_given_up_leaves_no_cursor(engine):
+    def give_up(step):
+        raise DeadlineExceeded
+
+    with pytest.raises(DeadlineExceeded) as caught:
+        found(engine, give_up)
+    assert caught.traceback, "its frames are still alive"
+    assert not engine.store.table(items(engine)).slots._open_cursors()
+
+
+def test_a_shard_refuses_too_many_searches_and_ends_late_ones(engine, monkeypatch):
+    monkeypatch.setattr(searches, "MAX_SEARCHES", 2)
+    shard, search = searches.ShardSearches(engine), Search(items(engine), QUERIES, 5)
+
+    async def three_at_once():
+        deadlines = (None, time.monotonic() - 1, None)
+        calls = (shard.rank(search, deadline) for deadline in deadlines)
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    for _ in range(2):  # the places are given back
+        ranking, late, refused = asyncio.run(three_at_once())
+        assert list(map(pairs_of, *ranking)) == as_it_was(5)
+        assert isinstance(late, DeadlineExceeded)
+        assert isinstance(refused, Overloaded)
