@@ -23,7 +23,7 @@ class Victim:
     """`flags` are those of `embedserve serve`. The server has a session of its own."""
 
     def __init__(self, *flags: str | Path) -> None:
-        self.address = f"127.0.0.1:{_free_port()}"
+        self.address = f"127.0.0.1:{free_port()}"
         self.client = Client(self.address, timeout_s=PATIENCE_S)
         self._flags = flags
         self.start()
@@ -86,7 +86,7 @@ def running_processes() -> dict[int, int]:
     return sessions
 
 
-def _free_port() -> int:
+def free_port() -> int:
     while True:
         with suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port := random.SystemRandom().choice(_PORTS)))
