@@ -1,5 +1,6 @@
 """A real follower of the shared server. The simulation has its faults, and many more of them."""
 
+import json
 import time
 import urllib.request
 
@@ -8,6 +9,7 @@ import pytest
 
 import embedserve
 from embedserve import SGD, Client, FailedPrecondition, Normal, NotFound, Unavailable
+from embedserve.cli.app import run
 from embedserve.cluster.local import LocalServer
 
 KEYS = np.arange(200)
@@ -58,7 +60,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def following(server, primary, folder):
     flags = "--follow", server.address, "--follow-tables", "followed.*", "--data-dir", folder
-    with LocalServer(*flags, "--shards", "2") as following:
+    with LocalServer(*flags, "--follow-tables", "loadtest-*", "--shards", "2") as following:
         yield following
     assert "Traceback" not in following.log
 
@@ -80,6 +82,25 @@ def test_it_is_ready_once_it_has_the_followed_tables(server, primary, following,
     assert (primary.status().role, primary.status().lag_s) == ("primary", None)
     with urllib.request.urlopen(f"http://{following.metrics_address}/metrics") as page:
         assert b"\nembedserve_follower_lag_seconds " in page.read()
+
+
+@pytest.mark.parametrize(
+    "flags", ["--shape two-tower --max-rows 99", "--keys 99 --batch 9 --workload projection"]
+)
+def test_a_load_test_reads_from_it_and_pushes_to_its_primary(
+    primary, following, follower, capsys, flags
+):
+    def rows_read():
+        return sum(shard.rows_read for shard in follower.status().shards)
+
+    before, timing = rows_read(), "--duration 0.3 --warmup 0"
+    assert run(f"loadtest {flags} {timing} --json --address {following.address}".split()) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["verified"], report["shards"]) == (True, 3)
+    reads = [each for name, each in report["operations"].items() if name != "push"]
+    assert rows_read() - before == sum(each["rows"] for each in reads)
+    assert list(report["curve"][0]["lags_s"]) == [following.address]
+    eventually(lambda: not any("loadtest" in table.name for table in follower.list_tables()))
 
 
 @pytest.mark.parametrize("direct", [True, False])
