@@ -25,6 +25,7 @@ from embedserve.core.errors import InvalidArgument
 
 # The smallest magnitudes that round to infinity in each type.
 _OVERFLOWS_AT = {FLOAT32: np.inf, FLOAT16: 65520.0, BFLOAT16: 2.0**128 - 2.0**119}
+_UINT64 = np.dtype(np.uint64)
 _largest = np.maximum.reduce  # `max` goes through Python on its way there
 
 
@@ -40,10 +41,10 @@ def as_keys(table: TableDefinition, given: Any) -> Keys:
     else:
         raise InvalidArgument(f"{table}: keys must be integers; got {array.dtype}")
     if table.key_limit is not None and keys.size:
-        unsigned, limit = keys.view(np.uint64), np.uint64(table.key_limit)
-        if unsigned.max() >= limit:
+        unsigned = keys.view(_UINT64)
+        if unsigned.item(unsigned.argmax()) >= table.key_limit:  # `max` takes longer to begin
             as_given = array if array.dtype.kind in "iu" else np.asarray(given, object)
-            place = _first(table, "keys", as_given, unsigned >= limit)
+            place = _first(table, "keys", as_given, unsigned >= np.uint64(table.key_limit))
             raise InvalidArgument(f"{place}; expected a key in [0, {table.key_limit})")
     return keys
 

@@ -5,6 +5,7 @@ import numpy as np
 from embedserve.core.bags import Bags
 from embedserve.core.definition import TableDefinition
 from embedserve.core.initializers import Normal, Uniform
+from embedserve.core.optimizers import SGD
 from embedserve.core.reads import Read
 from embedserve.core.updates import Operation, Update
 from embedserve.engine.device.interface import Device
@@ -29,6 +30,8 @@ def warm_up(device: Device) -> None:
         table.apply(Update(definition, Operation.ADD, keys, values))
         table.apply(evictions([table], 0, 1, now_ms=0, at_most=len(keys))[0])
         table.read(Read(definition, keys))
+    trained = Table(TableDefinition("warm-up", 4, optimizer=SGD(1)), device)
+    trained.apply(Update(trained.definition, Operation.GRADIENTS, keys, values))
     plain = Table(TableDefinition("warm-up", 4), device)
     plain.slots.keep_feed()
     plain.apply(Update(plain.definition, Operation.ADD, keys, values))

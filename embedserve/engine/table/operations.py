@@ -147,7 +147,7 @@ def _gradients(batch: _Batch) -> Plan:
             batch.state,
             slots,
             as_operand(gradients, rows),
-            _rule(batch.table, update.lr),
+            rule_for(batch.table, update.lr),
             **dict(zip(extras, staged, strict=True)),
             unique=batch.unique,
             deterministic=batch.table.deterministic,
@@ -164,7 +164,7 @@ def _set_state(batch: _Batch) -> Plan:
     return Plan("scatter_rows", (batch.placement.slots, batch.values), launch)
 
 
-def _rule(table: TableDefinition, lr: float | None) -> Rule:
+def rule_for(table: TableDefinition, lr: float | None) -> Rule:
     optimizer = table.check_has_optimizer()
     settings = dict(vars(optimizer))
     if table.is_stochastic:

@@ -25,12 +25,13 @@ from embedserve.engine.table.initial import initial_rows
 from embedserve.engine.table.overflow import OverflowCounter
 from embedserve.engine.table.projection import ProjectedRows
 from embedserve.engine.table.reading import ReadableTable
+from embedserve.engine.table.small_steps import is_small_step, take_small_step
 from embedserve.engine.table.validation import check_array, check_chunk
 
 # A batch up to this size is given room as if all its keys were new.
 _PRESUMED_BYTES = 32 * MIB
 _SEEDED_ELEMENTS = 2**22
-_ADD = Operation.ADD  # an enum's members are slow to look up
+_ADD, _GRADIENTS = Operation.ADD, Operation.GRADIENTS  # an enum's members are slow to look up
 _IGNORING_INITIAL = (Operation.SET, *REDUCTIONS)
 _ADMITTED_AT_ONCE = (Operation.SET, Operation.SET_STATE)
 _WRITTEN_BY = {"rows": Operation.SET, "state": Operation.SET_STATE}
@@ -293,6 +294,15 @@ class Table(ReadableTable):
             may_overflow = self._rows.add(
                 placement.slots, update.values, update.alpha, *mode, seconds
             )
+        elif (
+            update.operation is _GRADIENTS
+            and not seeds
+            and (rows := self._rows.host_bytes) is not None
+            and is_small_step(table, update, len(placement.distinct))
+        ):
+            began_s, state = perf_counter(), self._state.host_bytes if self._state else None
+            may_overflow = take_small_step(table, update, placement.slots, rows, state)
+            self._note_time("apply_gradients", began_s)
         else:
             may_overflow = self._device.run(self._steps(update, placement, seeds))
         for projected in self._projections.values():

@@ -1,0 +1,76 @@
+"""An optimizer step on arrays, for a trainer's small batches, whose time goes to making tensors.
+
+It runs the kernels that the operator runs, and so gives the same bytes.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+
+from embedserve.core.definition import TableDefinition
+from embedserve.core.dtypes import FLOAT32, Array, Positions
+from embedserve.core.optimizers import Optimizer
+from embedserve.core.updates import Update
+from embedserve.engine.table.operations import rule_for
+from embedserve_kernels.cpu import formats
+from embedserve_kernels.cpu.apply_gradients import BLOCK_BYTES
+from embedserve_kernels.cpu.jit import inline, kernel
+from embedserve_kernels.cpu.optimizers import Settings, settings_of, step_rows
+from embedserve_kernels.cpu.pool_rows import ABSENT, sum_bags
+
+_NO_STATE = np.empty((0, 0), np.uint8)
+_COUNTING = np.arange(BLOCK_BYTES // FLOAT32.itemsize + 1)
+
+
+def is_small_step(table: TableDefinition, update: Update, distinct_count: int) -> bool:
+    """Whether these gradients are few, one for each key, and float32 as the rows are."""
+    values = update.values
+    return (
+        values is not None
+        and values.dtype == FLOAT32 == table.numpy_dtype
+        and values.nbytes <= BLOCK_BYTES
+        and update.bags is None
+        and distinct_count == len(values)
+    )
+
+
+def take_small_step(
+    table: TableDefinition, update: Update, slots: Positions, rows: Array, state: Array | None
+) -> bool:
+    """Changes `rows` and `state`, which are uint8, (slots, bytes). True if a result overflowed."""
+    assert update.values is not None
+    kind, lr, *others = _settings(table.check_has_optimizer())
+    settings = (kind, lr if update.lr is None else float(update.lr), *others)
+    state, sums = _NO_STATE if state is None else state, np.empty(update.values.shape, FLOAT32)
+    return _step(rows, state, slots, update.values, sums, _COUNTING, settings)  # type: ignore[arg-type]
+
+
+@lru_cache
+def _settings(optimizer: Optimizer) -> Settings:
+    return settings_of(rule_for(TableDefinition("", 1, optimizer=optimizer), None))
+
+
+@kernel
+def _step(
+    rows: Array,
+    state: Array,
+    slots: Positions,
+    values: Array,
+    sums: Array,
+    counting: Positions,
+    settings: Settings,
+) -> bool:
+    """Each gradient is a bag of one. Its sum is a copy, which the step may overwrite."""
+    (count, width), form = values.shape, formats.FLOAT32
+    bags = (_address(counting), _address(counting), ABSENT, count)
+    sum_bags(form, _address(values), width, bags, 0, count, _address(sums))
+    tables, indices = (
+        (_address(rows), _address(state), width, state.shape[1]),
+        (_address(slots), count),
+    )
+    return step_rows(form, tables, indices, 0, count, _address(sums), settings, (0, 0))
+
+
+@inline
+def _address(array: Array) -> int:
+    return int(np.int64(array.ctypes.data))

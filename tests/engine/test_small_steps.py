@@ -1,0 +1,30 @@
+import numpy as np
+import pytest
+
+from embedserve import SGD, Adagrad, Adam, RowwiseAdagrad
+from embedserve.core.gradients import checked_gradients
+from embedserve.engine.table.small_steps import is_small_step
+from tests.engine.helpers import defined, store_with
+
+
+@pytest.mark.parametrize("dim", [1, 16, 37])
+@pytest.mark.parametrize("kind", [SGD, Adagrad, RowwiseAdagrad, Adam])
+def test_a_small_step_gives_the_operators_bytes_and_leaves_its_input(kind, dim):
+    optimizer, random = kind(0.1, weight_decay=0.01), np.random.default_rng(0)
+    store = store_with(*(defined(name, dim, optimizer=optimizer) for name in "ab"))
+    quick, general = store.tables.values()
+    for lr in (None, 0.5, 0.0, None):
+        keys, values = random.permutation(50)[:30], random.normal(size=(30, dim)).astype("f4")
+        values[0] = -0.0
+        before = values.tobytes()
+        small = checked_gradients(quick.definition, keys, values, lr=lr)
+        in_bags = checked_gradients(general.definition, keys, values, np.arange(31), lr=lr)
+        assert is_small_step(quick.definition, small, 30)
+        assert not is_small_step(general.definition, in_bags, 30)
+        quick.apply(small)
+        general.apply(in_bags)
+        assert values.tobytes() == before
+    ours, theirs = (table.chunk_at(np.arange(1, len(table) + 1)) for table in (quick, general))
+    assert [each.tobytes() for each in ours.arrays.values()] == [
+        each.tobytes() for each in theirs.arrays.values()
+    ]
