@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from embedserve import SGD
 from embedserve.core.errors import (
     FailedPrecondition,
     InvalidArgument,
@@ -14,13 +15,14 @@ from embedserve.core.errors import (
     ResourceExhausted,
     StaleTable,
 )
+from embedserve.core.gradients import checked_gradients
 from embedserve.core.limits import MAX_GROUPS, MAX_STEPS_AHEAD
 from embedserve.core.tickets import Membership, Push
 from embedserve.engine.changes import DropGroup, Install
 from embedserve.engine.ordering.groups import GroupKey
 from embedserve.engine.ordering.sequencer import Sequencer
 from embedserve.engine.ordering.waiting import WaitingRoom
-from tests.engine.helpers import defined, store_with, ticket, update
+from tests.engine.helpers import defined, read, store_with, ticket, update
 
 
 class Shard:
@@ -305,3 +307,80 @@ def test_a_clock_may_be_wrong_by_years_but_must_count_milliseconds():
     with pytest.raises(InvalidArgument, match="not in milliseconds"):
         shard.push(2, ticket("a", 2, first_sent_ms=2 * 10**15))
     assert shard.applied == [1]
+
+
+class Trainer:
+    """Two ranks on three tables. A step gives key 1 a gradient of 1 on each table that it names."""
+
+    def __init__(self):
+        definitions = (defined(name, 1, deterministic=True, optimizer=SGD(1)) for name in "abc")
+        self.store = store_with(*definitions)
+        self.sequencer = Sequencer(self.store, self.store.apply)
+        self.tables = self.store.catalog.tables
+
+    def send(self, rank, action="step", step=0, tables=None, lr=None, writer="w"):
+        tables = tables or self.tables
+        member = Membership(tables[0], "job", rank, 2, action, step, 0).on(tables)
+        updates = [checked_gradients(t, [1], [[1]], lr=lr) for t in tables if action == "step"]
+        sequence = 1 if action == "join" else step + 2
+        push = Push(updates, ticket(f"{writer}{rank}", sequence, pipelined=True, membership=member))
+        push.check()
+        return self.sequencer.submit(push)
+
+    def rows(self):
+        return [read(table, [1]).item() for table in self.store.tables.values()]
+
+    def statuses(self):
+        return [each for table in self.tables for each in self.sequencer.statuses(table.id)]
+
+
+def test_a_step_on_several_tables_is_one_commit_and_counts_on_each():
+    trainer = Trainer()
+    first = trainer.send(0, lr=1.0)
+    assert [each.missing for each in trainer.statuses()] == [[1]] * 3
+    commits = trainer.store.commit_count
+    assert acknowledged(trainer.send(1)) and acknowledged(first)
+    assert (trainer.rows(), trainer.store.commit_count) == ([-2] * 3, commits + 1)
+    assert trainer.send(1) is None
+    assert [each.next_steps for each in trainer.statuses()] == [[1, 1]] * 3
+    last = trainer.send(0, step=1)
+    trainer.send(1, "leave", 1)
+    assert acknowledged(last)
+    trainer.send(0, "leave", 2)
+    assert (trainer.rows(), trainer.statuses()) == ([-3] * 3, [])
+
+
+@pytest.mark.parametrize("differs", ["lr", "tables"])
+def test_ranks_that_disagree_are_all_refused(differs):
+    trainer = Trainer()
+    other = {"lr": 0.5} if differs == "lr" else {"tables": trainer.tables[:2]}
+    for answer in [trainer.send(0), trainer.send(1, **other)]:
+        assert f"has {'lr 0.5' if differs == 'lr' else 'other tables'}" in str(answer.exception(0))
+    assert trainer.rows() == [0] * 3
+
+
+@pytest.mark.parametrize("how", ["table dropped", "group dropped", "rank taken"])
+def test_what_ends_a_waiting_step_on_one_table_ends_it_on_all(how):
+    trainer = Trainer()
+    waiting, last = trainer.send(0), trainer.tables[-1]
+    if how == "table dropped":
+        trainer.store.apply(Install(trainer.store.catalog.drop(last), {}))
+        trainer.sequencer.release_orphans()
+    elif how == "group dropped":
+        trainer.sequencer.drop_group(GroupKey(last.id, "job"))
+    else:
+        trainer.send(0, "join", tables=[last], writer="later")
+    assert waiting.exception(0)
+    assert trainer.sequencer.waiting.size_bytes == 0
+
+
+def test_a_members_tables_must_be_in_order_in_one_mode_and_at_one_step():
+    trainer = Trainer()
+    first, second, third = trainer.tables
+    for tables in ([second, first], [first, first], [first, replace(second, deterministic=False)]):
+        with pytest.raises(InvalidArgument, match=r"order of their ids|same mode"):
+            trainer.send(0, tables=tables)
+    for rank in range(2):
+        trainer.send(rank, tables=[third])
+    with pytest.raises(FailedPrecondition, match="at different steps"):
+        trainer.send(0, "join", writer="later")

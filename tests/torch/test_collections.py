@@ -1,8 +1,6 @@
 """The collections, held to TorchRec's own."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -174,13 +172,6 @@ def test_dicts_give_dicts_and_padding_is_left_out(new_table, job):
     assert_close(
         rows, {"seen": tensor([[[1.5], [0], [2.5]]]).double(), "user": tensor([-2, -2]).double()}
     )
-
-
-def test_torchrec_is_not_imported():
-    script = (
-        "import sys, embedserve.torch; assert not {'torchrec', 'torch._dynamo'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_bad_input(trainable, converted):

@@ -133,14 +133,16 @@ def test_a_ranks_place_comes_from_torchrun_or_is_asked_for(monkeypatch):
 
 
 @pytest.mark.routes("direct")
-def test_a_script_that_ends_without_closing_loses_no_step(counter, server):
+def test_a_script_without_torchrec_that_ends_without_closing_loses_no_step(counter, server):
     table = counter()
     script = (
         "import atexit, os, sys\n"
+        "sys.modules['torchrec'] = None\n"  # as if it were not installed
         "atexit.register(os._exit, 0)\n"  # runs last: no push gets out during a slow teardown
         "import torch, embedserve, embedserve.torch\n"
-        "module = embedserve.torch.Embedding(embedserve.Client(sys.argv[1]).table(sys.argv[2]))\n"
-        "module(torch.arange(100_000)).sum().backward()"
+        "table = embedserve.Client(sys.argv[1]).table(sys.argv[2])\n"
+        "module = embedserve.torch.EmbeddingCollection({'f': table})\n"
+        "module({'f': torch.arange(100_000)})['f'].sum().backward()"
     )
     subprocess.run([sys.executable, "-c", script, server.address, table.name], check=True)
     assert table.count() == 100_000

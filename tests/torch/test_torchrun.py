@@ -11,16 +11,15 @@ from tests.torch.ranks import RATE, STEPS, Model, batch
 from tests.torch.twins import DIM, assert_close, rows_of, twin_of
 
 
-def torchrun(root, *arguments):
+def torchrun(root, module, *arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     flags = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} --rdzv-backend static"
     command = [sys.executable, "-m", "torch.distributed.run", *flags.split()]
-    command += ["--local-addr", "127.0.0.1", "-m", "tests.torch.ranks", *arguments]
+    command += ["--local-addr", "127.0.0.1", "-m", f"tests.torch.{module}", *arguments]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
 
 
 @pytest.mark.routes("direct")
@@ -40,9 +39,33 @@ def test_two_ranks_train_as_one_local_model_does_and_repeat_exactly(server, new_
         for optimizer in optimizers:
             optimizer.step()
 
-    torchrun(request.config.rootpath, server.address, *(table.name for table in tables))
+    done = torchrun(request.config.rootpath, "ranks", server.address, *(t.name for t in tables))
+    assert done.returncode == 0, done.stderr
 
     for table, again, weight in zip(tables[:2], tables[2:], weights, strict=True):
         assert_close(rows_of(table), weight.data)
         assert table.digest(state=True) == again.digest(state=True)
         assert table.groups() == []
+
+
+@pytest.mark.routes("direct")
+def test_a_run_that_is_killed_and_resumed_ends_with_the_same_digests(
+    server, client, prefix, request, tmp_path
+):
+    arguments = request.config.rootpath, "resumed", server.address, prefix, tmp_path
+
+    def digests(run):
+        return [
+            client.table(f"{prefix}{run}.{name}").digest(state=True)
+            for name in ("users", "histories")
+        ]
+
+    first = torchrun(*arguments, "first")
+    assert "SIGKILL" in first.stderr, first.stderr
+    assert client.table(f"{prefix}killed.users").groups()[0].next_steps == [7, 7]
+    assert digests("killed") != digests("whole")
+    second = torchrun(*arguments, "second")
+    assert (second.returncode, second.stdout.count("killed. begins at step 4")) == (0, 2), (
+        second.stderr
+    )
+    assert digests("killed") == digests("whole")

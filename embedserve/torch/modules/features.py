@@ -37,7 +37,7 @@ class Features:
         self.device = torch.device("cpu")
         self.shapes: dict[str, torch.Size] = {}  # of the keys in a plain mapping
         self._weights: dict[str, tuple[Tensor | None, slice]] = {}
-        if "torchrec" in sys.modules and type(given).__module__.startswith("tensordict"):
+        if sys.modules.get("torchrec") and type(given).__module__.startswith("tensordict"):
             given = sys.modules["torchrec.sparse.tensor_dict"].maybe_td_to_kjt(given)
         self._given = given
         self.jagged = given if hasattr(given, "stride_per_key") else None
