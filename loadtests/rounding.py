@@ -42,7 +42,7 @@ def main() -> int:
         for seed in range(options.seeds)
     ]
     means = {name: statistics.mean(run[name] for run in runs) for name in _VARIANTS}
-    labelled = {**dict(enumerate(runs)), "mean": means}.items()
+    labelled = [*enumerate(runs), ("mean", means)]
     rows = [{"seed": seed} | {k: f"{v:.4f}" for k, v in run.items()} for seed, run in labelled]
     report.table("test RMSE", rows)
     worst = max(abs(run["bfloat16 stochastic"] - run["float32"]) for run in runs)

@@ -109,7 +109,7 @@ class AsyncClient(AsyncPublishing):
         With `exist_ok`, a table of this name will do if it has these settings, or was created with
         them. It is not changed.
         """
-        policies = {"ttl_s": ttl_s, "max_rows": max_rows, "min_count": min_count}
+        policies: dict[str, Any] = {"ttl_s": ttl_s, "max_rows": max_rows, "min_count": min_count}
         fixed = name, dim, dtype, key_limit, initializer, padding_key
         table = encode_table(
             define_table(*fixed, optimizer=optimizer, rounding=rounding, **policies)

@@ -69,13 +69,13 @@ class TableDefinition:
     ttl_s: float | None = None
     max_rows: int | None = None
     min_count: int | None = None
+    # The table whose rows this one took over at `restored_version`, if not from a snapshot.
+    adopted_id: int = 0
     padding_key: int | None = None  # signed, as keys are
     rounding: Rounding | None = None  # of optimizer steps; None is nearest, but not by choice
     # Rises each time the optimizer's state starts anew. Only the server knows this and the next.
     state_epoch: int = field(default=0, compare=False)
     created_as: "TableDefinition | None" = field(default=None, compare=False, repr=False)
-    # The table whose rows this one took over at `restored_version`, if not from a snapshot.
-    adopted_id: int = 0
     # The publish that these rows came from, if one did.
     model: str = ""
     published_version: int = 0

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from embedserve.engine.storage import encoding
+from embedserve.engine.storage import data_directory, encoding  # noqa: F401 (it registers the tags)
 
 RECORDS = {
     "Adagrad": "lr weight_decay eps",
