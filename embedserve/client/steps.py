@@ -1,11 +1,10 @@
-"""Reads and pipelined pushes on many tables at once, for a trainer that holds their handles."""
+"""Pipelined steps on many tables at once, for a trainer that holds their handles."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from embedserve.client.blocking import Client, Table, client_of
 from embedserve.client.connector import NetworkConnector
-from embedserve.client.lookup import Lookup
 from embedserve.client.writer import AsyncWriter
 from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import Array, Keys
@@ -71,16 +70,6 @@ def step_writers(
             shares = [[name] for name in names]
         writers += [StepWriter({n: tables[n] for n in own}, place, start_step) for own in shares]
     return sorted(writers, key=lambda writer: writer.names)
-
-
-def get_each(tables: Sequence[Table], batches: Sequence[Keys]) -> list[Array]:
-    """The rows of each of some distinct tables of one client, in one round trip."""
-    lookups = {t._inner._ref: Lookup(keys) for t, keys in zip(tables, batches, strict=True)}
-
-    async def read() -> list[Array]:
-        return [result.rows for result in await tables[0]._inner._rows.read(lookups, None)]
-
-    return run(read())
 
 
 def client_for(table: Table) -> Client:

@@ -145,7 +145,10 @@ def test_a_forward_and_a_step_are_one_message_for_each_shard(server, counter, mo
 
 
 def test_a_collection_of_tables_fits_torchrecs_models(trainable):
-    collection = EmbeddingBagCollection({"a": trainable(), "b": trainable()})
+    collection = EmbeddingBagCollection(
+        {"items": trainable(), "x.y": trainable()}, features={"items": ["a"], "x.y": ["b"]}
+    )
+    assert list(collection.embedding_bags) == ["items_", "x_y"]
     assert DLRM(collection, 4, [DIM], [4, 1])(torch.randn(6, 4), jagged()).shape == (6, 1)
 
 

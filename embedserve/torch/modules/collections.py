@@ -88,10 +88,9 @@ class _Collection(torch.nn.Module):
         self._given_configs: list[Any] | None = None
         self.job = self._outputs[0].module.job
         self._reader = Reader(self.job)
-        # A table's name may hold dots, and a module's may not.
-        names = [name.replace(".", "_") for name in members]
+        names = list(map(_as_module_name, members))
         if len(set(names)) < len(names):
-            raise InvalidArgument(f"some of {list(members)} differ only in a dot; rename one")
+            raise InvalidArgument(f"some of {list(members)} differ only in dots and underscores")
         self.add_module(
             self._MEMBERS, torch.nn.ModuleDict(zip(names, members.values(), strict=True))
         )  # type: ignore[arg-type]
@@ -344,6 +343,12 @@ def _kept(members: list[TableModule], keys: Sequence[Any], counts: list[int]) ->
             for start, count, part in zip(starts, counts, parts, strict=False)
         ]
     )
+
+
+def _as_module_name(name: str) -> str:
+    """It may hold no dot, and may not be an attribute of its `ModuleDict`, as "items" is."""
+    name = name.replace(".", "_")
+    return f"{name}_" if hasattr(torch.nn.ModuleDict(), name) else name
 
 
 def _has_hooks(module: torch.nn.Module) -> bool:

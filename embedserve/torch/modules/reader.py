@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from embedserve.client.steps import get_each
+from embedserve.client.many_tables import Joined, get_joined, pool
 from embedserve.core.bags import Bags
-from embedserve.core.dtypes import FLOAT32, Array, Keys, Positions
+from embedserve.core.dtypes import Array, Keys, Positions
 from embedserve.torch.job import Job
 from embedserve.torch.training.gradients import DistinctKeys, Gradients
 
@@ -47,9 +47,14 @@ class Request:
             for a, b in zip(mine, theirs, strict=True)
         )
 
-    def result(self, distinct_rows: Sequence[Array]) -> Array:
-        """From the rows of each table's distinct keys."""
-        rows, places = np.concatenate(distinct_rows, dtype=FLOAT32), self.distinct.places
+    def joined(self) -> Joined:
+        return Joined(
+            [each.table for each in self.modules], self.distinct.keys, self.distinct.bounds
+        )
+
+    def result(self, rows: Array) -> Array:
+        """From the rows of the distinct keys."""
+        places = self.distinct.places
         if (bags := self.bags) is None:
             return rows.take(places, axis=0)
         weights = None if bags.weights is None else torch.from_numpy(bags.weights)
@@ -116,13 +121,12 @@ class Reader:
 
 def _read(flush: Callable[[], None], requests: Sequence[Request]) -> list[Array]:
     first = requests[0]
+    fresh = bool(first.modules[0].job._trained)
     if first.owners is None and (bags := first.bags) is not None:
         flush()
-        return [first.modules[0].table.pool(first.keys, bags.offsets, "sum", bags.weights, True)]
-    batches = [keys for request in requests for keys in request.distinct.by_table]
-    flush()  # no sooner, so that the shards apply the last step meanwhile
-    rows = iter(get_each([module.table for module in _modules(requests)], batches))
-    return [request.result([next(rows) for _ in request.modules]) for request in requests]
+        return [pool(first.modules[0].table, first.keys, bags, fresh=fresh)]
+    rows = get_joined([request.joined() for request in requests], flush, fresh=fresh)
+    return list(map(Request.result, requests, rows))
 
 
 def _modules(requests: Sequence[Request]) -> list["TableModule"]:

@@ -33,8 +33,7 @@ class DistinctKeys:
         bounds = [0, len(firsts)]
         if owners is not None:
             bounds = owners.take(firsts).searchsorted(np.arange(table_count + 1)).tolist()
-        self._slices = [slice(start, end) for start, end in pairwise(bounds)]
-        self.by_table = self._split(keys.take(firsts))
+        self.keys, self.bounds = keys.take(firsts), bounds  # by table, and where each begins
 
     def gradients(
         self, values: Array, sources: Positions | None = None, weights: Array | None = None
@@ -51,11 +50,8 @@ class DistinctKeys:
             torch.from_numpy(self._starts),
             per_sample_weights=None if weights is None else torch.from_numpy(weights.take(order)),
         )[0].numpy()
-        counts = np.bincount(self.places)
-        return list(map(Gradients, self.by_table, self._split(sums), self._split(counts)))
-
-    def _split(self, array: Array) -> list[Array]:
-        return [array[part] for part in self._slices]
+        keys, counts = self.keys, np.bincount(self.places)
+        return [Gradients(keys[a:b], sums[a:b], counts[a:b]) for a, b in pairwise(self.bounds)]
 
 
 def merged(parts: Sequence[Gradients]) -> Gradients:

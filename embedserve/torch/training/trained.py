@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -25,8 +26,7 @@ class TrainedTable:
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self._zero = torch.zeros((), dtype=torch.float32, device="cpu")
-        self.parameter = TableParameter(self._zero.expand(0, table.dim))
+        self.parameter = TableParameter(_zeros(0, table.dim))
         self._keys = self._counts = np.empty(0, np.int64)
         self._may_be_stuck = table.definition.initializer is None
 
@@ -35,7 +35,7 @@ class TrainedTable:
         grad = self.parameter.grad
         if grad is None or not len(self._keys):
             return None
-        return Gradients(self._keys, grad.contiguous().numpy(force=True), self._counts)
+        return Gradients(self._keys, np.ascontiguousarray(grad.numpy(force=True)), self._counts)
 
     def add(self, parts: Sequence[Gradients]) -> None:
         parameter, earlier = self.parameter, self.gradients
@@ -47,7 +47,7 @@ class TrainedTable:
         if not parameter.requires_grad:
             return
         self._keys, values, self._counts = merged([earlier, *parts] if earlier else parts)
-        parameter.data = self._zero.expand(values.shape)
+        parameter.data = _zeros(*values.shape)
         parameter.grad = torch.from_numpy(values)
         if self._may_be_stuck and len(values):
             self._warn_if_stuck(values)
@@ -85,6 +85,12 @@ class TrainedTable:
                 RuntimeWarning,
                 stacklevel=1,
             )
+
+
+@lru_cache(4_096)
+def _zeros(count: int, dim: int) -> Tensor:
+    """A gradient must have its parameter's shape. This one takes no memory."""
+    return torch.zeros((), dtype=torch.float32, device="cpu").expand(count, dim)
 
 
 def was_changed(grad: Tensor | None) -> bool:

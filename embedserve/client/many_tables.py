@@ -1,0 +1,115 @@
+"""Reads the rows of many tables of one dim as one array, for a trainer's forward.
+
+Its batches are small and their shapes never repeat, so its time goes to Python's work for each
+table. Here the keys are split, and the rows put back in order, once for all tables.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from embedserve.client.blocking import Table
+from embedserve.client.lookup import Lookup, Pooling
+from embedserve.client.rows import Rows
+from embedserve.client.session import Session
+from embedserve.core.bags import Bags
+from embedserve.core.deadline import Deadline
+from embedserve.core.definition import TableRef
+from embedserve.core.dtypes import FLOAT32, Array, Keys
+from embedserve.core.errors import Error
+from embedserve.core.hashing import positions_by_owner, shard_of
+from embedserve.core.limits import STREAMED_REPLY_BYTES
+from embedserve.core.reads import Read, Result
+from embedserve.routing.collector import ReplyCollector
+from embedserve.routing.reads import read_failure
+from embedserve.wire.runtime.threads import run
+
+
+class Joined(NamedTuple):
+    """Table i has `keys[bounds[i] : bounds[i + 1]]`. The tables are distinct, and have one dim."""
+
+    tables: Sequence[Table]
+    keys: Keys
+    bounds: Sequence[int]
+
+
+def get_joined(batches: Sequence[Joined], flush: Callable[[], None], *, fresh: bool) -> list[Array]:
+    """For each, a float32 row for each key, in one round trip. All tables are of one client.
+
+    `flush` is called as late as can be. A `fresh` read never goes to a follower.
+    """
+    rows = batches[0].tables[0]._inner._rows
+    session, at_once = rows.session, None
+    with suppress(Error):  # the general way knows what to retry, and what to say
+        if fresh and session.is_ready and len(session.shard_map.endpoints) > 1:
+            at_once = _AtOnce.of(session, batches)
+    flush()
+    deadline = session.deadline(None)
+    with suppress(Error):
+        if at_once:
+            return run(at_once.read(deadline))
+    lookups = {
+        table._inner._ref: Lookup(batch.keys[start:end])
+        for batch in batches
+        for table, (start, end) in zip(batch.tables, pairwise(batch.bounds), strict=True)
+    }
+    results = iter(run(_read(rows, lookups, deadline, fresh)))
+    return [np.concatenate([next(results).rows for _ in b.tables], dtype=FLOAT32) for b in batches]
+
+
+def pool(table: Table, keys: Keys, bags: Bags, *, fresh: bool) -> Array:
+    """Each bag's sum, as the shards pool it."""
+    rows, ref = table._inner._rows, table._inner._ref
+    pooling = Pooling(keys, offsets=bags.offsets, weights=bags.weights, include_last_offset=True)
+    return run(_read(rows, {ref: pooling}, rows.session.deadline(None), fresh))[0].rows
+
+
+async def _read(
+    rows: Rows, lookups: Mapping[TableRef, Lookup], deadline: Deadline, fresh: bool
+) -> list[Result]:
+    # A client of several servers has rows of another class, which may choose a follower.
+    return await (Rows.read(rows, lookups, deadline) if fresh else rows.read(lookups, deadline))
+
+
+class _AtOnce:
+    """One attempt, with one message for each shard. Every shard is asked for every table."""
+
+    def __init__(self, session: Session, batches: Sequence[Joined]) -> None:
+        self._session, self._endpoints = session, session.shard_map.endpoints
+        self._batches, self._orders = batches, list[Array]()
+        self._reads: list[list[Read]] = [[] for _ in self._endpoints]
+        count, resolve = len(self._endpoints), session.catalog.resolve
+        for tables, keys, bounds in batches:
+            definitions = [resolve(table._inner._ref) for table in tables]
+            by_shard = positions_by_owner(shard_of(keys, count), count)
+            self._orders.append(np.concatenate(by_shard))
+            for reads, positions in zip(self._reads, by_shard, strict=True):
+                own, ends = keys.take(positions), positions.searchsorted(bounds).tolist()
+                reads += map(Read, definitions, [own[start:end] for start, end in pairwise(ends)])
+
+    @classmethod
+    def of(cls, session: Session, batches: Sequence[Joined]) -> "_AtOnce | None":
+        """None unless even a shard that had all keys could answer in one reply."""
+        size_bytes = sum(len(b.keys) * (4 * b.tables[0].dim + 8) for b in batches)
+        return cls(session, batches) if size_bytes <= STREAMED_REPLY_BYTES else None
+
+    async def read(self, deadline: Deadline) -> list[Array]:
+        runtime, shards = self._session.runtime, range(len(self._endpoints))
+        ended = runtime.promise()
+        collector = ReplyCollector(len(shards), lambda error: ended.set(error or True), True)
+        with runtime.lock:
+            for shard, endpoint in enumerate(self._endpoints):
+                endpoint.look_up(self._reads[shard], deadline.at, partial(collector.add, shard))
+        if (outcome := await ended.wait(deadline.at)) is not True:
+            raise read_failure(outcome, self._reads[0][0].table)
+        answers, whole = [iter(collector.answers[shard]) for shard in shards], []
+        for batch, order in zip(self._batches, self._orders, strict=True):
+            parts = [next(results).rows for results in answers for _ in batch.tables]
+            places = np.empty_like(order)
+            places[order] = np.arange(len(order))
+            whole.append(np.concatenate(parts, dtype=FLOAT32).take(places, axis=0))
+        return whole
