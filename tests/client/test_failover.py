@@ -20,7 +20,7 @@ from embedserve import (
     NotFound,
     Unavailable,
 )
-from embedserve.client.failover import replica, selector
+from embedserve.client.failover import reader, replica
 from loadtests.durability.victim import wait_until
 from tests.support.front import Front
 
@@ -41,7 +41,7 @@ FAULTS = {
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     monkeypatch.setattr(replica, "_FIRST_AVOIDED_S", 0.1)
-    monkeypatch.setattr(selector, "_PROBE_PERIOD_S", 0.05)
+    monkeypatch.setattr(reader, "_PROBE_PERIOD_S", 0.05)
 
 
 @pytest.fixture
@@ -108,14 +108,25 @@ def test_reads_move_on_and_come_back(ranker, fronts, name, fault):
 
 
 @pytest.mark.parametrize("fault", ["dead", "frozen", "too stale"])
-@pytest.mark.parametrize("call", ["count", "scan"])
-def test_a_first_call_passes_over_servers_that_cannot_answer(ranker, fronts, name, fault, call):
+def test_first_calls_pass_over_servers_that_cannot_answer(ranker, fronts, name, fault):
     FAULTS[fault][0](fronts[0])
     fronts[2].kill()
     table = ranker.table(name)
-    rows = table.count() if call == "count" else sum(len(keys) for keys, _ in table.scan())
-    assert rows == len(KEYS)
-    assert fronts[1].calls[call.title()] and not fronts[0].calls[call.title()]
+    assert table.count() == sum(len(keys) for keys, _ in table.scan()) == len(KEYS)
+    assert table.top_k([1, 0], 2)[0].tolist() == [7, 6]
+    assert sum(len(change.keys) for change in table.changes()) == len(KEYS)
+    methods = {"Count", "Scan", "TopK", "Changes"}
+    assert methods <= fronts[1].calls.keys() and methods.isdisjoint(fronts[0].calls)
+
+
+def test_a_scan_stays_with_the_server_that_began_it(ranker, fronts, name):
+    table = ranker.table(name)
+    pages = table.scan()  # one for each shard
+    keys = list(next(pages)[0])
+    fronts[0].has_shard_down = True
+    assert reader_of(table, fronts) == 1
+    assert sorted(keys + [key for page, _ in pages for key in page]) == list(KEYS)
+    assert fronts[0].calls["Scan"] > 1 and not fronts[1].calls["Scan"]
 
 
 def test_an_async_client_moves_all_its_callers(fronts, name):
@@ -175,6 +186,16 @@ def test_reads_never_move_to_a_server_that_is_behind_what_they_saw(ranker, front
     wait_until(lambda: reader_of(table, fronts) == 0, "reads are back at the first address")
 
 
+def test_reads_pause_until_the_new_server_has_what_they_saw(ranker, fronts, name):
+    table = ranker.table(name)
+    fronts[1].lag_s = 0.2
+    table.get(KEYS)
+    answered_at = time.monotonic()
+    fronts[0].has_shard_down = True
+    table.get(KEYS)
+    assert fronts[2].calls["Lookup"] or time.monotonic() - answered_at > 0.19
+
+
 def test_without_a_primary_reads_move_to_the_follower_that_is_least_behind(server, fronts, name):
     with Front(server.address, 3) as third:
         fronts = [*fronts[:2], third]
@@ -228,7 +249,7 @@ def test_a_handle_follows_a_publish_of_another_shape(ranker, client, name):
 
 
 def test_a_client_that_is_let_go_leaves_nothing(server, name, monkeypatch):
-    monkeypatch.setattr(selector, "_IDLE_S", 0.05)
+    monkeypatch.setattr(reader, "_IDLE_S", 0.05)
     threads = set(threading.enumerate())
     with Front(server.address) as gone:
         pass

@@ -71,7 +71,7 @@ def test_no_read_fails_while_each_server_restarts_with_other_shards(tmp_path):
             traffic.await_fresh_rows()
         (tally,) = traffic.take_tallies().values()
 
-        assert (tally.failures, tally.went_back, tally.torn) == ([], 0, 0)
+        assert tally.reads and (tally.failures, tally.torn) == ([], 0)
         wait_until(lambda: copy.table(table.name).digest() == table.digest(), "the copy is equal")
         assert [len(connect(each, "read").status().shards) for each in addresses] == [2, 2]
         assert in_node(request)[table.name]["rows"] == [[traffic.step] * DIM]

@@ -38,6 +38,10 @@ class Replica:
         """At most."""
         return max(0.0, time.monotonic() - self.complete_until)
 
+    @property
+    def is_avoided(self) -> bool:
+        return time.monotonic() < self.avoided_until
+
     async def probe(self, timeout_s: float) -> Error | None:
         """Ask for its status. Returns why it cannot answer every read, if it cannot."""
         asked_at, where = time.monotonic(), f"embedserve at {self.connector.gateway}"

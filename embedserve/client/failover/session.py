@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from embedserve.client.connector import NetworkConnector
+from embedserve.client.failover.reader import Reader
 from embedserve.client.failover.replica import Replica
 from embedserve.client.failover.selector import Selector
 from embedserve.client.forks import forked_after_connecting
@@ -59,7 +60,8 @@ class FailoverSession(Session):
         timeout_s: float,
         wait_for_server: bool,
     ) -> None:
-        self.selector = Selector(runtime, replicas, wait_for_server)
+        self.selector = Selector(runtime, replicas)
+        self.reader = Reader(self.selector, wait_for_server)
         self._to_primary = _PrimaryConnector(runtime, self.selector, wants_direct)
         super().__init__(self._to_primary, timeout_s, wait_for_server)
 
@@ -82,10 +84,10 @@ class FailoverSession(Session):
             return await replica.session.call(method, request, response, deadline)
 
         if method in _ABOUT_THE_SERVER:
-            return await self.selector.read(ask, deadline)
+            return await self.reader.read(ask, deadline)
         if method in _ABOUT_TABLES:
             # Once it has made a change, it expects to find that in a table's count and definition.
-            return await self.selector.read(ask, deadline, first=self._to_primary.primary)
+            return await self.reader.read(ask, deadline, first=self._to_primary.primary)
         return await super().call(method, request, response, deadline, repeatable=repeatable)
 
     def on_any_server(
@@ -95,18 +97,18 @@ class FailoverSession(Session):
             await replica.check_staleness(deadline.left_s)
             return await work(replica.session)
 
-        return self.selector.read(attempt, deadline)
+        return self.reader.read(attempt, deadline)
 
     async def close(self) -> None:
         if not forked_after_connecting():
-            await self.selector.close()
+            await self.reader.close()
             await super().close()
 
 
 class FailoverRows(Rows):
     def __init__(self, session: FailoverSession) -> None:
         super().__init__(session)
-        self._selector = session.selector
+        self._selector, self._reader = session.selector, session.reader
         self._last_seen = session.catalog
 
     async def get(
@@ -131,7 +133,7 @@ class FailoverRows(Rows):
         deadline: Deadline,
         tables: Collection[TableRef],
     ) -> T:
-        result = await self._selector.read(work, deadline, tables)
+        result = await self._reader.read(work, deadline, tables)
         catalog = self._selector.current.session.catalog
         if catalog is not self._last_seen:  # so that handles show the definitions that are read
             self._last_seen = catalog
