@@ -41,8 +41,10 @@ _RECOVERY_S = 10.0  # after which a troubled disk has been caught up with
 
 
 class Storm:
-    def __init__(self, world: World, server: Server) -> None:
-        self._world, self._server, self._rng = world, server, world.rng
+    """`servers` are the primary, and perhaps its follower."""
+
+    def __init__(self, world: World, servers: list[Server]) -> None:
+        self._world, self._servers, self._rng = world, servers, world.rng
         self._scheduler = world.scheduler
         self._mended_s = 0.0  # when the last fault so far ends
         # The latest stretch of time in which a log may have gone unsynced.
@@ -89,7 +91,7 @@ class Storm:
     # Processes.
 
     def kill_shard(self) -> None:
-        if shards := self._server.shard_processes:
+        if shards := self._any_server().shard_processes:
             self._kill(self._rng.choice(shards), "kill_shard")
 
     def crash_at_disk(self) -> None:
@@ -106,14 +108,14 @@ class Storm:
             self._trouble(self._for_a_while(f"freeze: {process.name}", thaw))
 
     def kill_server(self) -> None:
-        self._kill(self._server.loop.process, "kill_server")
+        self._kill(self._any_server().loop.process, "kill_server")
 
     def stop_server(self) -> None:
         self._world.count_fault("stop_server")
-        self._server.stop()
+        self._any_server().stop()
 
     def repartition(self) -> None:
-        server = self._server
+        server = self._any_server()
         server.shard_count = self._rng.choice([n for n in (1, 2, 3, 4) if n != server.shard_count])
         self._world.count_fault(f"repartition: to {server.shard_count} shards")
         self._trouble()
@@ -124,10 +126,13 @@ class Storm:
         if world.plan.fsync == "interval":
             self._trouble()
             lost_from_s = self._troubled_from_s - _LOSABLE_S
-        world.count_fault("power_cut")
-        self._server.kill()
-        world.volume.lose_power()
-        for tell in world.on_power_cut:
+        struck = self._rng.sample(self._servers, self._rng.randint(1, len(self._servers)))
+        world.count_fault(f"power_cut: {', '.join(server.root.name for server in struck)}")
+        world.power_cut_s = world.now_s
+        for server in struck:
+            server.kill()
+            world.volume.lose_power(server.root)
+        for tell in world.on_power_cut if self._servers[0] in struck else ():
             tell(lost_from_s)
 
     # The disk.
@@ -176,8 +181,12 @@ class Storm:
         self._trouble()
         self._scheduler.kill(process)
 
+    def _any_server(self) -> Server:
+        return self._rng.choice(self._servers)
+
     def _server_process(self) -> Process:
-        return self._rng.choice([self._server.loop.process, *self._server.shard_processes])
+        server = self._any_server()
+        return self._rng.choice([server.loop.process, *server.shard_processes])
 
     def _any_host(self) -> str:
         """Of a client or of the server."""

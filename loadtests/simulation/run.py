@@ -20,7 +20,7 @@ from loadtests.simulation.machine.scheduler import Violation
 from loadtests.simulation.machine.threads import Thread
 from loadtests.simulation.server import Server
 from loadtests.simulation.substitution import substituted
-from loadtests.simulation.workloads import WORKLOADS
+from loadtests.simulation.workloads import WORKLOADS, following
 from loadtests.simulation.workloads.calling import insist
 from loadtests.simulation.world import GATEWAY, Plan, World
 
@@ -57,11 +57,15 @@ def plan_for(seed: int) -> Plan:
         "PART_BYTES": rng.choice([400, 4_000, 2**22]),
         "MIN_UPDATES": rng.choice([20, 200]),
         "SCAN_IDLE_S": 30,
+        "_LOOK_EVERY_S": 0.08,
+        "_WAIT_MS": 240,
         "REMOVED_TABLE_KEPT_S": 5,
     }
     forgets_writers = rng.random() < 0.2
     if Random(f"sizes {seed}").random() < 0.3:  # small requests then take the large ones' ways
         constants |= {"HEAVY_BYTES": 34_000, "LARGE_REQUEST_BYTES": 4_200}
+    if Random(f"pages {seed}").random() < 0.5:  # the feed then comes in pages, and by walks
+        constants |= {"FEED_PAGE_BYTES": 1_200, "_LEAST_JOURNAL": 16}
     return Plan(
         workloads=tuple(rng.sample(list(WORKLOADS), rng.randint(1, 3))),
         faults=tuple(k for k in (*WEIGHTS, *OF_CALLERS) if k == "delay" or rng.random() < 0.7),
@@ -124,18 +128,28 @@ async def _direct(world: World) -> None:
     server = Server(world)
     await _until_up(server)
     census = Census(world, server)
+    followers = [Server(world, follows=True)] if world.plan.has_follower else []
+    for follower in followers:
+        await _until_up(follower)
     world.is_stormy = True
     users = {
         name: asyncio.create_task(world.run_on(name, WORKLOADS[name](world)))
         for name in world.plan.workloads
     }
-    await Storm(world, server).rage()
+    await Storm(world, [server, *followers]).rage()
     await asyncio.wait(users.values(), timeout=_CALLS_END_WITHIN_S)
     if stuck := [name for name, task in users.items() if not task.done()]:
         raise Violation(f"{stuck} have not ended, {_CALLS_END_WITHIN_S} s after the last fault")
     async with asyncio.timeout(_CALLS_END_WITHIN_S):
         await _until_up(server)
+    await _check_followers(world, followers)
+    async with asyncio.timeout(_CALLS_END_WITHIN_S):
         await world.run_on("cleaner", _drop_all(world))
+    await _check_followers(world, followers)
+    for follower in followers:
+        if any(actor.server.engine.store.tables for actor in follower.actors):
+            raise Violation("the follower has left a stage behind")
+        follower.retire()
     for _ in range(_RESTS_WITHIN_S):
         await asyncio.sleep(1)
         if not (leftovers := list(census.leftovers()) if server.is_up else ["it is down"]):
@@ -146,6 +160,12 @@ async def _direct(world: World) -> None:
 async def _until_up(server: Server) -> None:
     while not server.is_up:  # noqa: ASYNC110
         await asyncio.sleep(0.1)
+
+
+async def _check_followers(world: World, followers: list[Server]) -> None:
+    for follower in followers:
+        await world.run_on("comparer", following.check_equal(world))
+        await _until_up(follower)
 
 
 async def _drop_all(world: World) -> None:

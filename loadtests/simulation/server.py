@@ -21,9 +21,9 @@ from embedserve.wire.credentials import Credentials
 from loadtests.simulation.machine.loop import Loop
 from loadtests.simulation.machine.scheduler import Process
 from loadtests.simulation.transports import Actor
-from loadtests.simulation.world import GATEWAY, TRUE_TIME_S, World
+from loadtests.simulation.world import FOLLOWER, GATEWAY, TRUE_TIME_S, World
 
-ROOT = Path("/volume/data")
+ROOT, FOLLOWER_ROOT = Path("/volume/data"), Path("/volume/copy")
 
 _MEAN_START_S = 0.2
 _POLL_S = 0.1
@@ -34,7 +34,9 @@ class Server:
 
     loop: Loop
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, *, follows: bool = False) -> None:
+        self.root, self._follows = FOLLOWER_ROOT if follows else ROOT, follows
+        self._prefix, self._restarts = "follower-" * follows, True
         self.shard_count = self._stored_shard_count = world.plan.shards
         self.actors: list[Actor] = []
         self.gateway: Gateway | None = None
@@ -56,8 +58,15 @@ class Server:
         """As SIGTERM does."""
         self._stopping.set()
 
+    def retire(self) -> None:
+        self._restarts = False
+        self.kill()
+
     def _start(self) -> None:
-        self.loop, self._stopping = self._world.new_process("gateway"), asyncio.Event()
+        self.loop, self._stopping = (
+            self._world.new_process(f"{self._prefix}gateway"),
+            asyncio.Event(),
+        )
         self.loop.process.on_death[self._on_exit] = None
         self.loop.start(self._serve())
 
@@ -65,7 +74,8 @@ class Server:
         for process in self.shard_processes:
             self._world.scheduler.kill(process)
         self.gateway, self.actors = None, []
-        self._world.scheduler.after(0, self._start)
+        if self._restarts:
+            self._world.scheduler.after(0, self._start)
 
     async def _serve(self) -> None:
         await self._world.pause(_MEAN_START_S)
@@ -84,31 +94,45 @@ class Server:
         if count != self._stored_shard_count:
             self._stored_shard_count = 0  # unknown, if this is cut short
             self._note_clock()
-        directory = await asyncio.to_thread(DataDirectory.open, ROOT, count, count)
+        directory = await asyncio.to_thread(DataDirectory.open, self.root, count, count)
         if count != self._stored_shard_count:
             self._note_clock()
-            self._stored_shard_count, world.repartitioned_s = count, world.now_s
+            self._stored_shard_count = count
+            if not self._follows:
+                world.repartitioned_s = world.now_s
         return directory
 
     async def _open_gateway(self, directory: DataDirectory) -> Gateway:
         plan, count = self._world.plan, directory.shard_count
-        config = Config(listen=GATEWAY, max_writers=plan.max_writers)
+        listen, follow = (FOLLOWER, GATEWAY) if self._follows else (GATEWAY, None)
+        config, access = (
+            Config(listen=listen, follow=follow, max_writers=plan.max_writers),
+            Access(),
+        )
         self.actors = [Actor(self._world.network, shard) for shard in range(count)]
         controls: Any = self.actors
-        gateway = Gateway(config, controls, directory, Access(), Credentials())
+        gateway = Gateway(config, controls, directory, access, Credentials())
         starts = []
         for shard, actor in enumerate(self.actors):
-            engine = EngineSettings(shard, count, ROOT, directory.run, plan.fsync, config.limits)
-            settings = ShardSettings(engine, Address(GATEWAY.host, 0))
+            engine = EngineSettings(
+                shard,
+                count,
+                self.root,
+                directory.run,
+                plan.fsync,
+                config.limits,
+                primary=str(follow or ""),
+            )
+            settings = ShardSettings(engine, Address(GATEWAY.host, 0), access=access)
             starts.append(partial(actor.ask, partial(self._start_shard, actor, settings)))
             self._spawn(actor, shard)
         await gateway.start()
         for start, entry in zip(starts, gateway.coordinator.shards, strict=True):
             await start()
             await gateway.coordinator.admit(entry)
-        await gateway.declare_ready()
         for start, entry in zip(starts, gateway.coordinator.shards, strict=True):
             self.loop.start(self._supervise(gateway, entry, start))
+        await gateway.declare_ready()
         self.gateway = gateway
         self._world.note(f"serves with {count} shards")
         return gateway
@@ -122,7 +146,7 @@ class Server:
             world.scheduler.after(0.001, actor.lost_touch.set, gateway)
             world.scheduler.after(0.002, partial(self._spawn, actor, shard), gateway)
 
-        actor.loop = world.new_process(f"shard-{shard}")
+        actor.loop = world.new_process(f"{self._prefix}shard-{shard}")
         actor.loop.process.on_death[on_death] = None
 
     async def _start_shard(self, actor: Actor, settings: ShardSettings) -> None:
@@ -157,7 +181,7 @@ class Server:
 
     def _note_clock(self) -> None:
         error_s = self._world.scheduler.current.clock.wall_s - TRUE_TIME_S
-        self._world.has_started_on_wrong_day |= abs(error_s) > 86_400
+        self._world.has_started_on_wrong_day |= abs(error_s) > 86_400 and not self._follows
 
     def _tolerate(self, error: Error, outcome: str) -> None:
         """A start may fail while the disk does, but never find the data damaged."""

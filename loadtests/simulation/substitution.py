@@ -40,7 +40,16 @@ from loadtests.simulation.machine.scheduler import Scheduler, Violation
 from loadtests.simulation.transports import Channel, NoMetrics, Port
 from loadtests.simulation.world import World
 
-_PACKAGES = ("core", "wire", "routing", "client", "server", "engine.storage", "engine.ordering")
+_PACKAGES = (
+    "core",
+    "wire",
+    "routing",
+    "client",
+    "replication",
+    "server",
+    "engine.storage",
+    "engine.ordering",
+)
 
 
 class _Swaps(ExitStack):

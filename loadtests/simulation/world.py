@@ -17,7 +17,7 @@ from loadtests.simulation.transports import Port
 
 T = TypeVar("T")
 
-GATEWAY = Address("127.0.0.1", 1)
+GATEWAY, FOLLOWER = Address("127.0.0.1", 1), Address("127.0.0.1", 2)
 TRUE_TIME_S = 1_800_000_000.0  # what a right wall clock says as a run begins
 
 
@@ -33,6 +33,10 @@ class Plan:
     constants: dict[str, float]
     faults_per_s: float
     duration_s: float
+
+    @property
+    def has_follower(self) -> bool:
+        return "following" in self.workloads
 
 
 class World:
@@ -54,6 +58,7 @@ class World:
         self.repartitioned_s = -1.0
         self.has_started_on_wrong_day = False  # a shard has, which it cannot tell from downtime
         self.on_power_cut: list[Callable[[float], None]] = []
+        self.power_cut_s = -1.0  # the latest, of the follower too
 
     @property
     def now_s(self) -> float:

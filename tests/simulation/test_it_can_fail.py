@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from embedserve.client.sender import Sender
+from embedserve.engine.index.feed import History
 from embedserve.engine.ordering.dedup import DedupTable
 from embedserve.engine.ordering.fences import Fences
 from embedserve.engine.ordering.forgotten import ForgottenWriters
@@ -45,8 +46,24 @@ def forgotten_writers_share_one_time():
     return patch.object(ForgottenWriters, "latest_ms", latest_ms)
 
 
+def cursors_outlast_lost_power():
+    def has(self, cursor, same_epoch):
+        return cursor.position <= self.position and cursor.deletion <= self.deletion_count
+
+    return patch.object(History, "has", has)
+
+
+def shards_ignore_the_pinned_version():
+    def resolve(self, ref):
+        return self.store.catalog.resolve(ref._replace(version=0))
+
+    return patch.object(ShardEngine, "resolve", resolve)
+
+
 # Each is looked for with the workload and the faults that it needs, so that a few seeds will do.
 CASES = {
+    cursors_outlast_lost_power: ("changes", ["power_cut", "delay"], "the consumer"),
+    shards_ignore_the_pinned_version: ("publishing", ["delay"], "mixes versions"),
     cancelled_pushes_are_resent: ("overwrites", ["cancel", "kill_shard", "cut"], "went back"),
     pushes_given_up_are_not_fenced: ("overwrites", ["cancel", "outlive"], "went back"),
     restarts_forget_who_holds_a_rank: ("groups", ["kill_shard"], "lost its rank|taken this rank"),

@@ -4,7 +4,7 @@ import asyncio
 
 from embedserve.core.deadline import Deadline
 from embedserve.core.feed import FeedRequest
-from embedserve.core.limits import LONGEST_FEED_WAIT_MS, STREAMED_REPLY_BYTES
+from embedserve.core.limits import FEED_PAGE_BYTES, LONGEST_FEED_WAIT_MS
 from embedserve.engine.shard import ShardEngine
 from embedserve.server.rpc.method import Handler
 from embedserve.v1 import changes_pb2 as pb
@@ -24,7 +24,7 @@ class ShardFeedService:
 
     async def _changes(self, request: pb.ChangesRequest, _: memoryview) -> Encoded:
         engine = self._engine
-        size_bytes = STREAMED_REPLY_BYTES // engine.settings.shard_count
+        size_bytes = FEED_PAGE_BYTES // engine.settings.shard_count
 
         def read() -> Encoded:
             requests = decode_request(request)

@@ -34,9 +34,11 @@ class Volume(SimulatedDisk):
         super().open(path)
         return _OwnedFile(self, path, self.node(path), self._scheduler.current)
 
-    def lose_power(self) -> None:
-        rng = self._scheduler.rng
-        self.top = self.after_power_cut(rng.choice([drop_unsynced, keep_some(rng)])).top
+    def lose_power(self, folder: Path) -> None:
+        """Only for that folder, which stands for one machine's disk."""
+        rng, parent = self._scheduler.rng, self.node(folder.parent)
+        left = self.after_power_cut(rng.choice([drop_unsynced, keep_some(rng)])).node(folder)
+        parent.now[folder.name] = parent.synced[folder.name] = left
 
     def _before(self, operation: str, path: Path) -> None:
         process = self._scheduler.current

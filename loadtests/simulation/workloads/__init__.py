@@ -7,9 +7,12 @@ checks its tables a last time, and raises `Violation` for whatever its model doe
 from collections.abc import Callable, Coroutine
 
 from loadtests.simulation.workloads import (
+    changes,
+    following,
     groups,
     names,
     overwrites,
+    publishing,
     purges,
     raw_client,
     restores,
@@ -26,5 +29,8 @@ WORKLOADS: dict[str, Callable[[World], Coroutine[None, None, None]]] = {
     "raw_client": raw_client.run,
     "purges": purges.run,
     "groups": groups.run,
+    "publishing": publishing.run,
+    "changes": changes.run,
+    "following": following.run,
     "training": training.run,
 }

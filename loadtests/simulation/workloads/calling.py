@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from embedserve import AsyncClient
 from embedserve.core import errors
+from embedserve.wire.addresses import Address
 from loadtests.simulation.machine.scheduler import Killed, Violation
 from loadtests.simulation.machine.sockets import LONGEST_DELAY_S
 from loadtests.simulation.world import GATEWAY, TRUE_TIME_S, World
@@ -33,12 +34,12 @@ PASSING = (
 )
 
 
-def connect(world: World) -> AsyncClient:
+def connect(world: World, address: Address = GATEWAY, **options: Any) -> AsyncClient:
     """A client for the current process, whose clock may be wrong from the start."""
     if "skew_clock" in world.plan.faults and world.is_stormy and world.chance(0.3):
         world.count_fault("skew_clock: 8 h ahead from the start")
         world.scheduler.current.clock.set(TRUE_TIME_S + 8 * 3_600)
-    return AsyncClient(str(GATEWAY), direct=world.chance(0.7), timeout_s=5)
+    return AsyncClient(str(address), direct=world.chance(0.7), timeout_s=5, **options)
 
 
 def timeout_s(world: World) -> float:

@@ -10,6 +10,7 @@ import numpy as np
 from embedserve import AsyncClient, AsyncTable
 from embedserve.core.errors import NotFound, OutcomeUnknown
 from loadtests.simulation.machine.scheduler import Violation
+from loadtests.simulation.server import ROOT
 from loadtests.simulation.workloads.calling import PASSING, attempt, connect, insist, settle
 from loadtests.simulation.world import World
 
@@ -84,7 +85,7 @@ class _Admin:
             self._purged.append(key)
 
     async def _check(self) -> None:
-        for path, content in self._world.volume.files().items():
+        for path, content in self._world.volume.files(ROOT).items():
             for key in self._purged:
                 if self._rows[key].tobytes() in content:
                     raise Violation(f"key {key} was purged, and its row is in {path}")
