@@ -22,11 +22,13 @@ async def run(world: World) -> None:
 
         async def consume() -> None:
             while world.is_stormy:
-                await world.pause(world.rng.choice([0.1, 0.1, 2]))
+                await world.pause(world.rng.choice([0.1, 0.1, 1]))
                 began_s = world.now_s
                 with suppress(*PASSING):
                     await attempt(world, consumer.catch_up())
-                    rising.check("the consumer", consumer.rows_of_keys(), began_s)
+                    rows = consumer.rows_of_keys()
+                    rising.check("the consumer", rows, began_s)
+                    rising.check_not_ahead("the consumer", rows, began_s, await table.get(KEYS))
 
         await asyncio.gather(rising.write(table), consume())
         await asyncio.sleep(LONGEST_DELAY_S)

@@ -58,7 +58,8 @@ async def check_equal(world: World) -> None:
 
 async def _read(world: World, rising: Rising, max_staleness_s: float | None) -> None:
     earlier = None
-    async with connect(world, FOLLOWER, max_staleness_s=max_staleness_s) as client:
+    follower = connect(world, FOLLOWER, max_staleness_s=max_staleness_s)
+    async with follower as client, connect(world) as primary:
         while world.is_stormy:
             await world.pause(0.2)
             as_of_s = -1 if max_staleness_s is None else world.now_s - max_staleness_s
@@ -74,6 +75,10 @@ async def _read(world: World, rising: Rising, max_staleness_s: float | None) -> 
             rising.check("the follower", rows, as_of_s, earlier)
             world.checks["reads of the follower"] += 1
             earlier = rows
+            if max_staleness_s and world.chance(0.5):
+                with suppress(*PASSING):
+                    later = (await primary.get_many({_NAME: KEYS}, timeout_s=0.5))[_NAME]
+                    rising.check_not_ahead("the follower", rows, as_of_s, later)
 
 
 async def _purge(world: World, client: AsyncClient, table: AsyncTable) -> None:

@@ -57,3 +57,8 @@ class Rising:
                 raise Violation(f"{what} has half a row for key {key}: {row}")
             if row[0] < number and self._began_s[number] > self._world.power_cut_s:
                 raise Violation(f"{what} has {row[0]} for key {key}, which is older than {number}")
+
+    def check_not_ahead(self, what: str, rows: Array, as_of_s: float, later: Array) -> None:
+        """A copy that was current as of then has nothing that the table lacks `later`."""
+        if self._world.power_cut_s < as_of_s and (ahead := (rows > later).any(axis=1)).any():
+            raise Violation(f"{what} keeps rows that the table has lost: keys {KEYS[ahead]}")
