@@ -15,8 +15,9 @@ from loadtests.simulation.workloads.calling import PASSING, attempt, timeout_s
 from loadtests.simulation.world import World
 
 DIM = 4
-KEYS = np.arange(48)
-_PASSING_KEYS = range(100, 130)
+# Enough that a write which a copy has missed is not soon covered by the next.
+KEYS = np.arange(256)
+_PASSING_KEYS = range(300, 340)
 
 
 class Rising:
@@ -30,7 +31,7 @@ class Rising:
         world, rng = self._world, self._world.rng
         while world.is_stormy:
             await world.pause(0.1)
-            keys = rng.sample([*KEYS.tolist(), *_PASSING_KEYS], rng.randint(1, 20))
+            keys = rng.sample([*KEYS.tolist(), *_PASSING_KEYS], rng.randint(1, 12))
             number = len(self._began_s)
             self._began_s.append(world.now_s)
             with suppress(*PASSING, OutcomeUnknown):
