@@ -35,6 +35,7 @@ from embedserve.routing.remote import RemoteEndpoint
 from embedserve.server.gateway.metrics_endpoint import MetricsEndpoint
 from embedserve.server.rpc.grpc_port import GrpcPort
 from embedserve.wire.runtime.event_loop import LoopRuntime
+from embedserve_kernels.cpu import cache as kernel_cache
 from loadtests.simulation.machine import threads
 from loadtests.simulation.machine.scheduler import Scheduler, Violation
 from loadtests.simulation.transports import Channel, NoMetrics, Port
@@ -182,6 +183,8 @@ def _tables(swaps: _Swaps, world: World) -> None:
 
 
 def _rest(swaps: _Swaps, world: World) -> None:
+    # To wait for another process's compiler would take virtual time.
+    swaps.set(kernel_cache, "_lock_patiently", lambda descriptor: None)
     swaps.rebind(warm_up, lambda device: None)
     swaps.set(sender, "_unsettled", set())  # or dead clients' pushes would be reported at the exit
     for name, value in world.plan.constants.items():

@@ -62,7 +62,7 @@ def shards_ignore_the_pinned_version():
 
 # Each is looked for with the workload and the faults that it needs, so that a few seeds will do.
 CASES = {
-    cursors_outlast_lost_power: ("changes", ["power_cut", "delay"], "the consumer"),
+    cursors_outlast_lost_power: ("changes", ["power_cut", "duplicate"], "the consumer"),
     shards_ignore_the_pinned_version: ("publishing", ["delay"], "mixes versions"),
     cancelled_pushes_are_resent: ("overwrites", ["cancel", "kill_shard", "cut"], "went back"),
     pushes_given_up_are_not_fenced: ("overwrites", ["cancel", "outlive"], "went back"),

@@ -22,7 +22,10 @@ async def run(world: World) -> None:
 
         async def consume() -> None:
             while world.is_stormy:
-                await world.pause(world.rng.choice([0.1, 0.1, 1]))
+                await world.pause(0.1)
+                # It often stays away while the server comes back, and takes new writes.
+                if world.power_cut_s > world.now_s - 0.3 or world.chance(0.05):
+                    await asyncio.sleep(world.rng.uniform(0, 3))
                 began_s = world.now_s
                 with suppress(*PASSING):
                     await attempt(world, consumer.catch_up())
