@@ -10,7 +10,7 @@ from embedserve.client.changes import as_cursor, read_changes
 from embedserve.client.lookup import Lookup, Pooling, as_projection_name
 from embedserve.client.monitoring import fetch_hot_keys
 from embedserve.client.pushing import AsyncPushing, Build
-from embedserve.client.retrieval import fetch_top_k
+from embedserve.client.retrieval import TopK, fetch_top_k
 from embedserve.client.rows import Rows
 from embedserve.client.scan import scan_pages
 from embedserve.client.writer import AsyncWriter
@@ -137,8 +137,8 @@ class AsyncTable(AsyncPushing):
         another ends with key -1 and score -inf. `return_version` adds what `publish` returned for
         these rows, or 0.
         """
-        options = k, metric, projection, exclude, among
-        found = await fetch_top_k(self._session, self.definition, queries, *options, timeout_s)
+        call = TopK(queries, k, metric, projection, exclude, among)
+        found = await fetch_top_k(self._session, self._ref, call, timeout_s)
         return found if return_version else found[:2]
 
     def scan(

@@ -9,7 +9,7 @@ import numpy as np
 from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import Array, Keys, Positions
 from embedserve.core.errors import InvalidArgument, ResourceExhausted
-from embedserve.core.hashing import shard_of
+from embedserve.core.hashing import positions_by_owner, shard_of
 from embedserve.core.limits import MAX_LISTED_KEYS, MAX_QUERIES, MAX_QUERY_ELEMENTS, MAX_RESULTS
 
 Metric: TypeAlias = Literal["dot", "cosine"]
@@ -23,8 +23,9 @@ class KeyLists(NamedTuple):
     keys: Keys
     offsets: Positions | None = None
 
-    def owned_by(self, shard: int, shard_count: int) -> "KeyLists":
-        return self._take(shard_of(self.keys, shard_count) == shard)
+    def split(self, shard_count: int) -> list["KeyLists"]:
+        owned = positions_by_owner(shard_of(self.keys, shard_count), shard_count)
+        return list(map(self._take, owned))
 
     def distinct(self) -> "KeyLists":
         """Each list ascending, and without repeats."""
@@ -36,7 +37,7 @@ class KeyLists(NamedTuple):
             keys = self.keys[np.lexsort((self.keys, lists))]
             is_first = np.diff(lists, prepend=-1) != 0
         is_first[1:] |= keys[1:] != keys[:-1]
-        return KeyLists(keys, self.offsets)._take(is_first)
+        return KeyLists(keys, self.offsets)._take(is_first.nonzero()[0])
 
     def bounds(self, query_count: int) -> Positions:
         """Where each query's keys start and end, (queries, 2)."""
@@ -47,8 +48,7 @@ class KeyLists(NamedTuple):
             bounds[:, 0], bounds[:, 1] = self.offsets[:-1], self.offsets[1:]
         return bounds
 
-    def _take(self, kept: Array) -> "KeyLists":
-        positions = kept.nonzero()[0]
+    def _take(self, positions: Positions) -> "KeyLists":
         offsets = None if self.offsets is None else positions.searchsorted(self.offsets)
         return KeyLists(self.keys[positions], offsets)
 
@@ -66,14 +66,20 @@ class Search:
     among: KeyLists | None = None
     max_staleness_s: float = 0.0
 
-    def share_of(self, shard: int, shard_count: int) -> "Search":
-        """The same search, with only the listed keys that this shard owns."""
-        if shard_count == 1 or not (self.exclude or self.among):
-            return self
-        exclude, among = (
-            lists and lists.owned_by(shard, shard_count) for lists in (self.exclude, self.among)
+    @property
+    def listed_keys(self) -> int:
+        """The size of the larger of `exclude` and `among`."""
+        return max(len(lists.keys) if lists else 0 for lists in (self.exclude, self.among))
+
+    def shares(self, shard_count: int) -> list["Search"]:
+        """For each shard, the same search with only the listed keys that it owns."""
+        if shard_count == 1 or not self.listed_keys:
+            return [self] * shard_count
+        excluded, among = (
+            lists.split(shard_count) if lists else [None] * shard_count
+            for lists in (self.exclude, self.among)
         )
-        return replace(self, exclude=exclude, among=among)
+        return [replace(self, exclude=e, among=a) for e, a in zip(excluded, among, strict=True)]
 
 
 class Ranking(NamedTuple):
@@ -89,9 +95,9 @@ class Ranking(NamedTuple):
 
 
 def merged(rankings: Sequence[Ranking], k: int) -> Ranking:
-    """The best `k` of rankings that share no key."""
+    """The best `k` of rankings that share no key, in new arrays."""
     if len(rankings) == 1:
-        return rankings[0]
+        return Ranking(rankings[0].keys.copy(), rankings[0].scores.copy())
     keys, scores = (np.concatenate(arrays, axis=1) for arrays in zip(*rankings, strict=True))
     order = np.lexsort((keys, -scores))[:, :k]
     return Ranking(*(np.take_along_axis(each, order, 1) for each in (keys, scores))).trimmed()
@@ -105,7 +111,6 @@ def check_searchable(table: TableDefinition) -> None:
 def check_search_size(
     table: TableDefinition, query_count: int, elements: int, k: int, listed_keys: int
 ) -> None:
-    """`listed_keys` is the size of the larger of `exclude` and `among`."""
     for size, most, what in (
         (query_count, MAX_QUERIES, "queries"),
         (elements, MAX_QUERY_ELEMENTS, "numbers in its queries"),

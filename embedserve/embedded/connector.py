@@ -13,7 +13,6 @@ from embedserve.cluster.devices import DeviceChoice
 from embedserve.core.deadline import Deadline
 from embedserve.core.errors import DeadlineExceeded, FailedPrecondition
 from embedserve.embedded.endpoint import LocalEndpoint
-from embedserve.embedded.searches import search_handlers
 from embedserve.engine.maintenance import Maintenance
 from embedserve.engine.settings import EngineSettings
 from embedserve.engine.shard import ShardEngine
@@ -137,7 +136,7 @@ class LocalConnector:
         stack.callback(services.stop)
         await services.erasure.resume()
         await drop_stages(coordinator)
-        self._handlers = services.handlers | search_handlers(coordinator, self._engines)
+        self._handlers = services.handlers
 
     async def _serve(self, method: str, data: bytes) -> bytes:
         request, payload = parser_for(method)(data)

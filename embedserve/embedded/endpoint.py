@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from copy import copy
 
-from embedserve.core.errors import DeadlineExceeded, Error, Internal
+from embedserve.core.errors import DeadlineExceeded, Error, Internal, Unavailable
 from embedserve.core.reads import Read, Result
+from embedserve.core.retrieval import Ranking, Search
 from embedserve.core.tickets import Push
 from embedserve.engine.shard import ShardEngine
+from embedserve.server.shard.searches import ShardSearches
 from embedserve.wire.runtime.interface import Runtime
 
 _log = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ class LocalEndpoint:
         self, engine: ShardEngine, runtime: Runtime, loop: asyncio.AbstractEventLoop
     ) -> None:
         self._engine, self._runtime, self._loop = engine, runtime, loop
+        self._searches = ShardSearches(engine)
 
     def look_up(
         self,
@@ -43,6 +46,26 @@ class LocalEndpoint:
             done(error)
         else:
             done(results)
+
+    def top_k(
+        self, search: Search, deadline: float | None, done: Callable[[Ranking | Error], None]
+    ) -> None:
+        """On threads, since the caller holds the runtime's lock, and shards work side by side."""
+
+        async def rank() -> None:
+            outcome: Ranking | Error = Unavailable("the client was closed")
+            try:
+                outcome = await self._searches.rank(search, deadline)
+            except Error as error:
+                outcome = error
+            except Exception as fault:
+                _log.exception("a top_k failed")
+                outcome = Internal(f"top_k failed in the engine: {fault!r}")
+            finally:
+                with self._runtime.lock:
+                    done(outcome)
+
+        asyncio.run_coroutine_threadsafe(rank(), self._loop)
 
     def push(
         self, push: Push, deadline: float | None, done: Callable[[Error | None], None]

@@ -23,7 +23,7 @@ from embedserve.engine.table.table import Table
 
 # How long a step and the pause after it are. A pause on an idle shard only has to let a waiting
 # request take the lock. Once others have used one, they get half of the time.
-_ALONE_S = (0.002, 0.000_05)
+_ALONE_S = (0.001, 0.000_05)
 _SHARING_S = (0.000_5, 0.000_5)
 _KEYS_PER_PIECE = 4_096  # each is a probe of the index, and a row from anywhere in memory
 
@@ -33,10 +33,11 @@ def run_search(engine: ShardEngine, search: Search, check_wanted: Callable[[], N
     store, is_cosine = engine.store, search.metric == "cosine"
     scorer = Scorer(store.device, search.queries, search.k, search.exclude, cosine=is_cosine)
     pieces = _pieces(engine, search, scorer, search.among and search.among.distinct())
-    (step_s, pause_s), is_done = _ALONE_S, False
+    is_done = False
     try:
         while not is_done:
             check_wanted()
+            step_s, pause_s = _SHARING_S if scorer.is_sharing else _ALONE_S
             with engine.lock:
                 began_s = time.perf_counter()
                 is_done = all(time.perf_counter() - began_s < step_s for _ in pieces)
@@ -45,7 +46,7 @@ def run_search(engine: ShardEngine, search: Search, check_wanted: Callable[[], N
                 traffic = _traffic(store.meter)
             if not is_done:
                 time.sleep(pause_s)
-                step_s, pause_s = _ALONE_S if _traffic(store.meter) == traffic else _SHARING_S
+                scorer.is_sharing = _traffic(store.meter) != traffic
     finally:
         with engine.lock:
             pieces.close()

@@ -16,7 +16,7 @@ from embedserve.wire.http2.headers import Status
 from embedserve.wire.http2.stream import Stream
 from embedserve.wire.messages.errors import broken, decode_error, from_status
 from embedserve.wire.messages.payload import Encoded
-from embedserve.wire.messages.replies import ReplyFields, encode_id, parse_reply
+from embedserve.wire.messages.replies import encode_id, parse_reply
 from embedserve.wire.runtime.interface import Metadata, Runtime
 
 # Past this much unwritten, requests wait in a queue, from which they can still be dropped.
@@ -30,15 +30,23 @@ class Request:
     message: Encoded
     deadline: float | None
     done: Callable[[Any], None]
-    decode: Callable[[ReplyFields, memoryview], Any] | None
+    decode: Callable[[Any, memoryview], Any] | None
 
 
 class Link:
     """Connects when first needed, and again after it breaks. Use it under the runtime's lock."""
 
-    def __init__(self, runtime: Runtime, address: Address, method: str, metadata: Metadata) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        address: Address,
+        method: str,
+        metadata: Metadata,
+        parse: Callable[[memoryview], tuple[Any, memoryview]] = parse_reply,
+    ) -> None:
+        """`parse` gives a reply that has an `id` and an `error` or None, and its payload."""
         self.has_failed = False  # since it last got a reply
-        self._runtime, self._address = runtime, address
+        self._runtime, self._address, self._parse = runtime, address, parse
         credentials = runtime.credentials
         scheme = "https" if credentials.server_name else "http"
         authority = str(address._replace(host=credentials.server_name or address.host))
@@ -88,7 +96,7 @@ class Link:
 
     def on_message(self, message: memoryview, is_alone: bool = False) -> None:
         try:
-            reply, payload = parse_reply(message)
+            reply, payload = self._parse(message)
             request = self._awaited[reply.id]
             outcome: Any = reply.error and decode_error(reply.error)
             if outcome is None and request.decode:

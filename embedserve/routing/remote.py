@@ -9,6 +9,7 @@ from embedserve.core.deadline import as_timeout_ms
 from embedserve.core.errors import Error
 from embedserve.core.reads import Read, Result
 from embedserve.core.reports import ShardAddress
+from embedserve.core.retrieval import Ranking, Search
 from embedserve.core.tickets import Push
 from embedserve.routing.link import Link, Request
 from embedserve.routing.shard_map import ShardMap
@@ -16,6 +17,7 @@ from embedserve.wire.addresses import SHARD_INSTANCE_KEY, Address
 from embedserve.wire.messages.lookups import encode_lookup
 from embedserve.wire.messages.pushes import encode_push
 from embedserve.wire.messages.replies import decode_results
+from embedserve.wire.messages.retrieval import decode_ranking, encode_search, parse_ranking
 from embedserve.wire.runtime.interface import Metadata, Runtime
 
 
@@ -30,10 +32,12 @@ class RemoteEndpoint:
         self.max_staleness_s = 0.0  # that its lookups ask for
         self._pushes = Link(runtime, address, "PushStream", metadata_for(instance))
         self.lookups = Link(runtime, address, "LookupStream", metadata_for(instance))
+        self._searches = Link(runtime, address, "TopKStream", metadata_for(instance), parse_ranking)
+        self._links = (self._pushes, self.lookups, self._searches)
 
     @property
     def has_failed(self) -> bool:
-        return self._pushes.has_failed or self.lookups.has_failed
+        return any(link.has_failed for link in self._links)
 
     def look_up(
         self,
@@ -44,6 +48,14 @@ class RemoteEndpoint:
         message = encode_lookup(reads, as_timeout_ms(deadline), self.max_staleness_s)
         self.lookups.send(Request(message, deadline, done, partial(decode_results, reads)))
 
+    def top_k(
+        self, search: Search, deadline: float | None, done: Callable[[Ranking | Error], None]
+    ) -> None:
+        max_staleness_s = search.max_staleness_s or self.max_staleness_s
+        message = encode_search(search, as_timeout_ms(deadline), max_staleness_s)
+        decode = partial(decode_ranking, len(search.queries))
+        self._searches.send(Request(message, deadline, done, decode))
+
     def push(
         self, push: Push, deadline: float | None, done: Callable[[Error | None], None]
     ) -> None:
@@ -51,13 +63,13 @@ class RemoteEndpoint:
 
     def close(self, reason: str) -> None:
         """Disconnect, and fail every request."""
-        self._pushes.on_reset(reason)
-        self.lookups.on_reset(reason)
+        for link in self._links:
+            link.on_reset(reason)
 
     def retire(self) -> None:
         """Disconnect once every request is answered."""
-        self._pushes.retire()
-        self.lookups.retire()
+        for link in self._links:
+            link.retire()
 
 
 def limit_staleness(shard_map: ShardMap, max_staleness_s: float) -> ShardMap:

@@ -10,6 +10,7 @@ from embedserve.core.dtypes import Array, Keys, Positions
 from embedserve.core.errors import Error
 from embedserve.core.hashing import positions_by_owner, shard_of
 from embedserve.core.reads import Read, Result
+from embedserve.core.retrieval import Ranking, Search
 from embedserve.core.tickets import Push
 
 # The quick ways to split take five times the keys' memory.
@@ -30,6 +31,11 @@ class Endpoint(Protocol):
         done: Callable[[list[Result] | Error], None],
     ) -> None:
         """The results must fit one reply. They may be views of it."""
+
+    def top_k(
+        self, search: Search, deadline: float | None, done: Callable[[Ranking | Error], None]
+    ) -> None:
+        """The ranking may be a view of its reply."""
 
     def push(
         self, push: Push, deadline: float | None, done: Callable[[Error | None], None]

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from embedserve.v1 import common_pb2 as embedserve_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x65mbedserve/v1/retrieval.proto\x12\rembedserve.v1\x1a\x1a\x65mbedserve/v1/common.proto\"\x84\x01\n\x08KeyLists\x12\x0c\n\x04keys\x18\x01 \x03(\x03\x12*\n\x0bpacked_keys\x18\x02 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x0f\n\x07offsets\x18\x03 \x03(\x03\x12-\n\x0epacked_offsets\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Packed\"\xe0\x02\n\x0bTopKRequest\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12&\n\x05table\x18\x02 \x01(\x0b\x32\x17.embedserve.v1.TableRef\x12\x0f\n\x07queries\x18\x03 \x03(\x01\x12-\n\x0epacked_queries\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x13\n\x0bquery_count\x18\x05 \x01(\r\x12\t\n\x01k\x18\x06 \x01(\r\x12%\n\x06metric\x18\x07 \x01(\x0e\x32\x15.embedserve.v1.Metric\x12\x12\n\nprojection\x18\x08 \x01(\t\x12(\n\x07\x65xclude\x18\t \x01(\x0b\x32\x17.embedserve.v1.KeyLists\x12&\n\x05\x61mong\x18\n \x01(\x0b\x32\x17.embedserve.v1.KeyLists\x12\x12\n\ntimeout_ms\x18\x0b \x01(\r\x12\x17\n\x0fmax_staleness_s\x18\x0c \x01(\x01\"\xdd\x01\n\x0cTopKResponse\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\r\n\x05width\x18\x02 \x01(\r\x12\x0c\n\x04keys\x18\x03 \x03(\x03\x12*\n\x0bpacked_keys\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x0e\n\x06scores\x18\x05 \x03(\x02\x12,\n\rpacked_scores\x18\x06 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x1a\n\x12projection_version\x18\x07 \x01(\x04\x12\x19\n\x11published_version\x18\x08 \x01(\x04*C\n\x06Metric\x12\x16\n\x12METRIC_UNSPECIFIED\x10\x00\x12\x0e\n\nMETRIC_DOT\x10\x01\x12\x11\n\rMETRIC_COSINE\x10\x02\x32S\n\x10RetrievalService\x12?\n\x04TopK\x12\x1a.embedserve.v1.TopKRequest\x1a\x1b.embedserve.v1.TopKResponseB@\n\x10io.embedserve.v1B\x0eRetrievalProtoP\x01Z\x1a\x65mbedserve/v1;embedservev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x65mbedserve/v1/retrieval.proto\x12\rembedserve.v1\x1a\x1a\x65mbedserve/v1/common.proto\"\x84\x01\n\x08KeyLists\x12\x0c\n\x04keys\x18\x01 \x03(\x03\x12*\n\x0bpacked_keys\x18\x02 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x0f\n\x07offsets\x18\x03 \x03(\x03\x12-\n\x0epacked_offsets\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Packed\"\xec\x02\n\x0bTopKRequest\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\n\n\x02id\x18\x02 \x01(\x04\x12&\n\x05table\x18\x03 \x01(\x0b\x32\x17.embedserve.v1.TableRef\x12\x0f\n\x07queries\x18\x04 \x03(\x01\x12-\n\x0epacked_queries\x18\x05 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x13\n\x0bquery_count\x18\x06 \x01(\r\x12\t\n\x01k\x18\x07 \x01(\r\x12%\n\x06metric\x18\x08 \x01(\x0e\x32\x15.embedserve.v1.Metric\x12\x12\n\nprojection\x18\t \x01(\t\x12(\n\x07\x65xclude\x18\n \x01(\x0b\x32\x17.embedserve.v1.KeyLists\x12&\n\x05\x61mong\x18\x0b \x01(\x0b\x32\x17.embedserve.v1.KeyLists\x12\x12\n\ntimeout_ms\x18\x0c \x01(\r\x12\x17\n\x0fmax_staleness_s\x18\r \x01(\x01\"\x8e\x02\n\x0cTopKResponse\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\n\n\x02id\x18\x02 \x01(\x04\x12#\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x14.embedserve.v1.Error\x12\r\n\x05width\x18\x04 \x01(\r\x12\x0c\n\x04keys\x18\x05 \x03(\x03\x12*\n\x0bpacked_keys\x18\x06 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x0e\n\x06scores\x18\x07 \x03(\x02\x12,\n\rpacked_scores\x18\x08 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x1a\n\x12projection_version\x18\t \x01(\x04\x12\x19\n\x11published_version\x18\n \x01(\x04*C\n\x06Metric\x12\x16\n\x12METRIC_UNSPECIFIED\x10\x00\x12\x0e\n\nMETRIC_DOT\x10\x01\x12\x11\n\rMETRIC_COSINE\x10\x02\x32\x9e\x01\n\x10RetrievalService\x12?\n\x04TopK\x12\x1a.embedserve.v1.TopKRequest\x1a\x1b.embedserve.v1.TopKResponse\x12I\n\nTopKStream\x12\x1a.embedserve.v1.TopKRequest\x1a\x1b.embedserve.v1.TopKResponse(\x01\x30\x01\x42@\n\x10io.embedserve.v1B\x0eRetrievalProtoP\x01Z\x1a\x65mbedserve/v1;embedservev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,14 +33,14 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'embedserve.v1.retrieval_pb2
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\020io.embedserve.v1B\016RetrievalProtoP\001Z\032embedserve/v1;embedservev1'
-  _globals['_METRIC']._serialized_start=790
-  _globals['_METRIC']._serialized_end=857
+  _globals['_METRIC']._serialized_start=851
+  _globals['_METRIC']._serialized_end=918
   _globals['_KEYLISTS']._serialized_start=77
   _globals['_KEYLISTS']._serialized_end=209
   _globals['_TOPKREQUEST']._serialized_start=212
-  _globals['_TOPKREQUEST']._serialized_end=564
-  _globals['_TOPKRESPONSE']._serialized_start=567
-  _globals['_TOPKRESPONSE']._serialized_end=788
-  _globals['_RETRIEVALSERVICE']._serialized_start=859
-  _globals['_RETRIEVALSERVICE']._serialized_end=942
+  _globals['_TOPKREQUEST']._serialized_end=576
+  _globals['_TOPKRESPONSE']._serialized_start=579
+  _globals['_TOPKRESPONSE']._serialized_end=849
+  _globals['_RETRIEVALSERVICE']._serialized_start=921
+  _globals['_RETRIEVALSERVICE']._serialized_end=1079
 # @@protoc_insertion_point(module_scope)

@@ -28,8 +28,9 @@ if _version_not_supported:
 class RetrievalServiceStub(object):
     """Finds the rows that score best against a query. It needs the role `read`, and changes nothing.
 
-    The gateway searches all shards, at one version of the table. A shard serves the same call for its
-    own rows, on its `port` and not its `stream_port`. To get the gateway's answer from the shards:
+    The gateway searches all shards, at one version of the table. A shard serves the same calls for its
+    own rows: both on its `port`, and TopKStream on its `stream_port`, which is the quickest way. To
+    get the gateway's answer from the shards:
     1. Send every shard the same request, with the table's `id` and `version`. A shard ignores the
     keys of `exclude` and `among` that it does not own, so you need not split them.
     2. If one answers STALE_TABLE, describe the table again, and ask all of them again.
@@ -47,13 +48,19 @@ class RetrievalServiceStub(object):
                 request_serializer=embedserve_dot_v1_dot_retrieval__pb2.TopKRequest.SerializeToString,
                 response_deserializer=embedserve_dot_v1_dot_retrieval__pb2.TopKResponse.FromString,
                 _registered_method=True)
+        self.TopKStream = channel.stream_stream(
+                '/embedserve.v1.RetrievalService/TopKStream',
+                request_serializer=embedserve_dot_v1_dot_retrieval__pb2.TopKRequest.SerializeToString,
+                response_deserializer=embedserve_dot_v1_dot_retrieval__pb2.TopKResponse.FromString,
+                _registered_method=True)
 
 
 class RetrievalServiceServicer(object):
     """Finds the rows that score best against a query. It needs the role `read`, and changes nothing.
 
-    The gateway searches all shards, at one version of the table. A shard serves the same call for its
-    own rows, on its `port` and not its `stream_port`. To get the gateway's answer from the shards:
+    The gateway searches all shards, at one version of the table. A shard serves the same calls for its
+    own rows: both on its `port`, and TopKStream on its `stream_port`, which is the quickest way. To
+    get the gateway's answer from the shards:
     1. Send every shard the same request, with the table's `id` and `version`. A shard ignores the
     keys of `exclude` and `among` that it does not own, so you need not split them.
     2. If one answers STALE_TABLE, describe the table again, and ask all of them again.
@@ -68,11 +75,23 @@ class RetrievalServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TopKStream(self, request_iterator, context):
+        """As RowService.LookupStream, with one response for each request, however large.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RetrievalServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'TopK': grpc.unary_unary_rpc_method_handler(
                     servicer.TopK,
+                    request_deserializer=embedserve_dot_v1_dot_retrieval__pb2.TopKRequest.FromString,
+                    response_serializer=embedserve_dot_v1_dot_retrieval__pb2.TopKResponse.SerializeToString,
+            ),
+            'TopKStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.TopKStream,
                     request_deserializer=embedserve_dot_v1_dot_retrieval__pb2.TopKRequest.FromString,
                     response_serializer=embedserve_dot_v1_dot_retrieval__pb2.TopKResponse.SerializeToString,
             ),
@@ -87,8 +106,9 @@ def add_RetrievalServiceServicer_to_server(servicer, server):
 class RetrievalService(object):
     """Finds the rows that score best against a query. It needs the role `read`, and changes nothing.
 
-    The gateway searches all shards, at one version of the table. A shard serves the same call for its
-    own rows, on its `port` and not its `stream_port`. To get the gateway's answer from the shards:
+    The gateway searches all shards, at one version of the table. A shard serves the same calls for its
+    own rows: both on its `port`, and TopKStream on its `stream_port`, which is the quickest way. To
+    get the gateway's answer from the shards:
     1. Send every shard the same request, with the table's `id` and `version`. A shard ignores the
     keys of `exclude` and `among` that it does not own, so you need not split them.
     2. If one answers STALE_TABLE, describe the table again, and ask all of them again.
@@ -110,6 +130,33 @@ class RetrievalService(object):
             request,
             target,
             '/embedserve.v1.RetrievalService/TopK',
+            embedserve_dot_v1_dot_retrieval__pb2.TopKRequest.SerializeToString,
+            embedserve_dot_v1_dot_retrieval__pb2.TopKResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TopKStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/embedserve.v1.RetrievalService/TopKStream',
             embedserve_dot_v1_dot_retrieval__pb2.TopKRequest.SerializeToString,
             embedserve_dot_v1_dot_retrieval__pb2.TopKResponse.FromString,
             options,

@@ -22,7 +22,7 @@ def items(new_table):
     return table
 
 
-@pytest.mark.routes("embedded", "gateway")
+@pytest.mark.routes("embedded", "direct", "gateway")
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_the_best_come_first_and_ties_go_by_key(new_table, dtype):
     table = new_table(11, dtype)
@@ -92,13 +92,13 @@ def test_a_projection_is_scored_as_it_is_now(items):
     assert pairs_of(*items.top_k(query, 9, projection="tower")) == best(
         KEYS, rows @ matrix, query, 9
     )
-    with pytest.raises(InvalidArgument, match="11 numbers; expected 1 of dim 5"):
+    with pytest.raises(InvalidArgument, match=r"expected \(5,\)"):
         items.top_k(QUERIES[0], projection="tower")
     with pytest.raises(NotFound, match="no projection 'other'"):
         items.top_k(query, projection="other")
 
 
-@pytest.mark.routes("embedded", "gateway")
+@pytest.mark.routes("embedded", "direct", "gateway")
 def test_exclude_and_among_are_for_all_queries_or_for_each(items):
     def found(**lists):
         return list(map(pairs_of, *items.top_k(QUERIES, 20, **lists)))
@@ -154,7 +154,7 @@ def test_integers_and_dropped_tables_are_refused(new_table, items):
         items.top_k(QUERIES)
 
 
-@pytest.mark.routes("embedded", "gateway")
+@pytest.mark.routes("embedded", "direct", "gateway")
 def test_no_answer_mixes_two_published_versions(client, route):
     name, signs, has_ended = f"ranked-{route}", {}, threading.Event()
 
@@ -192,3 +192,10 @@ def test_many_calls_at_once_from_an_event_loop(server, items):
 
     found = [pairs_of(*each) for each in asyncio.run(search())]
     assert found == [best(KEYS, ROWS, query, 5) for query in QUERIES]
+
+
+@pytest.mark.routes("direct", "gateway")
+def test_a_reply_of_many_megabytes_and_one_of_nothing(items):
+    keys, scores = items.top_k(QUERIES.repeat(125, axis=0), k=1000)
+    assert pairs_of(keys[-1], scores[-1]) == best(KEYS, ROWS, QUERIES[-1], 1000)
+    assert items.top_k(QUERIES, among=[])[0].shape == (8, 0)

@@ -28,6 +28,7 @@ MATRIX = np.eye(16, dtype=np.float32)
 def engine(monkeypatch):
     """Each step of a search is 64 rows."""
     monkeypatch.setattr(scoring, "_PIECE_ELEMENTS", 64 * 16)
+    monkeypatch.setattr(scoring, "_GROWTH_ALONE", 1)
     for name in ("_ALONE_S", "_SHARING_S"):
         monkeypatch.setattr(searching, name, (0, 0))
     engine = ShardEngine.open(EngineSettings(), DEVICE)

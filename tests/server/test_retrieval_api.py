@@ -62,6 +62,15 @@ def test_the_shards_answers_merge_into_the_gateways(raw, table):
     assert ranked == ask(raw, request) == [best(KEYS, ROWS, q, 7, KEYS[:99]) for q in QUERIES]
 
 
+def test_a_stream_port_answers_each_request_by_its_id(raw, table):
+    requests = [request_for(table, id=5), request_for(table, id=6, k=0)]
+    with raw.shard(1, "stream_port") as streams, raw.shard(1) as direct:
+        replies = RetrievalServiceStub(streams.channel).TopKStream(iter(requests), timeout=30)
+        by_id = {reply.id: reply for reply in replies}
+        assert list(by_id[5].keys) == [key for each in ask(direct, requests[0]) for key, _ in each]
+    assert by_id[6].error.reason == "INVALID_ARGUMENT"
+
+
 @pytest.mark.parametrize(
     ("fields", "status", "complaint"),
     [

@@ -17,7 +17,8 @@ from embedserve_kernels.cpu.selection import Selection
 # in multiplications, and in scores, each of which may have to enter a heap.
 _PIECE_ELEMENTS, _PIECE_PRODUCTS, _PIECE_SCORES = MIB, 8 * MIB, MIB // 8
 _FEWEST_ROWS = 16
-_MOST_REMOTE_GROWTH = 64
+# How many times larger a piece may be while no other request wants the shard, and on an NPU.
+_GROWTH_ALONE, _REMOTE_GROWTH = 8, 8
 
 
 class Scorer:
@@ -32,16 +33,21 @@ class Scorer:
         self._queries = _unit_length(queries) if cosine else queries
         self._staged: Tensor | None = None
         self._rows_offered = 0
+        self.is_sharing = False  # the shard, with other requests
 
     def piece_rows(self, *, one_query: bool = False) -> int:
-        """How many rows the next offer should have."""
+        """How many rows the next offer should have.
+
+        Pieces grow, but never beyond all the rows before them, so that only about `k` rows of each
+        are good enough to enter a heap.
+        """
         query_count, dim = 1 if one_query else len(self._queries), self._queries.shape[1]
         rows = min(_PIECE_ELEMENTS, _PIECE_PRODUCTS // query_count) // dim
         rows = max(1, min(rows, _PIECE_SCORES // query_count) // _FEWEST_ROWS) * _FEWEST_ROWS
-        if self._device.is_remote:
-            # While a piece is no larger than all before it, about `k` of its rows clear a bar.
-            return min(max(rows, self._rows_offered), _MOST_REMOTE_GROWTH * rows)
-        return rows
+        growth = (1 if self.is_sharing else _GROWTH_ALONE) * (
+            _REMOTE_GROWTH if self._device.is_remote else 1
+        )
+        return min(max(rows, self._rows_offered), growth * rows)
 
     def offer(self, rows: Tensor, keys: Keys, wanted: Mask, query: int | None = None) -> None:
         """Score the (n, dim) `rows` for all queries, or one. Only `wanted` ones may be chosen."""

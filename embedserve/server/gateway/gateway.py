@@ -23,7 +23,7 @@ from embedserve.server.rpc.context import ServerContext
 from embedserve.server.rpc.grpc_port import GrpcPort
 from embedserve.server.rpc.method import methods_of
 from embedserve.server.rpc.read_only import read_only
-from embedserve.server.rpc.retrieval_service import retrieval_method
+from embedserve.server.rpc.retrieval_service import retrieval_methods
 from embedserve.server.rpc.row_service import row_methods
 from embedserve.server.shard.control import ShardControl
 from embedserve.wire.addresses import Address
@@ -68,8 +68,8 @@ class Gateway:
             follower=self.follower,
         )
         rows = GatewayRows(coordinator, self._routes, context)
-        top_k = retrieval_method(GatewaySearches.over(coordinator, self._routes), config.limits)
-        methods = [*row_methods(rows), top_k, *methods_of(self._services.handlers)]
+        top_k = retrieval_methods(GatewaySearches(coordinator, self._routes), config.limits)
+        methods = [*row_methods(rows), *top_k, *methods_of(self._services.handlers)]
         if self.follower:
             methods = read_only(methods, str(config.follow), self.follower)
         self._port = GrpcPort(methods, context)

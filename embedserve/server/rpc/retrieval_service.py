@@ -31,8 +31,9 @@ class Searcher(Protocol):
         """`decode` gives the search at its table's present version. `deadline` is monotonic."""
 
 
-def retrieval_method(searcher: Searcher, limits: Limits) -> Method:
-    return Method("TopK", parser_for("TopK"), partial(_top_k, searcher, limits))
+def retrieval_methods(searcher: Searcher, limits: Limits) -> list[Method]:
+    handle = partial(_top_k, searcher, limits)
+    return [Method(name, parser_for(name), handle) for name in ("TopK", "TopKStream")]
 
 
 async def aside_if_heavy(numbers: int, work: Callable[[], T]) -> T:
@@ -59,8 +60,7 @@ def _top_k(
     async def answer() -> Answer:
         decode = partial(decode_search, request, payload, searcher.resolve)
         found = await searcher.find(partial(aside_if_heavy, numbers, decode), deadline)
-        encode = partial(encode_ranking, *found, plain=len(request.queries) > 0)
-        return [await aside_if_heavy(results, encode)]
+        return [await aside_if_heavy(results, partial(encode_ranking, request, *found))]
 
     # Each shard's results are held as received, and twice more while they are merged.
     return Deferred(answer(), 0, searcher.shard_count * (3 * reply_bytes + 8 * numbers))

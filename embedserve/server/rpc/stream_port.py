@@ -1,4 +1,4 @@
-"""A shard's stream port: the two row streams, as gRPC on plain sockets."""
+"""A shard's stream port: the streams of pushes, lookups and searches, as gRPC on plain sockets."""
 
 import asyncio
 import logging
@@ -110,7 +110,7 @@ class StreamPort:
     def _accept_stream(self, stream: Stream, request: dict[str, str]) -> Handler | Fields:
         method = self._methods.get(request[":path"])
         if method is None:
-            text = "this port serves only PushStream and LookupStream"
+            text = "this port serves only PushStream, LookupStream and TopKStream"
             return headers.RESPONSE + Status(headers.UNIMPLEMENTED, text).trailers()
         try:
             self._context.admit(method.name, request)

@@ -27,7 +27,7 @@ _NEEDED = {
     **dict.fromkeys(("Lookup", "LookupStream", "Contains", "Scan", "Count", "Digest"), Role.read),
     **dict.fromkeys(("DescribeTable", "ListTables", "ListGroups", "ListSnapshots"), Role.read),
     **dict.fromkeys(("GetShardMap", "GetStatus", "ListModels"), Role.read),
-    **dict.fromkeys(("GetActivity", "GetHotKeys", "TopK"), Role.read),
+    **dict.fromkeys(("GetActivity", "GetHotKeys", "TopK", "TopKStream"), Role.read),
     **dict.fromkeys(("Changes", "GetMatrix", "ShardChanges", "AwaitChanges"), Role.read),
     "Copy": Role.write,  # and a key that only the gateway has
     **dict.fromkeys(("Push", "PushStream", "CreateTable", "AlterTable"), Role.write),

@@ -16,7 +16,7 @@ from embedserve.server.rpc.context import ServerContext
 from embedserve.server.rpc.grpc_port import GrpcPort
 from embedserve.server.rpc.method import methods_of
 from embedserve.server.rpc.read_only import read_only
-from embedserve.server.rpc.retrieval_service import retrieval_method
+from embedserve.server.rpc.retrieval_service import retrieval_methods
 from embedserve.server.rpc.row_service import row_methods
 from embedserve.server.rpc.stream_port import StreamPort
 from embedserve.server.shard.control import ShardControl, ShardSettings
@@ -36,7 +36,7 @@ class ShardServer(ShardControl):
         self.context = ServerContext(name, settings.access, settings.engine.limits, instance)
         methods = row_methods(ShardRows(engine, self.context.metrics))
         searches = ShardSearches(engine, self.context.metrics)
-        methods.append(retrieval_method(searches, settings.engine.limits))
+        methods += retrieval_methods(searches, settings.engine.limits)
         methods += methods_of(ShardFeedService(engine).handlers())
         if primary := settings.engine.primary:
             copies = CopyService(engine, settings.access.copy_key)

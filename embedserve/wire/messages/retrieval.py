@@ -1,7 +1,7 @@
 """The request and the response of a top_k."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,9 +17,11 @@ from embedserve.core.retrieval import (
     check_search_size,
     check_searchable,
 )
+from embedserve.v1 import common_pb2
 from embedserve.v1 import retrieval_pb2 as pb
+from embedserve.wire.http2.frames import Buffer
 from embedserve.wire.messages.definitions import decode_ref
-from embedserve.wire.messages.payload import Encoded, PayloadLayout
+from embedserve.wire.messages.payload import Encoded, PayloadLayout, parse
 from embedserve.wire.messages.tensors import TensorField, decode_keys, tensor_field, unpack
 
 _METRICS: dict[int, Metric] = {
@@ -30,22 +32,30 @@ _METRICS: dict[int, Metric] = {
 _FLOAT64 = np.dtype(np.float64)
 
 
-def encode_search(search: Search, table: TableRef, timeout_ms: int) -> bytes:
+class RankingReply(NamedTuple):
+    """A `TopKResponse`, as a `Link` wants a reply."""
+
+    id: int
+    error: common_pb2.Error | None
+    response: pb.TopKResponse
+
+
+def encode_search(search: Search, timeout_ms: int, max_staleness_s: float) -> Encoded:
     message = pb.TopKRequest(
-        table=table._asdict(),
+        table=search.table.ref._asdict(),
         query_count=len(search.queries),
         k=search.k,
         metric=f"METRIC_{search.metric.upper()}",
         projection=search.projection,
         timeout_ms=timeout_ms,
-        max_staleness_s=search.max_staleness_s,
+        max_staleness_s=max_staleness_s,
     )
     fields: list[tuple[Array, Any]] = [(search.queries, message.packed_queries)]
     for lists, field in ((search.exclude, message.exclude), (search.among, message.among)):
         if lists is not None:
             fields.append((lists.keys, field.packed_keys))
             fields += [] if lists.offsets is None else [(lists.offsets, field.packed_offsets)]
-    return b"".join(_pack(message, fields))
+    return _pack(message, fields)
 
 
 def measure_search(request: pb.TopKRequest, table: TableDefinition) -> tuple[int, int]:
@@ -92,25 +102,33 @@ def decode_search(
     return Search(table, queries, request.k, *options, exclude, among, request.max_staleness_s)
 
 
-def encode_ranking(search: Search, ranking: Ranking, *, plain: bool) -> Encoded:
+def encode_ranking(request: pb.TopKRequest, search: Search, ranking: Ranking) -> Encoded:
     table, (keys, scores) = search.table, ranking
     message = pb.TopKResponse(
+        id=request.id,
         width=keys.shape[1],
         projection_version=table.projection(search.projection).version if search.projection else 0,
         published_version=table.published_version,
     )
-    if not plain:
+    if not len(request.queries):
         return _pack(message, [(keys, message.packed_keys), (scores, message.packed_scores)])
     message.keys.extend(keys.ravel().tolist())
     message.scores.extend(scores.ravel().tolist())
     return [message.SerializeToString()]
 
 
-def decode_ranking(response: pb.TopKResponse, payload: memoryview, query_count: int) -> Ranking:
-    """From a packed response, in arrays of the caller's own."""
+def parse_ranking(data: Buffer) -> tuple[RankingReply, memoryview]:
+    response, payload = parse(pb.TopKResponse, data)
+    error = response.error if response.error.code else None
+    return RankingReply(response.id, error, response), payload
+
+
+def decode_ranking(query_count: int, reply: RankingReply, payload: memoryview) -> Ranking:
+    """From a packed response, as views of it."""
+    response = reply.response
     keys = unpack(payload, tensor_field(response.packed_keys), INT64, "a ranking", "keys")
     scores = unpack(payload, tensor_field(response.packed_scores), FLOAT32, "a ranking", "scores")
-    return Ranking(*(each.reshape(query_count, response.width).copy() for each in (keys, scores)))
+    return Ranking(*(each.reshape(query_count, response.width) for each in (keys, scores)))
 
 
 def _decode_lists(
