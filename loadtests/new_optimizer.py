@@ -15,7 +15,7 @@ from embedserve import Adagrad, Adam, RowwiseAdagrad, Table
 from embedserve.core.optimizers import Optimizer
 from loadtests.report import Report
 
-_DIM, _FILLED_AT_ONCE, _BATCH = 64, 50_000, 64
+_DIM, _FILLED_AT_ONCE, _BATCH = 64, 50_000, 1_024
 _OPTIMIZERS = (Adam(), Adagrad(0.1), RowwiseAdagrad(0.1))
 
 
@@ -43,7 +43,7 @@ def main() -> int:
 
 
 def _longest_wait_ms(table: Table, rows: int, optimizer: Optimizer) -> float:
-    """Of small lookups and pushes, from before the change until a second after it."""
+    """Of lookups and pushes, from before the change until a second after it."""
     random, ones = np.random.default_rng(0), np.ones((_BATCH, _DIM), np.float32)
     longest_s, ends_at = 0.0, time.monotonic() + 1
     with ThreadPoolExecutor(1) as pool:

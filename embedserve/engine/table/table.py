@@ -13,7 +13,7 @@ from embedserve.core.dtypes import FLOAT32, Array, Keys, Positions
 from embedserve.core.errors import InvalidArgument, ResourceExhausted, StaleTable
 from embedserve.core.limits import MIB
 from embedserve.core.updates import REDUCTIONS, REMOVALS, Operation, Update
-from embedserve.engine.device.interface import Column, Device, Step
+from embedserve.engine.device.interface import Device, Step
 from embedserve.engine.index.key_index import ABSENT, Placement
 from embedserve.engine.index.recency import Recency
 from embedserve.engine.index.slots import CHUNK_BYTES, Slots
@@ -22,6 +22,7 @@ from embedserve.engine.meter import Meter
 from embedserve.engine.table import operations
 from embedserve.engine.table.admission import AdmissionCounter
 from embedserve.engine.table.initial import initial_rows
+from embedserve.engine.table.next_state import NextState
 from embedserve.engine.table.overflow import OverflowCounter
 from embedserve.engine.table.projection import ProjectedRows
 from embedserve.engine.table.reading import ReadableTable
@@ -52,7 +53,7 @@ class Table(ReadableTable):
             AdmissionCounter(with_recency=definition.evicts) if definition.min_count else None
         )
         self._state = device.column(definition.state_dim, FLOAT32) if definition.state_dim else None
-        self._next_state: Column | None = None  # zeros, for an optimizer that is about to come
+        self.next_state: NextState | None = None
         needs_bound = device.is_remote and definition.dtype != "int32"
         self._overflows = OverflowCounter(self._rows) if needs_bound else None
         self._note_columns()
@@ -98,8 +99,8 @@ class Table(ReadableTable):
                 column.grow(slots)
             for projected in self._projections.values():
                 projected.column.grow(slots)
-            if self._next_state:
-                self._next_state.grow(slots)
+            if self.next_state:
+                self.next_state.column.grow(slots)
             if self.admission:
                 self.admission.reserve(key_count)
             else:
@@ -209,15 +210,17 @@ class Table(ReadableTable):
     def prepare_state(self, later: TableDefinition) -> None:
         """Take the memory for a later version's optimizer, if its state starts anew."""
         if not (later.state_dim and _starts_anew(self.definition, later)):
-            self._next_state = None
-        elif self._next_state is None or self._next_state.row.width != later.state_dim:
-            state = self._device.column(later.state_dim, FLOAT32)
+            self.next_state = None
+        elif self.next_state is None or self.next_state.width != later.state_dim:
             try:
-                state.grow(self._index.slot_count)
+                self.next_state = NextState(self._device, later.state_dim, self._index.slot_count)
             except MemoryError as error:
                 raise self._full(error) from None
-            self._next_state = state
         self._note_columns()
+
+    def touch_next_state(self) -> bool:
+        """As `NextState.touch`, which must not go on once that state is in use."""
+        return self.next_state is None or self.next_state.touch()
 
     def check_state(self, update: Update) -> None:
         """Refuse the state of an earlier optimizer, which may have waited for its group's step."""
@@ -228,7 +231,7 @@ class Table(ReadableTable):
             raise InvalidArgument(f"{table}: this state is not that of its present optimizer")
 
     def discard_prepared(self) -> None:
-        self._next_state = None
+        self.next_state = None
         kept = self.definition.projections
         self._projections = {p: rows for p, rows in self._projections.items() if p in kept}
         self._note_columns()
@@ -247,8 +250,9 @@ class Table(ReadableTable):
             raise ValueError(f"{definition} does not fit the rows that it has")
         if _starts_anew(self.definition, definition):
             self.prepare_state(definition)
-            self._state = self._next_state  # open cursors keep the earlier column
-        self._next_state = None
+            # Open cursors keep the earlier column.
+            self._state = self.next_state.column if self.next_state else None
+        self.next_state = None
         self._projections = {p: self._projections[p] for p in definition.projections}
         self._note_columns()
         while not self.build():
@@ -265,8 +269,8 @@ class Table(ReadableTable):
         self._columns = {"rows": self._rows} | ({"state": self._state} if self._state else {})
         columns = [*self._columns.values(), *(each.column for each in self._projections.values())]
         self.slot_bytes = sum(width * dtype.itemsize for width, dtype in (c.row for c in columns))
-        if self._next_state:  # it is not written before the present state has gone
-            self.slot_bytes += 4 * max(0, self._next_state.row.width - self.definition.state_dim)
+        if self.next_state:  # the two states are side by side only for a moment
+            self.slot_bytes += 4 * max(0, self.next_state.width - self.definition.state_dim)
         self._reserved_rows = 0  # so many are known to fit
 
     def _admitted(self, update: Update, admission: AdmissionCounter, time_ms: int) -> Update:
