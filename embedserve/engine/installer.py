@@ -38,6 +38,12 @@ class Installer:
             engine.memory.check_projections(matrices)
             engine.memory.check_states(catalog)
             tables = self._store.prepare_tables(Install(catalog, matrices))
+            sizes = {t: t.next_state.size_bytes for t in tables.values() if t.next_state}
+            if sizes and not engine.memory.has_room_briefly(sum(sizes.values())):
+                sizes = {}  # then pushes map the new states, once the present ones have gone
+        for table in sizes:
+            while not engine.step(table.touch_next_state):
+                pass
         for table_id in {table_id for table_id, _ in matrices}:
             while not engine.step(tables[table_id].build):
                 pass

@@ -73,10 +73,12 @@ class MemoryLimit:
         self.check(row_count * (table.slot_bytes + _KEY_BYTES))
 
     def has_room_to_copy(self, table: Table) -> bool:
-        """A compaction may go past the limit for a moment, into the share that requests have."""
-        copy_bytes = table.size_bytes * len(table) / table.slots.index.slot_count
+        return self.has_room_briefly(table.size_bytes * len(table) / table.slots.index.slot_count)
+
+    def has_room_briefly(self, size_bytes: float) -> bool:
+        """A job may go past the limit for a moment, into the share that requests have."""
         spare_bytes = self.limit_bytes * (1 / _TABLES_SHARE - 1)
-        return copy_bytes <= spare_bytes + max(0, self.limit_bytes - self._store.size_bytes)
+        return size_bytes <= spare_bytes + max(0, self.limit_bytes - self._store.size_bytes)
 
     def _needed_bytes(self, updates: Sequence[Update]) -> int:
         needed_bytes = 0
