@@ -1,7 +1,8 @@
 """A bounded sample of a table's recent keys, from which its hot keys are found.
 
-About one key in `stride` is taken, at random. When the sample is full, half of it is dropped and
-the stride doubles. `fade` halves the weight of all that was seen so far.
+About one key in `stride` is taken, in runs with random gaps between them, so that most batches
+need no work. When the sample is full, half of it is dropped and the stride doubles. `fade` halves
+the weight of all that was seen so far.
 """
 
 import random
@@ -10,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from embedserve.core.dtypes import INT64, Array, Keys
+from embedserve.core.limits import KIB
 
-LARGEST_SAMPLE = 2**16
-# Keys of small batches are taken in runs of this many, so that most batches need no work at all.
-_RUN = 16
+LARGEST_SAMPLE_BYTES = 512 * KIB
+MOST_BATCHES = 2**16
+_RUN = 256  # keys
 _random, _generator = random.Random(0), np.random.default_rng(0)
 
 
@@ -35,60 +37,66 @@ class SampledKeys(NamedTuple):
 
 
 class KeySample:
-    """Its owner adds each batch's length to `seen`, and calls `take` if that passes `due`."""
+    """Its owner adds each batch's length to `seen`, and calls `take` if that is past `due`.
 
-    __slots__ = ("_faded", "_keys", "_run_left", "_stride", "capacity", "due", "seen")
+    It is full when it holds `most_bytes`, or keys from `most_batches` batches. The second limit
+    keeps small requests cheap, since every call of `take` costs about the same.
+    """
 
-    def __init__(self, capacity: int = LARGEST_SAMPLE) -> None:
-        self.capacity, self.seen, self.due = capacity, 0, 0
-        self._keys, self._stride, self._run_left, self._faded = bytearray(), 1, _RUN, 0.0
+    def __init__(self) -> None:
+        self.most_bytes, self.most_batches = LARGEST_SAMPLE_BYTES, MOST_BATCHES
+        self.seen, self.due, self._run_end = 0, 0, _RUN
+        self._keys, self._batches, self._stride, self._faded = bytearray(), 0, 1, 0.0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._keys
 
     def take(self, keys: Keys) -> None:
-        count = len(keys)
-        while len(self._keys) // 8 + count // self._stride > self.capacity:
-            self._drop_half()
-            self._stride *= 2
-        if self._stride == 1:
-            self._keys += keys.tobytes()
-            self.due = self.seen
-        elif count > self._longest_gap:  # so no batch of this size is ever skipped
-            self._keys += keys[_random.randrange(self._stride) :: self._stride].tobytes()
-            self.due += count
-        else:
-            self._take_runs(keys)
+        self._batches += 1
+        if not self.due + len(keys) <= self.seen < self._run_end:  # unless all of it is in a run
+            keys = self._part_in_runs(keys)
+        self._keys += keys.tobytes()
 
     def fade(self) -> None:
         self._faded += (self.seen - self._faded) / 2
-        if self._stride > 1:
-            self._stride //= 2
-            self.due = self.seen + self._gap()
-        elif self._keys:
+        if self._stride == 1:
             self._drop_half()
+            return
+        self._stride //= 2
+        if self.due > self.seen:  # or light traffic would wait out a gap drawn for heavy traffic
+            self._next_run(self.seen)
 
     def copy(self) -> SampledKeys:
         keys = np.frombuffer(bytes(self._keys), INT64)
         return SampledKeys(keys, self.seen - self._faded if len(keys) else 0.0)
 
-    @property
-    def _longest_gap(self) -> int:
-        return 2 * (self._stride - 1) * _RUN
-
-    def _gap(self) -> int:
-        return int(_random.random() * (self._longest_gap + 1))
-
-    def _take_runs(self, keys: Keys) -> None:
-        first = self.seen - len(keys)
+    def _part_in_runs(self, keys: Keys) -> Keys:
+        """As many keys as fall into runs, but from all over the batch, which may be sorted."""
+        count, taken = len(keys), 0
+        while (
+            self._batches > self.most_batches
+            or len(self._keys) + keys.nbytes // self._stride > self.most_bytes
+        ):
+            self._drop_half()
+            self._stride *= 2
         while self.due < self.seen:
-            start = self.due - first
-            run = keys[start : start + self._run_left]
-            self._keys += run.tobytes()
-            self.due += len(run)
-            self._run_left -= len(run)
-            if not self._run_left:
-                self.due, self._run_left = self.due + self._gap(), _RUN
+            taken += min(self._run_end, self.seen) - max(self.due, self.seen - count)
+            if self._run_end > self.seen:
+                break
+            self._next_run(self._run_end)
+        if taken == count:
+            return keys
+        start = _random.randrange(count)
+        return keys.take(np.arange(start, start + taken * count, count) // taken)
+
+    def _next_run(self, after: int) -> None:
+        self.due = after + int(_random.random() * 2 * (self._stride - 1) * _RUN)
+        self._run_end = self.due + _RUN
 
     def _drop_half(self) -> None:
         keys = np.frombuffer(self._keys, INT64)
-        run = _RUN if len(keys) > 64 * _RUN else 1  # whole runs are quicker to drop
-        runs = keys[: len(keys) // run * run].reshape(-1, run)
-        self._keys = bytearray(runs[_generator.random(len(runs)) < 0.5].tobytes())
+        size = 16 if len(keys) > 1_024 else 1  # blocks are quicker to drop
+        blocks = keys[: len(keys) // size * size].reshape(-1, size)
+        self._keys = bytearray(blocks[_generator.random(len(blocks)) < 0.5].tobytes())
+        self._batches //= 2

@@ -10,15 +10,15 @@ import numpy as np
 
 from embedserve.core.activity import HOT_KEYS_HALF_LIFE_S
 from embedserve.core.histogram import Histogram
+from embedserve.core.limits import MIB
 from embedserve.core.reads import Read
 from embedserve.core.updates import Operation, Update
-from embedserve.engine.key_sample import LARGEST_SAMPLE, KeySample, SampledKeys
+from embedserve.engine.key_sample import LARGEST_SAMPLE_BYTES, MOST_BATCHES, KeySample, SampledKeys
 
 _ROWS_BUCKETS = [4**power for power in range(11)]
 _RATIO_BUCKETS = [0, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99]
-# All samples of a shard together take at most 64 MiB: with many tables, each is smaller.
-_SAMPLED_KEYS = 2**23
-_SMALLEST_SAMPLE = 2**8
+# The samples share their memory, and those in use share the number of batches they take from.
+_ALL_SAMPLES_BYTES, _FEWEST_BATCHES = 64 * MIB, 1_024
 
 
 @dataclass(slots=True)
@@ -53,7 +53,9 @@ class Meter:
         self.kernel_seconds = {
             mode: defaultdict[str, Histogram](Histogram) for mode in ("fast", "deterministic")
         }
-        self._period, self._sized_for = _period(), 0
+        self._observe_lookup = self.batch_rows["lookup"].observe
+        self._observe_pool = self.batch_rows["pool"].observe
+        self._second = _second()
 
     def pushed(self, update: Update, distinct_keys: int, overflowed_rows: int) -> None:
         rows, counts = len(update.keys), self.rows[update.table.id]
@@ -95,7 +97,7 @@ class Meter:
         sample.seen += rows
         if sample.seen > sample.due:
             sample.take(read.keys)
-        self.batch_rows["lookup" if read.bags is None else "pool"].observe(rows)
+        (self._observe_lookup if read.bags is None else self._observe_pool)(rows)
 
     def sampled_keys(self, table_id: int, *, pushed: bool) -> SampledKeys:
         self._keep_samples()
@@ -110,19 +112,24 @@ class Meter:
         self._keep_samples()
 
     def _keep_samples(self) -> None:
-        period, table_count = _period(), len(self.rows)
-        if table_count and (period, table_count) != (self._period, self._sized_for):
-            capacity = min(
-                max(_SAMPLED_KEYS // (2 * table_count), _SMALLEST_SAMPLE), LARGEST_SAMPLE
-            )
-            for counts in self.rows.values():
-                for sample in (counts.read_keys, counts.pushed_keys):
-                    sample.capacity = capacity
-                    if period != self._period:
-                        sample.fade()
-        self._period, self._sized_for = period, table_count
+        """Once per second, divide the limits among the samples.
+
+        They fade by the wall clock, so that all shards do so together and can be compared.
+        """
+        earlier, self._second = self._second, _second()
+        if earlier == self._second:
+            return
+        samples = [
+            s for counts in self.rows.values() for s in (counts.read_keys, counts.pushed_keys)
+        ]
+        in_use = sum(not sample.is_empty for sample in samples)
+        fades = earlier // HOT_KEYS_HALF_LIFE_S != self._second // HOT_KEYS_HALF_LIFE_S
+        for sample in samples:
+            sample.most_bytes = min(_ALL_SAMPLES_BYTES // len(samples), LARGEST_SAMPLE_BYTES)
+            sample.most_batches = max(MOST_BATCHES // max(1, in_use), _FEWEST_BATCHES)
+            if fades and not sample.is_empty:
+                sample.fade()
 
 
-def _period() -> int:
-    """By the wall clock, so that all shards fade together and their totals can be compared."""
-    return int(time.time() // HOT_KEYS_HALF_LIFE_S)
+def _second() -> int:
+    return int(time.time())

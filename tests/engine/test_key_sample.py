@@ -6,6 +6,12 @@ from embedserve.engine.key_sample import KeySample
 from embedserve.engine.meter import Meter
 
 
+def holding(key_count):
+    sample = KeySample()
+    sample.most_bytes = 8 * key_count
+    return sample
+
+
 def show(sample, *batches):
     for keys in batches:
         sample.seen += len(keys)
@@ -28,29 +34,30 @@ def test_light_traffic_is_counted_exactly():
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 7, 24), (16, 16, 32), (3, 100, 5000)])
 def test_a_key_counts_the_same_in_a_batch_of_any_size(sizes):
     """Each size of batch has its own key, and they come in a fixed rhythm."""
-    sample, batches = KeySample(2**14), [np.full(size, key) for key, size in enumerate(sizes)]
+    sample, batches = holding(2**14), [np.full(size, key) for key, size in enumerate(sizes)]
     for _ in range(300_000 // sum(sizes)):
         show(sample, *batches)
-    assert 2**12 < len(sample.copy().keys) <= 2**14 + 32
+    assert 2**12 < len(sample.copy().keys) <= 2**14 + 1024
     expected = {key: size / sum(sizes) for key, size in enumerate(sizes)}
     assert shares(sample) == pytest.approx(expected, rel=0.15, abs=0.002)
 
 
-def test_a_keys_place_in_its_batch_does_not_matter():
-    sample = KeySample(2**14)
-    show(sample, *[np.arange(4).repeat(16)] * 5000)
+@pytest.mark.parametrize("count", [16, 1024])
+def test_a_keys_place_in_its_batch_does_not_matter(count):
+    sample = holding(2**14)
+    show(sample, *[np.arange(4).repeat(count)] * (80_000 // count))
     assert shares(sample) == pytest.approx(dict.fromkeys(range(4), 0.25), rel=0.15)
 
 
 def test_one_huge_batch_does_not_pass_the_bound():
-    sample = KeySample(1000)
+    sample = holding(10_000)
     show(sample, np.arange(10**6))
-    assert 500 <= len(sample.copy().keys) <= 1000
+    assert 4000 <= len(sample.copy().keys) <= 11_000
 
 
 @pytest.mark.parametrize("count", [4000, 400_000])
 def test_earlier_traffic_fades_by_half_and_then_goes(count):
-    sample = KeySample(2**14)
+    sample = holding(2**14)
     show(sample, np.full(count, 1))
     sample.fade()
     show(sample, np.full(count, 2))
@@ -62,12 +69,17 @@ def test_earlier_traffic_fades_by_half_and_then_goes(count):
 
 
 def test_a_meter_fades_its_samples_on_time_and_shares_its_room_between_tables(monkeypatch):
-    monkeypatch.setattr(meter_module, "_period", lambda: 1)
+    monkeypatch.setattr(meter_module, "_second", lambda: 27)
     meter = Meter()
     samples = [meter.rows[table_id].read_keys for table_id in range(1024)]
+    for sample in samples[:32]:
+        show(sample, np.arange(1))
+    monkeypatch.setattr(meter_module, "_second", lambda: 29)
     meter.count_histograms()
-    show(samples[0], np.arange(100_000))
-    assert len(meter.sampled_keys(0, pushed=False).keys) * 8 * 2 * 1024 <= 64 * 2**20
+    show(samples[0], np.arange(99_999))
+    show(samples[1], *np.arange(9_999).reshape(-1, 1))
+    assert len(meter.sampled_keys(0, pushed=False).keys) * 8 * 2 * 1024 <= 80 * 2**20
+    assert len(meter.sampled_keys(1, pushed=False).keys) < 1.2 * 2**16 / 32
     assert meter.sampled_keys(0, pushed=False).total == 100_000
-    monkeypatch.setattr(meter_module, "_period", lambda: 2)
+    monkeypatch.setattr(meter_module, "_second", lambda: 30)
     assert meter.sampled_keys(0, pushed=False).total == 50_000

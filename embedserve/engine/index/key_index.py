@@ -103,10 +103,14 @@ class KeyIndex:
 
     def find(self, keys: Keys) -> Positions:
         """Each key's slot, or ABSENT."""
-        slots = np.empty(len(keys), _INT64)
+        return self.find_and_count(keys)[0]
+
+    def find_and_count(self, keys: Keys) -> tuple[Positions, int]:
+        """Each key's slot, and how many of the slots are ABSENT."""
+        slots, absent_count = np.empty(len(keys), _INT64), 0
         for half in self._halves:
-            probing.find(*half, keys, self._salt, slots)
-        return slots
+            absent_count += probing.find(*half, keys, self._salt, slots)
+        return slots, absent_count
 
     def place(self, keys: Keys) -> Placement:
         """Find each key, giving a slot to those without one. `reserve` comes first."""

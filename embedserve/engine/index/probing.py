@@ -58,12 +58,16 @@ def _probe(entries: Array, home: int, key: int) -> int:
 @kernel
 def find(
     entries: Array, shift: int, low: int, high: int, keys: Keys, salt: int, slots: Array
-) -> None:
-    hashes = _hashes(entries, shift, keys, salt)
+) -> int:
+    """Returns how many of its keys have no slot."""
+    hashes, absent_count = _hashes(entries, shift, keys, salt), 0
     for i in range(len(keys)):
         _prefetch_home(entries, shift, hashes[i + _AHEAD])
         if low <= hashes[i] <= high:
-            slots[i] = entries[_probe(entries, hashes[i] >> shift, keys[i]), WORD] & SLOT_BITS
+            slot = entries[_probe(entries, hashes[i] >> shift, keys[i]), WORD] & SLOT_BITS
+            slots[i] = slot
+            absent_count += slot == 0
+    return absent_count
 
 
 @kernel

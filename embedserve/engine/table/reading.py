@@ -36,10 +36,9 @@ class ReadableTable:
         With `read.allows_places`, repeated rows may come once. The table does not change.
         """
         began_s = perf_counter()
-        slots = self._index.find(read.keys)
+        slots, absent_count = self._index.find_and_count(read.keys)
         seconds = self.meter.kernel_seconds[self.definition.mode]
         seconds["key_index"].observe(perf_counter() - began_s)
-        absent_count = len(slots) - int(np.count_nonzero(slots))
         self.meter.read(read, absent_count)
         found = places = None
         if read.needs_found:

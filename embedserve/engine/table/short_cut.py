@@ -17,8 +17,7 @@ def find_and_gather(
     entries: Array, shift: int, salt: int, rows: Array, keys: Keys, needs_all: bool, out: Array
 ) -> int:
     slots = np.empty(len(keys), np.int64)
-    probing.find(entries, shift, 0, probing.LAST_HASH, keys, salt, slots)
-    missed = len(slots) - int(np.count_nonzero(slots))
+    missed = probing.find(entries, shift, 0, probing.LAST_HASH, keys, salt, slots)
     if needs_all and missed:
         return missed
     gather_bytes(rows, slots, out.reshape(len(keys), rows.shape[1]))
@@ -39,8 +38,7 @@ def find_and_pool(
 ) -> int:
     """For rows of float32. Empty `weights` are all 1."""
     slots = np.empty(len(keys), np.int64)
-    probing.find(entries, shift, 0, probing.LAST_HASH, keys, salt, slots)
-    missed = len(slots) - int(np.count_nonzero(slots))
+    missed = probing.find(entries, shift, 0, probing.LAST_HASH, keys, salt, slots)
     if needs_all and missed:
         return missed
     sums = out.view(np.float32).reshape(len(offsets) - 1, rows.shape[1] // 4)
