@@ -91,7 +91,8 @@ class KeySample:
         return keys.take(np.arange(start, start + taken * count, count) // taken)
 
     def _next_run(self, after: int) -> None:
-        self.due = after + int(_random.random() * 2 * (self._stride - 1) * _RUN)
+        # Random enough that no rhythm of the traffic lines up with it. More would only add noise.
+        self.due = after + int((0.5 + _random.random()) * (self._stride - 1) * _RUN)
         self._run_end = self.due + _RUN
 
     def _drop_half(self) -> None:

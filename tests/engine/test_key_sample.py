@@ -1,9 +1,18 @@
+import random
+
 import numpy as np
 import pytest
 
+from embedserve.engine import key_sample
 from embedserve.engine import meter as meter_module
 from embedserve.engine.key_sample import KeySample
 from embedserve.engine.meter import Meter
+
+
+@pytest.fixture(autouse=True)
+def seeded(monkeypatch):
+    monkeypatch.setattr(key_sample, "_random", random.Random(0))
+    monkeypatch.setattr(key_sample, "_generator", np.random.default_rng(0))
 
 
 def holding(key_count):
@@ -33,13 +42,18 @@ def test_light_traffic_is_counted_exactly():
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 7, 24), (16, 16, 32), (3, 100, 5000)])
 def test_a_key_counts_the_same_in_a_batch_of_any_size(sizes):
-    """Each size of batch has its own key, and they come in a fixed rhythm."""
-    sample, batches = holding(2**14), [np.full(size, key) for key, size in enumerate(sizes)]
-    for _ in range(300_000 // sum(sizes)):
-        show(sample, *batches)
-    assert 2**12 < len(sample.copy().keys) <= 2**14 + 1024
-    expected = {key: size / sum(sizes) for key, size in enumerate(sizes)}
-    assert shares(sample) == pytest.approx(expected, rel=0.15, abs=0.002)
+    """Each size of batch has its own key, and they come in a fixed rhythm.
+
+    One run can hit or miss all of a rare batch, so the test is of the mean of many samples.
+    """
+    batches, found = [np.full(size, key) for key, size in enumerate(sizes)], []
+    for _ in range(min(sum(sizes) // 3, 100)):
+        sample = holding(2**14)
+        show(sample, *batches * (150_000 // sum(sizes)))
+        keys = sample.copy().keys
+        assert 2**12 < len(keys) <= 2**14 + 1024
+        found.append(np.bincount(keys, minlength=3) / len(keys))
+    assert np.mean(found, axis=0) == pytest.approx(np.divide(sizes, sum(sizes)), rel=0.15)
 
 
 @pytest.mark.parametrize("count", [16, 1024])
