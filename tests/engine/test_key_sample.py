@@ -71,7 +71,7 @@ def test_one_huge_batch_does_not_pass_the_bound():
 
 @pytest.mark.parametrize("count", [4000, 400_000])
 def test_earlier_traffic_fades_by_half_and_then_goes(count):
-    sample = holding(2**14)
+    sample = KeySample()
     show(sample, np.full(count, 1))
     sample.fade()
     show(sample, np.full(count, 2))
