@@ -35,7 +35,9 @@ class Tables:
 
     def get(self, used: int, request: Keys) -> dict[str, Array]:
         shares = request.reshape(used, -1)
-        return self._client.get_many(dict(zip(self._names[:used], shares, strict=True)))
+        keys = dict(zip(self._names[:used], shares, strict=True))
+        rows: dict[str, Array] = self._client.get_many(keys)
+        return rows
 
     def add(self, used: int, request: Keys, values: Array) -> None:
         shares = zip(request.reshape(used, -1), values.reshape(used, -1, DIM), strict=True)

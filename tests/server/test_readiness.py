@@ -3,6 +3,7 @@ import urllib.request
 
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from embedserve.core.catalog import Catalog
 from embedserve.server.config import Config
 from embedserve.server.gateway.gateway import Gateway
 from embedserve.server.rpc.access import load_access
@@ -25,6 +26,7 @@ def test_a_gateway_is_alive_but_not_ready_until_its_shards_are():
         gateway = Gateway(config, [object()], None, *load_access(config))
         places = await gateway.start(), gateway.metrics.address
         assert await asyncio.to_thread(probe, *places) == ("NOT_SERVING", 200, 503)
+        gateway.coordinator._catalog = Catalog()  # as once the shards have told it theirs
         await gateway.declare_ready()
         assert await asyncio.to_thread(probe, *places) == ("SERVING", 200, 200)
         await gateway.stop()

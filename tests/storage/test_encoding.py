@@ -13,10 +13,12 @@ from embedserve.engine.storage.disk import REAL_DISK
 from embedserve.engine.storage.records import RecordReader, RecordWriter
 
 
-def dataclasses_in(annotation):
+def dataclasses_in(annotation, outer=()):
+    if annotation in outer:
+        return set()
     own = [annotation] if is_dataclass(annotation) else []
     parts = get_type_hints(annotation).values() if own else get_args(annotation)
-    return {*own, *(found for part in parts for found in dataclasses_in(part))}
+    return {*own, *(found for part in parts for found in dataclasses_in(part, (*outer, *own)))}
 
 
 def test_whatever_a_catalog_can_hold_can_be_stored():

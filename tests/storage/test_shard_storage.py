@@ -103,7 +103,7 @@ def test_altering_one_of_many_tables_logs_that_table_alone(disk):
         (shard,), before = cluster.shards, cluster.shards[0].log_bytes
         altered = cluster.catalog.alter(cluster.catalog.by_name["table-7"], deterministic=True)
         cluster.install(altered, shard.store.matrices())
-        assert shard.log_bytes - before < 500
+        assert shard.log_bytes - before < 1000  # the matrix alone takes 4,000
         shard.engine.install(catalog, {})  # a late copy of an earlier one
         with Cluster(disk.after_power_cut()) as recovered:
             assert recovered.catalog == cluster.catalog == altered

@@ -17,7 +17,7 @@ from loadtests.simulation.world import FOLLOWER, World
 _NAME = "followed"
 _MAX_STALENESS_S = 0.4
 _CATCHES_UP_WITHIN_S = 90
-_SECRET = np.float32([[3.14159, 2.71828] * (DIM // 2)])
+_SECRET = np.array([[3.14159, 2.71828] * (DIM // 2)], np.float32)
 
 
 async def run(world: World) -> None:
