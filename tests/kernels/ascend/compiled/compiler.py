@@ -2,11 +2,15 @@
 
 import contextlib
 import functools
+import hashlib
+import inspect
+import json
 import re
 import subprocess
 import tempfile
 import threading
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +25,7 @@ from triton.runtime.jit import mangle_type
 from embedserve_kernels.ascend.chips import CHIPS
 
 BISHENGIR = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile-a5"
+COMPILED_FOLDER = Path(__file__).parents[4] / ".tools" / "compiled"
 # The last step, from IR to a binary, is part of CANN. Reaching it is success.
 REACHED_CODE_GENERATOR = "Cannot find hivmc-a5"
 # 3.2.0 cannot detect a 950; these are the defaults that it would then choose.
@@ -124,11 +129,34 @@ def _run_bishengir(variant, source, chip):
         flags = ["--enable-hfusion-compile", "--enable-triton-kernel-compile", "--disable-ffts"]
         flags += [f"--enable-auto-multi-buffer={options['multibuffer']}"]
         flags += [f"--enable-auto-bind-sub-block={options['enable_auto_bind_sub_block']}"]
+    flags += [f"--target={chip.name}", "--enable-print-memory-allocated-size"]
+    flags += ["--mlir-disable-threading"]  # the same IR; the kernels already fill the cores
+    return _bishengir(source, flags)
+
+
+def _kept_on_disk(compile_):
+    """As ccache does: the same compiler is not run twice on the same input and flags."""
+
+    def kept(*arguments):
+        inputs = (version("ascendnpu-ir"), inspect.getsource(compile_), arguments)
+        path = COMPILED_FOLDER / hashlib.sha256(repr(inputs).encode()).hexdigest()
+        if not path.exists():
+            COMPILED_FOLDER.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=COMPILED_FOLDER) as drafts:
+                draft = Path(drafts, path.name)
+                draft.write_text(json.dumps(compile_(*arguments)))
+                draft.replace(path)
+        return json.loads(path.read_text())
+
+    return kept
+
+
+@_kept_on_disk
+def _bishengir(source, flags):
+    """The final IR, and the compiler's log."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.mlir").write_text(source)
-        command = [BISHENGIR, "kernel.mlir", f"--target={chip.name}", *flags, "-o", "kernel"]
-        command += ["--enable-print-memory-allocated-size", "--save-temps=temps"]
-        command += ["--mlir-disable-threading"]  # the same IR; the kernels already fill the cores
+        command = [BISHENGIR, "kernel.mlir", *flags, "-o", "kernel", "--save-temps=temps"]
 
         def run(*more):
             done = subprocess.run([*command, *more], cwd=folder, capture_output=True, text=True)
