@@ -26,6 +26,7 @@ _DRAWS_PER_KEY = 2  # uniform draws then reach 86% of the keys
 MOST_DRAWS = 2**23
 _ELEMENTS_AT_ONCE = 2**20
 _FIRST_ROW_KINDS = 251
+_EXACT_ZIPF_RANKS, _ZIPF_STEPS = 2**12, 2**13
 _SCATTERING_PRIME = 2_654_435_761
 _EXACT_UP_TO = {"bfloat16": 2**8, "float16": 2**11}
 # Half of what float32 holds exactly: the rest is for a batch's partial sums.
@@ -40,7 +41,7 @@ class Recorded(NamedTuple):
 
 
 class Traffic:
-    """The batches of one table. `times_added` is by batch of `keys`.
+    """The batches of one table. `keys` are those of pushes, and `times_added` is by batch of them.
 
     `values` is (keys of the longest batch, dim), and a shorter batch takes its first rows. With
     `recorded` keys, reads are as recorded, and pushes have each request's keys in sorted order.
@@ -61,7 +62,8 @@ class Traffic:
             fitting = int(recorded.keys.bounds[1:].searchsorted(most_draws, "right"))
             keys = recorded.keys.first(max(self._workers, fitting)).each_sorted()
         else:
-            keys = Batches.of_rows(np.sort(_draw_keys(settings, random, most_draws)))
+            drawn = np.sort(_draw_keys(settings, random, most_draws))
+            keys = Batches.of_rows(drawn)
         # Projections and bags add elements up, and the first rows take 1 of the room.
         terms = max(settings.dim, settings.bag_size)
         room = min(_EXACT_UP_TO.get(settings.dtype, np.inf), _EXACT_IN_A_SUM // terms) - 1
@@ -73,8 +75,10 @@ class Traffic:
         shuffled = np.arange(settings.batch)
         if not recorded:
             random.shuffle(shuffled)
-            keys = Batches.of_rows(keys.flat.reshape(len(keys), -1)[:, shuffled])
-        self.keys = keys
+            drawn = drawn.take(shuffled, axis=1)
+            keys = Batches.of_rows(drawn[: len(keys)])
+        # Reads need no exact sums, so they have all batches. A few would stay in the CPU's cache.
+        self.keys, self._read = keys, recorded or Recorded(Batches.of_rows(drawn))
         self.values: Array = np.diff(bits, axis=0)[shuffled].astype(self.dtype)
         self._offsets: Positions = np.arange(0, settings.batch, settings.bag_size)
         self._weights: Array = np.empty(0, FLOAT32)
@@ -109,7 +113,7 @@ class Traffic:
 
     def reads(self, worker: int) -> Iterator[tuple[Keys, Positions]]:
         """One worker's keys, with their offsets as bags, without end."""
-        batches, offsets = self.recorded or (self.keys, None)
+        batches, offsets = self._read
         numbers = range(worker % len(batches), len(batches), self._workers)
         while True:
             # Drawn keys are read backwards, so that reads do not come just behind their pushes.
@@ -148,11 +152,24 @@ def _draw_keys(settings: Settings, random: np.random.Generator, most_draws: int)
     shape = (max(settings.workers, draws // settings.batch), settings.batch)
     if settings.distribution == "uniform":
         return random.integers(0, settings.keys, shape)
-    # NumPy's own Zipf has no upper bound, and no exponent of 1 or less.
-    cumulative = np.cumsum(np.arange(1.0, settings.keys + 1) ** -settings.zipf_exponent)
-    ranks = np.searchsorted(cumulative, random.random(shape) * cumulative[-1])
+    ranks = _zipf_ranks(settings.keys, settings.zipf_exponent, random.random(shape))
     keys: Keys = ranks * _SCATTERING_PRIME % settings.keys  # hot rows lie apart in memory
     return keys
+
+
+def _zipf_ranks(count: int, exponent: float, uniform: Array) -> Positions:
+    """Ranks from 0. NumPy's own Zipf has no upper bound, and no exponent of 1 or less.
+
+    The first ranks have their exact weights. Later ones share theirs with neighbours within 0.5%,
+    so that a table of any size costs the same.
+    """
+    later = np.geomspace(1, count, _ZIPF_STEPS).astype(np.int64)
+    edges = np.union1d(np.arange(min(count, _EXACT_ZIPF_RANKS)), later)
+    widths = np.diff(edges)
+    weights = widths * (edges[:-1] + (widths + 1) / 2) ** -exponent
+    cumulative = np.concatenate([[0], np.cumsum(weights)])
+    ranks: Positions = np.interp(uniform * cumulative[-1], cumulative, edges).astype(np.int64)
+    return ranks
 
 
 def _bag_values(

@@ -1,10 +1,11 @@
+import tracemalloc
 from itertools import islice
 
 import numpy as np
 import pytest
 
 from embedserve.loadtest import Settings
-from embedserve.loadtest.traffic import Traffic
+from embedserve.loadtest.traffic import _SCATTERING_PRIME, Traffic
 
 
 @pytest.mark.parametrize("distribution", ["uniform", "zipf"])
@@ -53,3 +54,33 @@ def test_keys_follow_their_distribution():
     assert len(shares()) > 80_000
     weights = np.arange(1, 100_001) ** -1.1
     assert shares(distribution="zipf")[:3] == pytest.approx(weights[:3] / weights.sum(), rel=0.05)
+
+
+@pytest.mark.parametrize("exponent", [0, 0.8, 1, 1.1])
+def test_zipf_keys_of_a_huge_table_are_drawn_without_a_weight_for_each(exponent):
+    settings = Settings(keys=10**9, distribution="zipf", zipf_exponent=exponent, dim=1)
+    tracemalloc.start()
+    try:
+        keys = Traffic(settings, most_draws=2**17).keys.flat
+        assert tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
+    ranks = keys * pow(_SCATTERING_PRIME, -1, 10**9) % 10**9
+
+    def weight_below(rank):
+        """A sum for the first ranks, and an integral for the rest."""
+        head, ends = (np.arange(1.0, 101) ** -exponent).sum(), np.array([100.5, rank + 0.5])
+        integral = np.log(ends) if exponent == 1 else ends ** (1 - exponent) / (1 - exponent)
+        return head + integral[1] - integral[0]
+
+    for rank in (100, 10**5, 10**8):
+        expected = weight_below(rank) / weight_below(10**9)
+        assert (ranks < rank).mean() == pytest.approx(expected, abs=0.005)
+
+
+def test_reads_repeat_no_sooner_in_a_type_whose_pushes_must():
+    def batches_read(dtype):
+        settings = Settings(keys=20_000, distribution="zipf", dtype=dtype, batch=32, concurrency=1)
+        return {keys.tobytes() for keys, _ in islice(Traffic(settings).reads(0), 2000)}
+
+    assert len(batches_read("bfloat16")) == len(batches_read("float32")) == 1250
