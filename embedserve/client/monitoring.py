@@ -1,4 +1,9 @@
-"""The calls of MonitoringService."""
+"""The calls of MonitoringService. Of several servers, they ask the one that reads go to."""
+
+from functools import partial
+from typing import TypeVar
+
+from google.protobuf.message import Message
 
 from embedserve.client.session import Session
 from embedserve.core.activity import (
@@ -9,16 +14,19 @@ from embedserve.core.activity import (
     ProcessActivity,
     TableActivity,
 )
+from embedserve.core.deadline import Deadline
 from embedserve.core.definition import TableRef
 from embedserve.core.scalars import as_flag, as_integer
 from embedserve.v1 import monitoring_pb2 as pb
 from embedserve.wire.messages.reports import decode_report
 
+M = TypeVar("M", bound=Message)
+
 
 async def fetch_activity(session: Session, timeout_s: float | None) -> Activity:
     deadline = session.deadline(timeout_s)
-    await session.require("monitoring", deadline)
-    reply = await session.call("GetActivity", b"", pb.GetActivityResponse, deadline)
+    ask = partial(_ask, "GetActivity", pb.GetActivityRequest(), pb.GetActivityResponse, deadline)
+    reply = await session.on_any_server(ask, deadline)
     return Activity(
         reply.time_ms,
         [decode_report(ProcessActivity, process) for process in reply.processes],
@@ -36,7 +44,14 @@ async def fetch_hot_keys(
     )
     request = pb.GetHotKeysRequest(table=table._asdict(), k=k, pushed=pushed)
     deadline = session.deadline(timeout_s)
-    await session.require("monitoring", deadline)
-    reply = await session.call("GetHotKeys", request, pb.GetHotKeysResponse, deadline)
+    ask = partial(_ask, "GetHotKeys", request, pb.GetHotKeysResponse, deadline)
+    reply = await (ask(session) if pushed else session.on_any_server(ask, deadline))
     keys = [decode_report(HotKey, key) for key in reply.keys]
     return HotKeys(keys, list(reply.shard_shares), reply.sampled)
+
+
+async def _ask(
+    method: str, request: Message, response: type[M], deadline: Deadline, session: Session
+) -> M:
+    await session.require("monitoring", deadline)
+    return await session.call(method, request, response, deadline)
