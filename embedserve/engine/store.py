@@ -190,7 +190,8 @@ class Store:
             self.detached.add(self.tables.pop(id_))
             self.meter.rows.pop(id_, None)
         self.detached.update(self.tables[id_] for id_ in replaced)
-        self.meter.replaced(replaced)
+        born_with_rows = (id_ for id_ in tables if id_ not in self.tables and len(tables[id_]))
+        self.meter.replaced([*replaced, *born_with_rows])
         gone = {*change.dropped, *replaced}
         self.removal_count += bool(gone)
         self.groups = Groups({k: g for k, g in self.groups.items() if k.table_id not in gone})

@@ -104,6 +104,17 @@ def test_the_last_write_is_a_push_a_delete_or_new_rows(client, new_table):
         assert activity_of(client, table).last_write_ms == written_ms
 
 
+def test_a_first_publish_is_a_write(client, new_table):
+    staged = new_table(1)
+    staged.set([1], [[1]])
+    before_ms = time.time_ns() // 10**6
+    client.publish("fresh", {"fresh": staged.name})
+    live = client.table("fresh")
+    written_ms = activity_of(client, live).last_write_ms
+    live.drop()
+    assert written_ms >= before_ms
+
+
 @pytest.mark.routes("direct")
 def test_a_scrape_has_misses_last_writes_and_processes(server, client, new_table):
     table, began_s = new_table(1), time.time()
