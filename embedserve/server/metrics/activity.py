@@ -39,6 +39,7 @@ def engine_activity(engine: "ShardEngine") -> ShardActivity:
             rows_read=meter.rows_read,
             rows_missed=meter.rows_missed,
             rows_pushed=meter.rows_pushed,
+            refusals=meter.scans_cut_off,
             last_write_ms=max((table.last_write_ms for table in tables), default=0),
         )
     return ShardActivity(process, tables)

@@ -1,6 +1,6 @@
 """One shard's values, as Prometheus families. Every name gets its prefix here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from math import inf
 
@@ -9,6 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from embedserve.core.histogram import Histogram
+
+_bound_text: Callable[[float], str] = floatToGoString
 
 
 class Families(list[Metric]):
@@ -56,6 +58,6 @@ class Families(list[Metric]):
                     zip([*histogram.bounds, inf], accumulate(histogram.counts), strict=True)
                 )
                 bounds = [*(shown_bounds or histogram.bounds), inf]
-                buckets = [(floatToGoString(bound), counts[bound]) for bound in bounds]
+                buckets = [(_bound_text(bound), counts[bound]) for bound in bounds]
                 family.add_metric([self._shard, *values], buckets, histogram.total)
         self.append(family)

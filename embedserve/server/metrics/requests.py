@@ -16,7 +16,7 @@ from embedserve.server.metrics.process import add_process
 _FIXED_LIMITS = (
     *("batches", "message_fields", "purged_keys", "projections", "rows_per_shard"),
     *("groups", "steps_ahead", "waiting_bytes", "scans", "top_k_size", "top_k_calls"),
-    *("device_memory", "disk", "log_size", "connections", "other"),
+    *("device_memory", "disk", "log_size", "connections", "http2", "other"),
 )
 _LOOKUPS, _PUSHES = ("Lookup", "LookupStream"), ("Push", "PushStream")
 
@@ -66,7 +66,7 @@ class RequestMetrics:
         return replace(
             process,
             busy_s=self._busy_s,
-            refusals=self.refusals.total(),
+            refusals=process.refusals + self.refusals.total(),
             lookups=self._counts(_LOOKUPS),
             pushes=self._counts(_PUSHES),
         )
@@ -74,7 +74,7 @@ class RequestMetrics:
     @property
     def _busy_s(self) -> float:
         # Requests that queue in a socket or inside grpcio have not arrived yet, so no duration and
-        # no depth can show them. They queue only while this rises by a second a second.
+        # no depth can show them. They queue only while this rises by one second per second.
         return time.thread_time() - self._loop_busy_before_s + self.worker_busy_s
 
     def _counts(self, methods: tuple[str, ...]) -> list[int]:

@@ -99,7 +99,11 @@ class StreamPort:
         except OSError:  # the client has gone already
             peer.close()
             return
-        Connection(peer, self._poller, self._accept_stream, self._context.most_read_bytes)
+        most_bytes = self._context.most_read_bytes
+        Connection(peer, self._poller, self._accept_stream, most_bytes, self._count_refusal)
+
+    def _count_refusal(self) -> None:
+        self._context.metrics.refusals["http2"] += 1
 
     def _close_an_idle_connection(self) -> bool:
         """The oldest without a stream. Returns whether there was one."""

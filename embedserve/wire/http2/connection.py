@@ -43,7 +43,10 @@ class Poller(Protocol):
 
 
 class Connection:
-    """With `accept` it is a server's end. It owns the socket, which may be TLS."""
+    """With `accept` it is a server's end. It owns the socket, which may be TLS.
+
+    It calls `on_refusal` whenever the peer passes a limit on headers, frames or streams.
+    """
 
     def __init__(
         self,
@@ -51,6 +54,7 @@ class Connection:
         poller: Poller,
         accept: Accept | None = None,
         max_message_bytes: int = frames.LARGEST_WINDOW,
+        on_refusal: Callable[[], None] = lambda: None,
     ) -> None:
         peer.setblocking(False)
         self.fileno, self.output = peer.fileno(), Output(peer)
@@ -61,7 +65,7 @@ class Connection:
         self.peer_frame_bytes = frames.DEFAULT_FRAME_BYTES
         self.peer_watch = PeerWatch(is_server=bool(accept))
         self.is_closed = False
-        self._peer, self._poller, self._accept = peer, poller, accept
+        self._peer, self._poller, self._accept, self._on_refusal = peer, poller, accept, on_refusal
         self._reader = FrameReader(self, expects_preface=accept is not None)
         self._blocks = HeaderBlocks()
         self._last_stream_id = self._last_accepted_id = 0
@@ -110,6 +114,8 @@ class Connection:
         )
         self.send_frame(frames.GOAWAY, 0, 0, payload)
         self._is_going_away = True
+        if code == Code.ENHANCE_YOUR_CALM:
+            self._on_refusal()
         if code:
             self.peer_watch.begin_ending()
             with suppress(OSError):  # first, since a client closes a connection without a stream
@@ -347,7 +353,9 @@ class Connection:
         if not headers.is_well_formed_request(fields):
             self.reset_stream(stream_id, Code.PROTOCOL_ERROR)
             return None
-        if self._is_going_away or self.is_closed or len(self.streams) >= MAX_STREAMS:
+        if is_full := len(self.streams) >= MAX_STREAMS:
+            self._on_refusal()
+        if is_full or self._is_going_away or self.is_closed:
             self.reset_stream(stream_id, Code.REFUSED_STREAM)
             return None
         stream, request, self._last_accepted_id = Stream(self, stream_id), dict(fields), stream_id
