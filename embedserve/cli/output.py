@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column, Table
 
 _UNLIMITED_WIDTH = 1_000_000
+_ROOMY_COLUMN_WIDTH = 9  # with less, columns move closer before any figure is broken
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -53,7 +54,9 @@ def grid(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     for heading in headings:
         justify: JustifyMethod = "right" if heading.startswith(">") else "left"
         columns.append(Column(heading.removeprefix(">"), justify=justify, overflow="fold"))
-    table = Table(*columns, box=None, pad_edge=False, show_header=any(headings))
+    is_tight = console().width < _ROOMY_COLUMN_WIDTH * len(headings)
+    gap = (0, 1 if is_tight else 2, 0, 0)
+    table = Table(*columns, box=None, padding=gap, pad_edge=False, show_header=any(headings))
     for row in rows:
         table.add_row(*map(str, row))
     return table

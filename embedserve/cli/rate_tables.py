@@ -6,8 +6,8 @@ from embedserve.cli.output import age_text, figure_text, share_text, size_text
 from embedserve.client.rates import ProcessRates, TableRates
 
 PROCESS_HEADINGS = (
-    *("process", ">requests/s", ">read p99", ">push p99", ">load", ">missed", ">refused"),
-    *(">busy", ">CPU", ">RAM", ">limit used"),
+    *("process", ">req/s", ">read p99", ">push p99", ">load", ">missed", ">refused"),
+    *(">busy", ">CPU", ">RAM", ">limit"),
 )
 TABLE_HEADINGS = ("table", ">read/s", ">missed", ">pushed/s", ">last write")
 

@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.text import Text
 from typer import Option
 
-from embedserve import Client, InvalidArgument, ShardStatus, Status
+from embedserve import Activity, Client, InvalidArgument, ShardStatus, Status
 from embedserve.cli.options import AsJson, Server, calls_server, seconds_option
 from embedserve.cli.output import (
     age_text,
@@ -91,7 +91,8 @@ def status(
 
 def _watch(client: Client, interval_s: float) -> Iterator[Reading]:
     before: dict[int, ShardStatus] = {}
-    then, earlier, is_monitored = 0.0, None, "monitoring" in client.capabilities()
+    earlier: Activity | None = None
+    then, is_monitored = 0.0, "monitoring" in client.capabilities()
     while True:
         report, now = client.status(), time.monotonic()
         rates = {

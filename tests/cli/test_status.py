@@ -1,3 +1,4 @@
+import io
 import json
 import re
 import time
@@ -6,12 +7,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from rich.console import Console
 
 from embedserve import Client, ShardStatus, Status
-from embedserve.cli import status
+from embedserve.cli import output, status
 from embedserve.cli.output import age_text, size_text
+from embedserve.cli.rate_tables import PROCESS_HEADINGS, process_rows
 from embedserve.cli.status import Rates
-from embedserve.client.rates import process_rates, table_rates
+from embedserve.client.rates import ProcessRates, process_rates, table_rates
 from embedserve.core.activity import Activity, ProcessActivity, TableActivity
 from embedserve.core.hashing import shard_of
 
@@ -92,6 +95,14 @@ def test_rates_of_a_process_and_their_absence_across_its_restart():
 def test_watch_draws_on_a_terminal(cli, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     assert "pushed/s" in cli("status", "--watch", "--count", 2, "--interval", 0.01).text
+
+
+def test_a_busy_shards_figures_fit_into_80_columns(monkeypatch):
+    out = Console(width=80, file=io.StringIO())
+    monkeypatch.setattr(output, "console", lambda: out)
+    busy = ProcessRates("shard 10", 25_000, 0.125, 12.5, 1e7, 1e6, 0.15, 0, 1, 1.2, 2**39, 9, 10)
+    out.print(output.grid(PROCESS_HEADINGS, process_rows([busy])))
+    assert len(out.file.getvalue().splitlines()) == 2
 
 
 @pytest.mark.parametrize("change", [{"up": False}, {"pid": 2}, {"rows_pushed": 0}])
