@@ -16,6 +16,7 @@ from embedserve.loadtest import SHIPPED_SHAPES, WORKLOADS, Report, Settings, loa
 from embedserve.loadtest.compare import Baseline
 from embedserve.loadtest.servers import Connect
 from embedserve.loadtest.settings import REPLACED_BY_SHAPE
+from embedserve.loadtest.workloads import workload_of
 
 _MS_PER_UNIT = {"us": 0.001, "ms": 1, "s": 1000}
 
@@ -46,7 +47,7 @@ def loadtest(
     ] = Settings.warmup_s,
     rate: Annotated[
         float | None,
-        Option(metavar="N", show_default="a closed loop", help="Requests a second, in all."),
+        Option(metavar="N", show_default="a closed loop", help="Requests per second, in all."),
     ] = Settings.rate,
     concurrency: Annotated[
         int, Option(metavar="N", help="Workers in each process, each a thread.")
@@ -82,6 +83,9 @@ def loadtest(
     p99_under: Annotated[
         str | None, Option(metavar="TIME", help="Find the highest rate with such a p99, as 10ms.")
     ] = None,
+    poisson: Annotated[
+        bool, Option("--poisson", help="Send at random times, as independent users do.")
+    ] = Settings.poisson,
     shape: Annotated[str | None, _option(_SHAPE, "FILE", _SHAPE_HELP)] = None,
     replay: Annotated[str | None, _option(_SHAPE, "TRACE", "Recorded keys, in Parquet.")] = None,
     max_rows: Annotated[
@@ -100,6 +104,7 @@ def loadtest(
 ) -> None:
     """Measure a server on scratch tables, then verify those tables against what was sent."""
     settings = _settings(locals())
+    workload_of(settings)  # so that a mistake is named before any call
     if not 0 <= tolerance <= 1000:
         raise InvalidArgument(f"tolerance must be from 0 to 1000; got {tolerance}")
     if report_path and (report_path.is_dir() or not report_path.parent.is_dir()):

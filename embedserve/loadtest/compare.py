@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ class Baseline:
         try:
             before, now = _essence(earlier["settings"]), _essence(asdict(settings))
             self._figures = _figures(earlier)
-        except (KeyError, TypeError, ValueError, AttributeError):
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
             raise InvalidArgument(f"{path} is not what `loadtest --json` prints") from None
         for name in now:
             if before[name] != now[name]:
@@ -63,9 +64,16 @@ def _essence(settings: dict[str, Any]) -> dict[str, Any]:
 def _figures(report: dict[str, Any]) -> dict[str, float]:
     """Those that end in "/s" are better when higher, and the others when lower."""
     if report["settings"].get("p99_under_ms"):
-        return {"highest rate in requests/s": float(report["max_rate"])}
-    figures = {"requests/s": float(report["total"]["requests_per_s"])}
+        return {"highest rate in requests/s": _figure(report["max_rate"])}
+    figures = {"requests/s": _figure(report["total"]["requests_per_s"])}
     for operation, measured in report["operations"].items():
-        figures[f"{operation} p50 ms"] = float(measured["p50_ms"])
-        figures[f"{operation} p99 ms"] = float(measured["p99_ms"])
+        figures[f"{operation} p50 ms"] = _figure(measured["p50_ms"])
+        figures[f"{operation} p99 ms"] = _figure(measured["p99_ms"])
     return figures
+
+
+def _figure(value: Any) -> float:
+    """Nothing is worse than NaN, so such a figure would let every run pass."""
+    if type(value) not in (int, float) or not 0 <= value < inf:
+        raise ValueError(value)
+    return float(value)

@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from random import Random
 from typing import NamedTuple, TypeAlias
 
 Record: TypeAlias = Callable[[str, float, int], None]  # takes an operation, its seconds, its keys
@@ -34,14 +35,17 @@ class Schedule:
     """Hands out turns to all workers, from the moment that the first asks.
 
     Without a `rate` the loop is closed: a worker's turn is whenever it is free. With one it is
-    open: turns fall at fixed times, and one that finds every worker busy is late, not skipped.
+    open: turns fall at set times, and one that finds every worker busy is late, not skipped. Those
+    times are evenly spaced, or with `random` they are Poisson arrivals.
     """
 
-    def __init__(self, clock: Clock, duration_s: float, rate: float | None) -> None:
-        self.clock, self._duration_s, self._rate = clock, duration_s, rate
+    def __init__(
+        self, clock: Clock, duration_s: float, rate: float | None, random: Random | None = None
+    ) -> None:
+        self.clock, self._duration_s, self._rate, self._random = clock, duration_s, rate, random
         self.unsent = max(1, round(duration_s * rate)) if rate else 0
         self.idle_s = 0.0  # of all workers, waiting for their turns
-        self._turns = 0
+        self._turns, self._turn_s = 0, 0.0
         self._start: float | None = None
         self._lock = threading.Lock()
 
@@ -59,14 +63,23 @@ class Schedule:
                 intended = now if now - self._start < self._duration_s else None
             # A server that is too slow gets as long again to catch up.
             elif self.unsent and now - self._start < 2 * self._duration_s:
-                intended = self._start + self._turns / self._rate
-                self._turns, self.unsent = self._turns + 1, self.unsent - 1
+                intended = self._start + self._take_turn(self._rate)
                 self.idle_s += max(0.0, intended - now)
             else:
                 intended = None
         if intended is not None and intended > now:
             self.clock.sleep(intended - now)
         return None if self.clock.stopped.is_set() else intended
+
+    def _take_turn(self, rate: float) -> float:
+        """Its time after the start."""
+        if self._random:  # the earliest of the unsent, which fall anywhere in the time that is left
+            left_s = self._duration_s - self._turn_s
+            self._turn_s += left_s * self._random.betavariate(1, self.unsent)
+        else:
+            self._turn_s = self._turns / rate
+        self._turns, self.unsent = self._turns + 1, self.unsent - 1
+        return self._turn_s
 
 
 def drive(

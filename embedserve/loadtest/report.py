@@ -29,8 +29,9 @@ class Trial:
     """One stretch of load, at a `rate` or in a closed loop.
 
     `unsent` counts an open loop's requests that were still waiting when it gave up.
-    `generator_cpu_share` is of one core, in the generator's busiest process, and
-    `workers_busy_share` is the share of their time in which the workers had a request out.
+    `generator_cpu_share` is of one core, in the generator's busiest process. Of the workers' time,
+    they waited for a core in `generator_starved_share`, and had a request out in
+    `workers_busy_share`.
     `server` has the processes' own figures, if they give any, and `lags_s` is by follower.
     """
 
@@ -40,6 +41,7 @@ class Trial:
     total: Measurement
     operations: dict[str, Measurement]
     generator_cpu_share: float
+    generator_starved_share: float
     workers_busy_share: float
     server: list[ProcessRates]
     lags_s: dict[str, float | None]
@@ -48,6 +50,12 @@ class Trial:
     def server_busy_share(self) -> float | None:
         """Of its busiest process."""
         return max((process.busy_share for process in self.server), default=None)
+
+    @property
+    def missed_share(self) -> float:
+        """Of all keys that the servers were asked for meanwhile."""
+        missed = sum((each.missed_share or 0) * each.rows_read_per_s for each in self.server)
+        return missed / (sum(each.rows_read_per_s for each in self.server) or 1)
 
     def keeps(self, p99_ms: float) -> bool:
         return not self.unsent and self.total.p99_ms <= p99_ms

@@ -23,6 +23,7 @@ OnProgress: TypeAlias = Callable[[str, float], None]  # takes a phase, and the s
 _LAG_AT_SHARE = 0.75
 # An open loop that ends this much later than planned did not keep up.
 _LATE = 1.05
+_MANY_MISSED, _FEWEST_FOR_P99 = 0.05, 500
 
 
 def run(
@@ -67,7 +68,7 @@ def run(
             scratch_rows=sum(scratch.row_count for scratch in tables.scratch.values()),
             max_rate=max_rate,
             limited_by=limit_of(limiting) if limiting else None,
-            notes=tables.notes + ([explanation(limiting)] if limiting else []),
+            notes=tables.notes + _notes(settings, shown, limiting),
             shown=trials.done.index(shown),
             curve=trials.done,
         )
@@ -110,6 +111,7 @@ class _Trials:
             total=latencies.total(elapsed_s),
             operations=latencies.by_operation(elapsed_s),
             generator_cpu_share=max(part.cpu_share for part in parts),
+            generator_starved_share=max(part.starved_share for part in parts),
             workers_busy_share=max(part.workers_busy_share for part in parts),
             server=server,
             lags_s=lags_s,
@@ -126,6 +128,23 @@ def _measure(trials: _Trials, settings: Settings) -> tuple[float | None, Trial, 
     trial = trials.run(settings.rate)
     kept_up = trial.rate and not trial.unsent and trial.elapsed_s < _LATE * settings.duration_s
     return None, trial, None if kept_up else trial
+
+
+def _notes(settings: Settings, shown: Trial, limiting: Trial | None) -> list[str]:
+    notes = [explanation(limiting)] if limiting else []
+    if settings.p99_under_ms and shown.total.requests < _FEWEST_FOR_P99:
+        notes.append(
+            f"A trial had only {shown.total.requests} requests, which is too few for a steady p99. "
+            "Raise --duration."
+        )
+    shape = settings.shape
+    has_drawn_live_keys = shape and any(t.live for t in shape.tables) and not settings.replay
+    if has_drawn_live_keys and shown.missed_share >= _MANY_MISSED:
+        notes.append(
+            f"{shown.missed_share:.0%} of the keys that were read had no row, and a miss does not "
+            "cost what a row does. Keys are drawn from 0 to rows - 1; for others, use --replay."
+        )
+    return notes
 
 
 def _fill(servers: Servers, tables: Tables, on_progress: OnProgress) -> None:

@@ -15,6 +15,8 @@ _MOST_STEPS = 5  # in one direction
 _CONFIRMATIONS = 3
 # Queues grow quickly beyond this share of the time.
 _NEARLY_FULL = 0.6
+# A generator whose requests spend this share of their time waiting for its cores has too few.
+_STARVED = 0.2
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,13 @@ def search(run_trial: Try, p99_ms: float) -> Found:
 def limit_of(trial: Trial) -> Limit:
     """What ran out in a closed loop, or in a trial that did not keep up."""
     server_share = trial.server_busy_share
-    if trial.generator_cpu_share >= max(_NEARLY_FULL, server_share or 0):
+    if _has_full_core(trial):
         return "generator"
-    if server_share is None or server_share >= _NEARLY_FULL:
+    if (server_share or 0) >= _NEARLY_FULL:
+        return "server"
+    if trial.generator_starved_share > _STARVED * trial.workers_busy_share:
+        return "generator"
+    if server_share is None:
         return "server"
     return "workers" if trial.workers_busy_share >= _NEARLY_FULL else "pauses"
 
@@ -66,15 +72,24 @@ def explanation(trial: Trial) -> str:
         busiest = max(trial.server, key=lambda process: process.busy_share)
         server = f"The server was busy {busiest.busy_share:.0%} of the time ({busiest.name})."
     cpu = f"{trial.generator_cpu_share:.0%} of a core"
+    lack = (
+        f"it used {cpu}. Give it more --processes, or a machine of its own"
+        if _has_full_core(trial)
+        else "its threads had to wait for a free core. Give it a machine with idle cores"
+    )
     return {
         "server": f"{where} the server ran out. {server} The load generator used {cpu}.",
-        "generator": f"{where} the load generator ran out: it used {cpu}. Give it more "
-        f"--processes, or a machine of its own. The server may take more. {server}",
+        "generator": f"{where} the load generator ran out: {lack}. The server may take more. "
+        f"{server}",
         "workers": f"{where} the load generator ran out of workers, which were all waiting for "
         f"answers. Give it more --concurrency. The server may take more. {server}",
         "pauses": f"{where} nothing ran out. The load generator used {cpu}, so the latency comes "
         f"from single slow requests, or from pauses of the machines, network or server. {server}",
     }[limit_of(trial)]
+
+
+def _has_full_core(trial: Trial) -> bool:
+    return trial.generator_cpu_share >= max(_NEARLY_FULL, trial.server_busy_share or 0)
 
 
 def _edge(holds: Callable[[float], bool], closed_rate: float) -> float:

@@ -41,10 +41,11 @@ _NUMBER_RANGES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`rate`, in requests a second, opens the loop. A `window` above 1 pipelines pushes.
+    """`rate`, in requests per second, opens the loop. A `window` above 1 pipelines pushes.
 
     A `shape` takes the place of the workload and of its one table, and `replay` is the path of a
     trace of its keys. `concurrency` is for each process. Reads go to the `followers`, if any.
+    With `poisson`, an open loop's requests come at random times, and are not evenly spaced.
     """
 
     workload: str = "push"
@@ -67,6 +68,7 @@ class Settings:
     shape: Shape | None = None
     replay: str | None = None
     p99_under_ms: float | None = None
+    poisson: bool = False
     processes: int = 1
     followers: tuple[str, ...] = ()
 
@@ -120,6 +122,8 @@ class Settings:
             raise InvalidArgument("each follower needs a worker; raise the concurrency")
         if self.rate and self.p99_under_ms:
             raise InvalidArgument("p99-under searches for the rate, so it cannot be given one")
+        if self.poisson and not (self.rate or self.p99_under_ms):
+            raise InvalidArgument("poisson arrivals need a rate, or p99-under")
         if self.replay and not self.shape:
             raise InvalidArgument("a trace to replay needs a shape, which describes its tables")
 

@@ -56,7 +56,7 @@ def test_workloads_verify(loadtest, flags, operation):
     assert 0 < measured["p50_ms"] <= measured["p99_ms"] <= measured["p999_ms"] <= measured["max_ms"]
 
 
-@pytest.mark.parametrize("flags", ["", "--window 4", "--rate 100"])
+@pytest.mark.parametrize("flags", ["", "--window 4", "--rate 100", "--rate 100 --poisson"])
 def test_the_rows_reported_are_the_rows_that_the_server_counted(loadtest, client, flags):
     def pushed():
         return sum(shard.rows_pushed for shard in client.status().shards)
@@ -171,6 +171,7 @@ def test_a_search_shows_its_curve_as_text_and_on_a_page(cli, shape, tmp_path, mo
     text = cli("loadtest", "--shape", shape, *flags, "--warmup", 0, "--report", path).text
     rate = re.search(r"([\d.]+) requests/s with p99 under 500 ms", text)[1]
     assert 54 < float(rate) < 60 and re.search(r"\n +100 .* no +[█#]", text)
+    assert "too few for a steady p99" in text
     page = path.read_text()
     assert f"{rate} requests/s with p99 under 500 ms</h1>" in page and page.count("<svg") == 2
     assert "&lt;script&gt;" in page and "&lt;i&gt;&amp;" in page and "shard 2" in page
@@ -205,8 +206,10 @@ def test_compare_refuses_a_run_of_another_kind(loadtest, tmp_path):
     assert (
         "another dim: 5, and now 6" in loadtest(f"--compare {tmp_path}/old.json --dim 6").complaint
     )
-    (tmp_path / "old.json").write_text("[]")
-    assert "not what `loadtest --json`" in loadtest(f"--compare {tmp_path}/old.json").complaint
+    document = '{"settings": {}, "total": {"requests_per_s": %s}, "operations": {}}'
+    for text in ("[]", *(document % figure for figure in ("NaN", "-1", "true", '"1.234"'))):
+        (tmp_path / "old.json").write_text(text)
+        assert "not what `loadtest --json`" in loadtest(f"--compare {tmp_path}/old.json").complaint
 
 
 @pytest.mark.parametrize(
@@ -219,6 +222,7 @@ def test_compare_refuses_a_run_of_another_kind(loadtest, tmp_path):
         ("--p99-under 10", "a time such as 10ms"),
         ("--p99-under 0ms", "p99-under must be from"),
         ("--p99-under 1ms --rate 5", "cannot be given one"),
+        ("--poisson", "need a rate"),
         ("--processes 32", "at most 127"),
         ("--report absent/page.html", "an existing folder"),
     ],

@@ -9,11 +9,11 @@ from embedserve.loadtest import Measurement, Trial
 from embedserve.loadtest.search import explanation, limit_of, search
 
 
-def trial(rate, p99_ms, *, sent=None, unsent=0, generator=0.1, workers=0.1, server=0.9):
+def trial(rate, p99_ms, *, sent=None, unsent=0, generator=0.1, starved=0, workers=0.1, server=0.9):
     total = Measurement(1, 1, sent or rate, 1, 0, p99_ms, 0, 0, {})
     figures = {field.name: 0 for field in fields(ProcessRates)} | {"busy_share": server}
     processes = [] if server is None else [ProcessRates(**figures)]
-    return Trial(rate, 1, unsent, total, {}, generator, workers, processes, {})
+    return Trial(rate, 1, unsent, total, {}, generator, starved, workers, processes, {})
 
 
 def searched(p99_ms_at, closed_rate=1000):
@@ -65,6 +65,8 @@ def test_requests_that_went_unsent_fail_a_trial():
         ({"generator": 0.95, "workers": 1, "server": 0.7}, "generator", "more --processes"),
         ({"generator": 0.95, "server": None}, "generator", "does not say"),
         ({"workers": 0.99, "server": 0.2}, "workers", "more --concurrency"),
+        ({"workers": 1, "starved": 0.4, "server": 0.05}, "generator", "wait for a free core"),
+        ({"workers": 1, "starved": 0.4}, "server", "the server ran out"),
         ({"server": 0.2}, "pauses", "nothing ran out"),
     ],
 )

@@ -136,6 +136,14 @@ def test_a_live_table_is_only_read(client, new_table):
         run_shape(client, [replace(live, name="absent")], 1)
 
 
+def test_it_says_when_the_keys_drawn_for_a_live_table_have_no_rows(client, new_table):
+    table = new_table(1)
+    table.set(np.arange(10), np.ones((10, 1)))
+    for rows, has_note in ((10, False), (1000, True)):
+        report = run_shape(client, [TableShape(table.name, rows, batch=5, live=True)], 1)
+        assert any("had no row" in note for note in report.notes) == has_note
+
+
 def test_tables_that_cannot_fit_are_refused_before_any_is_filled(client):
     with pytest.raises(ResourceExhausted, match="--max-rows"):
         run_shape(client, [TableShape("huge", rows=10**9, dim=4096)])

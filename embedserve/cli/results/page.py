@@ -53,6 +53,11 @@ def _sections(report: Report, changes: Sequence[Change]) -> Iterator[str]:
     yield _section(f"Latency{at_rate}", sections.operations(report), _percentile_chart(report))
     if shown.server:
         yield _section(f"The server's own figures{at_rate}", sections.server(report))
+        text = (
+            "Load is a shard's share of all rows, busy is the share of its time spent serving, "
+            "and limit is the share of its memory limit that is in use."
+        )
+        yield _element("p", text, "muted")
     if report.settings.shape:
         yield _section("Tables", _tables(report.settings.shape, bool(report.settings.replay)))
     yield _section("Settings", _settings(report))

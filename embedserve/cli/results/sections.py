@@ -36,6 +36,7 @@ def description(report: Report) -> list[str]:
             f"{settings.keys:,} {settings.distribution} keys"
         )
     loop = f"open loop at {shown.rate:,g} requests/s" if shown.rate else "closed loop"
+    loop += " with Poisson arrivals" if settings.poisson else ""
     workers = count_of(settings.workers, "worker")
     workers += f" in {settings.processes} processes" if settings.processes > 1 else ""
     workers += f" with {settings.window} pushes on their way" if settings.window > 1 else ""
