@@ -30,11 +30,11 @@ _BATCH_BYTES = MIB
 # With fewer callers' reads underway, a batch would cost more than it saves.
 _BUSY_AT = 8
 _LONGEST_GATHERING_S = 0.002
-# After this long, a batch's callers go alone, one after another at this interval.
+# After the first time, a batch's callers stop waiting and read alone, spaced by the second.
 _SLOW_S, _HEDGE_INTERVAL_S = 1.0, 0.02
 _UNSHARED_AFTER_OUTAGE_S = 2.0
-# These are about one key or one table, and so perhaps about one caller.
-_ONE_CALLERS = (InvalidArgument, NotFound, StaleTable, DataLoss)
+# These errors concern one key or one table, so they may be the fault of one caller alone.
+_PER_CALLER_ERRORS = (InvalidArgument, NotFound, StaleTable, DataLoss)
 
 
 @dataclass(slots=True)
@@ -112,7 +112,7 @@ class Coalescer:
 
     def _release_batch(self) -> None:
         with self._runtime.lock:
-            # To go sooner would make batches of two or three.
+            # Wait until the batch is twice the callers under way, or batches would stay tiny.
             if self._gathering and len(self._gathering[0].callers) > 2 * self._callers_underway:
                 self._gathering.popleft().may_go.set(True)
 
@@ -146,8 +146,8 @@ class Coalescer:
         except Error as error:
             if isinstance(error, Unavailable):
                 self._unshared_until = time.monotonic() + _UNSHARED_AFTER_OUTAGE_S
-            is_everyones = not isinstance(error, _ONE_CALLERS)
-            outcomes = [is_everyones and copy(error) for _ in batch.callers]
+            affects_all = not isinstance(error, _PER_CALLER_ERRORS)
+            outcomes = [affects_all and copy(error) for _ in batch.callers]
         with self._runtime.lock:
             for caller, outcome in zip(batch.callers, outcomes, strict=True):
                 caller.outcome.set(outcome)

@@ -63,7 +63,8 @@ class NetworkConnector:
         self._endpoints: list[RemoteEndpoint] = []
         self._chosen_for: Sequence[ShardAddress] = ()
         self._detour_s, self._detour_ends_at = _FIRST_DETOUR_S, math.inf
-        self._choosing_until = 0.0  # a time, so that no interrupt can leave it set for good
+        # A time and not a flag, so that an interrupt cannot leave it set for good.
+        self._choosing_until = 0.0
         self._is_closed = False
 
     async def call(self, method: str, request: bytes, timeout_s: float) -> bytes:
@@ -168,7 +169,7 @@ class NetworkConnector:
         return endpoints
 
     def _are_elsewhere(self, shards: Sequence[ShardAddress]) -> bool:
-        """A shard on the server's loopback is not at that address here, whatever else may be."""
+        """Whether the shards listen on a remote server's loopback, which cannot be reached here."""
         on_loopback = any(Address(shard.host, 0).is_loopback for shard in shards)
         return on_loopback and not self.gateway.is_loopback
 

@@ -96,12 +96,12 @@ class Delivery:
 
     @property
     def maybe_applied(self) -> bool:
-        """Of the window. The oldest part decides, since no shard applies another before it."""
+        """Whether any unacknowledged push may have been applied. Shards apply the oldest first."""
         return bool(self.window) and bool(self.window[0].number or self.window[0].in_doubt)
 
     @property
     def unacknowledged(self) -> int:
-        """How many batches are, also once it has ended and let them go."""
+        """How many batches are unacknowledged, or were when it ended."""
         if self.window:
             return self.window[-1].sequence - self.window[0].sequence + 1
         return self._dropped_batches
@@ -111,14 +111,14 @@ class Delivery:
         return member.start_step if last is None else last.step + (last.action == "step")
 
     def fits(self, batch_count: int, size_bytes: int) -> bool:
-        """Whether no more than this is unacknowledged."""
+        """Whether the unacknowledged pushes are within both of these limits."""
         window_bytes = self.last.end_bytes - self._before_window.end_bytes
         return self.unacknowledged <= batch_count and window_bytes <= size_bytes
 
     def has_acknowledged(self, sequence: int) -> bool:
         return not self.window or self.window[0].sequence > sequence
 
-    # Events. Those that give parts ask for an `attempt` at each.
+    # Events. The caller makes an `attempt` at each part that one of these returns.
 
     def add(
         self, batch: Sequence[list[Update]], member: Membership | None, now_ms: int
@@ -241,7 +241,7 @@ class Delivery:
         self.state = STALLED if pause_s is None else BACKING_OFF
 
     def _retire(self, part: Part) -> None:
-        """Remember it as the part before the window, without its rows."""
+        """Keep it, without its rows, as the last part before the window."""
         self._before_window, part.updates = part, []
 
 

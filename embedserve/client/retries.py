@@ -53,7 +53,7 @@ class Retries:
 
     async def _pause(self, error: Error) -> None:
         if isinstance(error, DeadlineExceeded) and isinstance(self._last, Unavailable | Overloaded):
-            raise self._last from None  # it says more
+            raise self._last from None  # it says more than a timeout does
         pause_s = self._backoff.next_pause_s(self._deadline.left_s, error.retry_after_s)
         session = self._session
         if pause_s is None or not (isinstance(error, session.retried) and session.waits_for_server):
@@ -62,7 +62,7 @@ class Retries:
         await session.runtime.sleep(pause_s)
 
     async def _tables_have_changed(self, known: Catalog) -> bool:
-        """An old catalog may be why the call looked wrong. That is asked until it is answered."""
+        """Fetch the catalog, with retries. The call may have failed only because it was stale."""
         await self._session.fetch_catalog(Deadline(min(self._deadline.left_s, _RECHECK_TIMEOUT_S)))
         self._catalog = None
         return self._session.catalog.by_id != known.by_id

@@ -22,7 +22,8 @@ async def scan_pages(
     ref = {"name": table.name, "id": table.id}
     request = ScanRequest(table=ref, projection=projection, with_state=state)
     request.scan_id, has_ended = secrets.randbits(52) + 1, False
-    source = session  # a cursor is of one server, so the first page's gives all pages
+    # A cursor is valid on one server, so all pages come from the one that gave the first.
+    source = session
 
     async def fetch_page(server: Session) -> tuple[ScanResponse, memoryview]:
         nonlocal source

@@ -34,7 +34,7 @@ class Event(NamedTuple):
 
 
 class ShardActor:
-    """It is no shard in particular until `start`. It returns errors, which Ray would wrap."""
+    """A process that becomes a shard at `start`. It returns errors, since Ray wraps raised ones."""
 
     def __init__(self, choice: DeviceChoice) -> None:
         self._choice = choice
@@ -43,7 +43,7 @@ class ShardActor:
         self._events: asyncio.Queue[Event] = asyncio.Queue(_MAX_UNREAD_EVENTS)
 
     async def warm_up(self) -> Error | None:
-        """Do all of a start that is the same for every shard."""
+        """Do the part of a start that is the same for every shard."""
         if self._device:
             return None
         # Where torch_npu is installed without CANN, loading it along with torch would fail.
@@ -84,7 +84,7 @@ class ShardActor:
     async def heartbeat(self) -> str:
         """Gives its node's id. A shard answers only when it could also answer a lookup."""
         if self._shard:
-            turn = asyncio.run_coroutine_threadsafe(_take_a_turn(self._shard), self._loop)
+            turn = asyncio.run_coroutine_threadsafe(_await_responsive(self._shard), self._loop)
             await asyncio.wrap_future(turn)
         return ray.get_runtime_context().get_node_id()
 
@@ -124,8 +124,8 @@ def _warm_device(choice: DeviceChoice) -> "Device":
     return device
 
 
-async def _take_a_turn(shard: "ShardServer") -> None:
-    """Returns once a request could get in, or a long one is seen to be at work."""
+async def _await_responsive(shard: "ShardServer") -> None:
+    """Return once the shard's lock is free, or its holder is seen to be using the CPU."""
     lock = shard.engine.lock
     while not lock.acquire(blocking=False):  # to block would stop the event loop
         before_s = time.process_time()

@@ -19,7 +19,7 @@ _MARKER = "private-ray"
 
 @contextmanager
 def private_home() -> Iterator[Path]:
-    """It goes with this process, however that ends, and so does all that logs to it."""
+    """A folder that is removed when this process ends, even by a kill. Its Ray is ended too."""
     parent = _short_temp_dir()
     remove_abandoned_homes(parent)
     home = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
@@ -36,7 +36,7 @@ def private_home() -> Iterator[Path]:
 
 
 def remove_abandoned_homes(parent: Path) -> None:
-    """Those whose reaper was killed along with its server."""
+    """Remove the folders whose reaper was killed along with its server."""
     for home in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):  # it is in use, or another start has just removed it
             if home.lstat().st_uid == os.getuid() and (home / _MARKER).exists():

@@ -1,4 +1,4 @@
-"""The gateway's hold on one actor: calls that cannot outlast its heartbeat."""
+"""The gateway's handle on one actor. Its calls fail once the actor's heartbeat stops."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from embedserve.cluster.devices import DeviceChoice
 from embedserve.core.errors import Error, Internal, Unavailable
 
 # Loading torch or flushing the log can hold up all threads for longer than any request does.
-PATIENCE_OUT_OF_SERVICE_S = 60.0
+LONG_SILENCE_S = 60.0
 # A shard can keep a core busy. It claims less, so that there is room for it when its node dies.
 _CPUS = 0.25
 _BEAT_S = 1.0
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 class Process:
-    """It runs on `node`, or where there is most room. After `patience_s` of silence it is killed.
+    """An actor on `node`, or on any node. It is killed after `silence_limit_s` without a beat.
 
     No call has a deadline of its own, since a snapshot may rightly take minutes.
     """
@@ -32,7 +32,7 @@ class Process:
     def __init__(self, device: DeviceChoice, node: str | None = None) -> None:
         self.name = "a spare process"
         self.node: str | None = None  # known from its first heartbeat
-        self.patience_s = PATIENCE_OUT_OF_SERVICE_S
+        self.silence_limit_s = LONG_SILENCE_S
         self.ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._actor = _ACTOR.options(
             num_cpus=_CPUS,
@@ -54,7 +54,7 @@ class Process:
         raise Unavailable(f"{self.name} {self.ending.result()}")
 
     def end(self, how: str) -> None:
-        """Fail its calls now, and have Ray kill it. `how` follows its name in their errors."""
+        """Fail its calls, and have Ray kill it. Their errors read "{name} {how}"."""
         if not self.ending.done():
             self.ending.set_result(how)
 
@@ -65,7 +65,8 @@ class Process:
             _log.error("%s failed: %s", self.name, fault)
             raise Internal(f"{self.name} failed: {fault.cause!r}") from None
         except RayError as fault:
-            if not isinstance(fault, ActorUnavailableError | ObjectStoreFullError):  # which pass
+            # These two are temporary.
+            if not isinstance(fault, ActorUnavailableError | ObjectStoreFullError):
                 self.end(_GONE)
             raise Unavailable(f"{self.name} {_GONE}") from None
         if isinstance(answer, Error):
@@ -74,14 +75,14 @@ class Process:
 
     async def _watch(self) -> None:
         await self._beat()  # it may wait long for a node with room
-        # Counted and not read off a clock, so that a pause of the gateway blames no shard.
+        # Counted in beats and not by the clock, so that a pause of the gateway kills no shard.
         silent_s = 0.0
         beat = asyncio.create_task(self._beat())
         while not self.ending.done():
             await asyncio.sleep(_BEAT_S)
             if beat.done():
                 silent_s, beat = 0.0, asyncio.create_task(self._beat())
-            elif (silent_s := silent_s + _BEAT_S) >= self.patience_s:
+            elif (silent_s := silent_s + _BEAT_S) >= self.silence_limit_s:
                 self.end(f"was ended, after {silent_s:g} s without a heartbeat")
         await asyncio.to_thread(ray.kill, self._actor)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from embedserve.cluster.actor import Event
 from embedserve.cluster.devices import DeviceChoice
-from embedserve.cluster.process import PATIENCE_OUT_OF_SERVICE_S, Process
+from embedserve.cluster.process import LONG_SILENCE_S, Process
 from embedserve.cluster.spares import Spares
 from embedserve.server.shard.control import ShardSettings
 
@@ -26,7 +26,7 @@ class RemoteShard:
         if self._process.ending.done():
             self._adopt(self._spares.take(self._process.node or "") or Process(self._device))
         await self._process.ask("start", self._settings)
-        self._process.patience_s = self._frozen_after_s
+        self._process.silence_limit_s = self._frozen_after_s
 
     def keep_a_spare(self) -> None:
         if self._process.node:
@@ -37,7 +37,7 @@ class RemoteShard:
         return event
 
     async def stop(self) -> None:
-        self._be_patient()
+        self._allow_long_silence()
         await self._call("stop")
 
     def __getattr__(self, method: str) -> Callable[..., Awaitable[Any]]:
@@ -49,7 +49,7 @@ class RemoteShard:
     def _adopt(self, process: Process) -> None:
         self._process = process
         process.name = f"the process of shard {self._settings.engine.shard}"
-        self._be_patient()
+        self._allow_long_silence()
 
-    def _be_patient(self) -> None:
-        self._process.patience_s = max(self._frozen_after_s, PATIENCE_OUT_OF_SERVICE_S)
+    def _allow_long_silence(self) -> None:
+        self._process.silence_limit_s = max(self._frozen_after_s, LONG_SILENCE_S)

@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 def serve(
     config: Config, on_ready: Callable[[Address], None], device: DeviceChoice | None = None
 ) -> None:
-    """Serve until SIGTERM or SIGINT. Call it in the main thread. `device` beats `config.device`."""
+    """Serve until SIGTERM or SIGINT. Call it in the main thread. `device` overrides `config`."""
     tune_allocator()
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # this process never uses an NPU
     access, toward_shards = load_access(config)
@@ -117,7 +117,8 @@ async def _run(
             task.cancel()
         await gateway.stop()
         unflushed = await _stop_shards([entry.control for entry in coordinator.shards if entry.up])
-        for number in STOP_SIGNALS:  # all is flushed, and a second signal would only leave litter
+        # All is flushed, and a second signal would only leave temporary files behind.
+        for number in STOP_SIGNALS:
             asyncio.get_running_loop().remove_signal_handler(number)
             signal.signal(number, signal.SIG_IGN)
     if unflushed:
@@ -125,7 +126,7 @@ async def _run(
 
 
 async def _stop_shards(shards: list[ShardControl]) -> list[ResourceExhausted]:
-    """Returns the failures to flush. A shard that has died left its log with the system."""
+    """Returns the failures to flush. A dead shard is not one: the system has its log writes."""
     stops = (asyncio.wait_for(shard.stop(), _STOP_TIMEOUT_S) for shard in shards)
     failures = list(filter(None, await asyncio.gather(*stops, return_exceptions=True)))
     for failure in failures:
@@ -155,7 +156,7 @@ def _settings(
 
 
 def _wants_spares(config: Config, device: DeviceChoice) -> bool:
-    """By default, only where a shard has rows to come back with."""
+    """By default, only on CPUs and with storage, where a restarted shard can recover its rows."""
     if config.spare is None:
         return not config.in_memory and not device.npu_count
     return config.spare

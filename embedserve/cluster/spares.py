@@ -8,7 +8,7 @@ from embedserve.cluster.devices import DeviceChoice
 from embedserve.cluster.process import Process
 from embedserve.core.errors import Error
 
-# Whatever ended a spare, a want of memory perhaps, would end the next one too.
+# The pause before a lost spare is replaced. The cause, such as low memory, may still hold.
 _AFTER_LOSS_S = 30.0
 _log = logging.getLogger(__name__)
 

@@ -56,9 +56,10 @@ def as_rate(table: TableDefinition, given: Any) -> float:
 
 
 def with_gradients_merged(step: Sequence[Update]) -> list[Update]:
-    """A group's step, in which all gradients of one table and one rate are one batch.
+    """A group's step, with all gradients of one table and one rate merged into one batch.
 
-    Those go last, by rate. The place of a first part would depend on who has keys on this shard.
+    The merged batches go last, in a fixed order. The position of their first part would not do,
+    since it depends on which ranks have keys on this shard.
     """
     others: list[Update] = []
     alike: dict[tuple[int, float], list[Update]] = {}

@@ -94,7 +94,7 @@ class Read:
         return max(self.touched_bytes, self.reply_bytes) if self.plain else self.touched_bytes
 
     def empty_result(self) -> "Result":
-        """For its parts to be copied into or, with bags, added to."""
+        """A result for the parts of a split read to be copied into or, with bags, added to."""
         rows = (np.empty if self.bags is None else np.zeros)((self.row_count, self.dim), self.dtype)
         found = np.empty(len(self.keys), np.bool_) if self.needs_found else None
         return Result(rows, found, self.projection_version)
@@ -129,7 +129,7 @@ class Read:
             raise MissingKey(f"{self.table}: keys[{position}] is {key}, which has no row")
 
     def missed(self, absent: Mask) -> Mask:
-        """Those of the keys without a row that might have had one: all but the padding key."""
+        """Which absent keys count as misses: all except the padding key."""
         padding_key = self.table.padding_key
         return absent if padding_key is None else absent & (self.keys != padding_key)
 

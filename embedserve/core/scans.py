@@ -9,7 +9,8 @@ from embedserve.core.dtypes import Array, Keys
 class ScanCursor(NamedTuple):
     """Where a scan has got to. `scan` is 0 until it has begun on `shard`.
 
-    `basis` stands for the restore and the matrix that the first shard was read with.
+    `basis` is a hash of the table's versions when the first shard was read. Every later shard must
+    have the same.
     """
 
     shard: int = 0

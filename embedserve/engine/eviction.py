@@ -1,7 +1,7 @@
-"""Chooses the rows that `ttl_s` and `max_rows` put out.
+"""Chooses the rows that `ttl_s` and `max_rows` evict.
 
-An eviction is an update like any other, and is logged. So replay needs neither a clock nor the
-same order of recency to arrive at the same rows.
+An eviction is an update like any other, and is logged. So replay needs neither a clock nor the same
+order of recency to arrive at the same rows.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Keeps a shard's tables within `max_shard_memory_bytes`, since the kernel's answer is to kill."""
+"""Keeps a shard's tables within `max_shard_memory_bytes`, before the OOM killer steps in."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ class MemoryLimit:
 
     def __init__(self, store: Store, limit_bytes: int) -> None:
         self._store, self.limit_bytes = store, limit_bytes
-        # A lower bound, so that most pushes need neither a sum over tables nor a look at keys.
+        # A lower bound on the free memory. With it, most pushes skip the exact calculation.
         self._room_bytes = 0
 
     def check_push(self, updates: Sequence[Update]) -> None:
@@ -88,14 +88,14 @@ class MemoryLimit:
             keys = np.concatenate([u.keys for u in updates if u.table.id == table_id])
             new_count = table.count_new(keys)
             needed_bytes += max(0, new_count - index.free_count) * (table.slot_bytes + _KEY_BYTES)
-            if table.admission:  # a free row is no room for a count
+            if table.admission:  # the counts have slots of their own
                 counted = table.admission.slots.index
                 needed_bytes += max(0, new_count - counted.free_count) * _KEY_BYTES
         return needed_bytes
 
 
 def limit_bytes_for(settings: EngineSettings, device_name: str) -> int:
-    """A device that is not the host refuses by itself when it is full."""
+    """An NPU has no limit by default, since it refuses allocations when it is full."""
     share_bytes = int(_TABLES_SHARE * machine_memory_bytes() / settings.shards_on_machine)
     return settings.limits.max_shard_memory_bytes or (
         share_bytes if device_name == "cpu" else 2**62

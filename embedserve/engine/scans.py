@@ -11,7 +11,7 @@ from embedserve.engine.index.snapshot_cursor import Chunk, SnapshotCursor, joine
 from embedserve.engine.store import Store
 from embedserve.engine.table.table import Table
 
-# A scan that has been idle for this long gives way, if a new one finds no place.
+# A scan that has been idle for this long is ended if a new one needs its place.
 _GIVES_WAY_AFTER_S = 30
 
 
@@ -41,7 +41,7 @@ class Scans:
     def __init__(self, store: Store, shard: int, shard_count: int) -> None:
         self._store, self._shard, self._shard_count = store, shard, shard_count
         self._open: dict[int, _Scan] = {}
-        # Of ended scans, for a repeat. None for one that was abandoned.
+        # The last page of each ended scan, in case it is asked for again. None if it was abandoned.
         self._last_pages: OrderedDict[int, Page | None] = OrderedDict()
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""What a shard does to its tables unasked: it evicts rows, and gives back deleted rows' memory.
+"""A shard's background work on its tables: evicting rows, and freeing deleted rows' memory.
 
 It notes which tables will need it, and when, so that idle tables cost nothing.
 """
@@ -55,7 +55,7 @@ class Upkeep:
             self.note(table)
 
     def note(self, table: Table) -> None:
-        """See what a table that has just changed will need."""
+        """Schedule the eviction or compaction that a table needs after a change."""
         definition = table.definition
         is_new = definition.id not in self._sparse
         if is_new and is_sparse(table) and self._memory.has_room_to_copy(table):
@@ -67,7 +67,7 @@ class Upkeep:
                 self._earliest_ms = min(self._earliest_ms, due_ms)
 
     def evict(self, tables: Iterable[Table], at_most: int) -> bool:
-        """Returns whether any row went."""
+        """Returns whether any row was evicted."""
         time_ms = self._store.clock.now_ms()
         if self._may_evict and (due := evictions(tables, *self._share, time_ms, at_most)):
             with suppress(Error):  # a full disk, for which the next sweep tries again

@@ -13,7 +13,7 @@ import numpy as np
 from embedserve import InvalidArgument, TableDefinition
 from embedserve.core.dtypes import Array, Keys
 from embedserve.core.updates import Operation, checked_update
-from embedserve.formats.doubts import check_for_other_ids, check_repeats, may_only_group
+from embedserve.formats.doubts import check_for_other_ids, check_repeats, key_may_name_groups
 from embedserve.formats.files import Chunk, File, KeyFile, keep_rows
 from embedserve.formats.non_finite import finite_stand_ins
 from embedserve.formats.parts import find_parts, natural_order
@@ -60,7 +60,7 @@ class Inputs:
         # Keys that are stored as integers, and beyond doubt, need no room for this search.
         holders = [self._key_file] if self._key_file else self.files
         is_searched = any(each.has_text_keys for each in holders)
-        is_searched = is_searched or self._reading.hash_keys or may_only_group(self.files[0])
+        is_searched = is_searched or self._reading.hash_keys or key_may_name_groups(self.files[0])
         with RepeatFinder() as finder:
             for file, chunk, keys in self._read(table, advance):
                 if not summaries[file].rows:

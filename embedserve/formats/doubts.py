@@ -1,4 +1,4 @@
-"""Tests against a file's values the reading that its names and types gave."""
+"""Checks the keys and rows that were chosen by name and type against the file's values."""
 
 import shlex
 from collections.abc import Sequence
@@ -17,9 +17,10 @@ _OUT_OF_SCALE = 2  # times the largest element
 
 
 def check_for_other_ids(file: File, chunk: Chunk) -> list[str]:
-    """Ids that went through floats show only in their values. `chunk` is the file's first.
+    """Look in the file's first `chunk` for floats that may really be the ids.
 
-    It refuses where such a column stands out, and gives a note where one is merely whole.
+    It raises if such a column stands out from the elements. If it merely holds whole numbers, it
+    returns a note.
     """
     fields, key, rows = file.source.fields, file.selection.key, chunk.rows.astype(np.float64)
     is_named = key is not None and (is_id_name(fields[key].name) or fields[key].role == "index")
@@ -49,8 +50,8 @@ def check_for_other_ids(file: File, chunk: Chunk) -> list[str]:
     return notes
 
 
-def may_only_group(file: File) -> bool:
-    """Whether keys that repeat would speak against the choice, as they do for `shop_id`."""
+def key_may_name_groups(file: File) -> bool:
+    """Whether the guessed key column may name groups of rows, as `shop_id` does."""
     key = file.selection.key
     if key is None or not file.is_key_guessed or is_plain_id(file.source.fields[key].name):
         return False
@@ -61,7 +62,7 @@ def may_only_group(file: File) -> bool:
 def check_repeats(files: Sequence[File], repeats: Repeats) -> None:
     """Keys may repeat, as in a log of updates, unless that shows them not to be the keys."""
     file = files[0]
-    if not repeats.rows or file.selection.key is None or not may_only_group(file):
+    if not repeats.rows or file.selection.key is None or not key_may_name_groups(file):
         return
     key = file.source.fields[file.selection.key]
     distinct = [name for name in _rivals(file) if _is_distinct(files, name)]

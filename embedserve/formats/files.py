@@ -26,7 +26,7 @@ from embedserve.formats.source import (
     naming,
 )
 
-# By the end of a name that shows no format of ours.
+# Advice for file types that cannot be imported, by a pattern for the end of the name.
 _REMEDIES = {
     r"\.(kv|model|wordvectors)": "with gensim, write it by save_word2vec_format('vectors.vec')",
     r"\.(pkl|pickle|(nd)?jsonl?|feather|arrow|orc|xlsx|h5)": (

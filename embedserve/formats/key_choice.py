@@ -23,14 +23,14 @@ _VOCABULARY = re.compile(r"(2|_to_)(id|idx|index)$|(vocab|vocabulary|mapping)$")
 
 
 def key_of_vector(source: Source, rows: int, others: list[int]) -> int | None:
-    """Where one field holds whole rows."""
+    """The key field, in a file where one field holds whole rows."""
     fields, vector = source.fields, source.fields[rows]
     if vector.keys is not None:
         return position_of(vector.keys, fields)
     if not source.is_table:
         others = [i for i in others if not stem(fields[i].name.split(".")[-1]) & _UNRELATED]
     matrices = [fields[i] for i in others if len(fields[i].shape) == 1]
-    own = [i for i in others if not _is_anothers(fields[i], vector, matrices)]
+    own = [i for i in others if not _belongs_to_other_rows(fields[i], vector, matrices)]
     fitting = [i for i in others if fits(fields[i], vector)]
     candidates = _candidates(fields, fitting, vector)
     if not candidates and source.is_table and fitting:
@@ -39,7 +39,7 @@ def key_of_vector(source: Source, rows: int, others: list[int]) -> int | None:
         # Ids of the wrong shape are a fault, not a reason to number the rows.
         misfits = (i for i in own if not source.is_table and _is_meant_for(fields[i], vector))
         return next(misfits, None)
-    key = _singled_out(source, [i for i in candidates if i in own], vector.name)
+    key = _pick_key(source, [i for i in candidates if i in own], vector.name)
     if key is None:
         raise several_keys(fields[i].name for i in candidates)
     return key
@@ -69,7 +69,7 @@ def key_among_elements(source: Source, columns: list[int], elements: set[int]) -
             is_positional or first not in elements
         )
         return first if may_be_damaged else None
-    key = _singled_out(source, candidates, "")
+    key = _pick_key(source, candidates, "")
     if key is None or (key == first and is_element and fields[key].kind != "text"):
         raise several_keys(fields[i].name for i in candidates)
     return key
@@ -99,8 +99,8 @@ def _candidates(fields: Sequence[Field], columns: list[int], rows: Field) -> lis
     ]
 
 
-def _singled_out(source: Source, candidates: list[int], rows_name: str) -> int | None:
-    """The rules of the manual, in its order. `doubts` then tests the choice against the values."""
+def _pick_key(source: Source, candidates: list[int], rows_name: str) -> int | None:
+    """Pick the key by the rules in docs/import-export.md. `doubts` then checks its values."""
     fields = source.fields
     ids = [i for i in candidates if is_id_name(fields[i].name) or fields[i].role == "index"]
     serious = [i for i in ids if not is_attribute(fields[i])]
@@ -132,7 +132,7 @@ def _is_marked(field: Field) -> bool:
     return is_id_name(field.name) or bool(field.role)
 
 
-def _is_anothers(key: Field, rows: Field, matrices: list[Field]) -> bool:
+def _belongs_to_other_rows(key: Field, rows: Field, matrices: list[Field]) -> bool:
     """Whether names pair the ids with other rows, as `user_ids` and `item_factors` do."""
     ours, theirs = stem(rows.name), stem(key.name)
     if ours & theirs or not theirs or not (is_id_name(key.name) or _VOCABULARY.search(key.name)):

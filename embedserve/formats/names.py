@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from embedserve import InvalidArgument
 from embedserve.formats.source import Field, listed
 
-# What embeddings are kept for. A column of such a name holds ids.
+# The things that embeddings describe. A column with such a name holds ids.
 USERS = {"user", "uid", "customer"}
 ITEMS = {"item", "iid", "sku", "asin", "product", "movie", "word", "token"}
 # What we, Spark, polars and R call the columns of a file that has no header.

@@ -183,7 +183,7 @@ def _check(fields: Sequence[Field], key: int | None, rows: list[int], state: lis
 
 
 def _check_hashed_key(fields: Sequence[Field], key: int, spare: list[int]) -> None:
-    """Who asks for hashing has text ids, so a column of numbers is a doubtful choice."""
+    """With `--hash-keys` the ids are text, so refuse a numeric key if a text column could be."""
     name = fields[key].name
     if fields[key].kind == "float" or (fields[key].role == "row numbers" and not spare):
         raise InvalidArgument(

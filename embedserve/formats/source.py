@@ -42,7 +42,7 @@ _NAMES_SHOWN = 12
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """Settles what a file leaves open. By default it is worked out, or refused as ambiguous."""
+    """Options for reading a file. Those left out are detected, or refused as ambiguous."""
 
     format: Format | None = None
     rows: str | None = None  # a tensor or a column; or columns, as "v*", "v0..v9" or "x,y"

@@ -107,7 +107,7 @@ def mapped_blocks(
 
 @contextmanager
 def spooled(target: Target, pages: Pages) -> Iterator[dict[str, Spooled]]:
-    """Each array whole in a nameless file, for formats that need its length before its bytes."""
+    """Write each array to a temporary file, for formats that put its length before its bytes."""
     empty = target.empty_page
     with ExitStack() as stack:
         # Beside the target, because /tmp may be memory.

@@ -26,7 +26,7 @@ class ReplyCollector:
             self._done(self._worst())
 
     def _worst(self) -> Error | None:
-        """Its `maybe_applied` speaks for all shards."""
+        """The most serious error. Its `maybe_applied` covers all shards."""
         errors = [answer for answer in self.answers.values() if isinstance(answer, Error)]
         if not errors:
             return None

@@ -22,8 +22,8 @@ _FANOUTS_UNDERWAY = 2
 # Pooled rows are read but not sent, so a message may pool this many times what a reply may hold.
 _POOLED_BYTES_PER_REPLY_BYTE = 8
 _KEY_AND_WEIGHT_BYTES = 12
-# With this, even a message of nothing but a read's largest bags is under the default
-# max_reply_bytes.
+# Scales the cost of a read's largest bag, so that even a message full of such bags stays under the
+# default max_reply_bytes.
 _LARGEST_BAG_BYTES_PER_REPLY_BYTE = 64
 
 
@@ -111,7 +111,10 @@ def _fit_one_reply(reads: Sequence[Read]) -> bool:
 
 
 def _as_asked_of(shard_map: ShardMap, read: Read) -> Read:
-    """Shards' partial sums would round by how a bag is spread, so there the rows travel instead."""
+    """The read to send. Deterministic pooling over several shards fetches the rows instead.
+
+    Partial sums would be rounded differently for each number of shards.
+    """
     if read.bags is not None and read.table.deterministic and len(shard_map.endpoints) > 1:
         return replace(read, bags=None, mean=False)
     return read
@@ -178,7 +181,7 @@ def _between(share: _Share, rows: slice) -> _Share:
 
 
 def _cost_per_row(read: Read) -> int:
-    """A bag costs its sum in the reply, its keys in the request, and their rows in time."""
+    """The cost of one result row, in bytes. For a bag it includes its keys, and reading them."""
     if read.bags is None:
         return read.bytes_per_row
     key_bytes = max(read.bytes_per_row // _POOLED_BYTES_PER_REPLY_BYTE, _KEY_AND_WEIGHT_BYTES)

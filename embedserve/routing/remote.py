@@ -22,7 +22,7 @@ from embedserve.wire.runtime.interface import Metadata, Runtime
 
 
 class RemoteEndpoint:
-    """An `Endpoint`. With `instance` it is one run of a shard, and nothing else at that address.
+    """An `Endpoint`. With `instance`, it talks only to that run of a shard.
 
     Lookups have a connection of their own, so that they never queue behind large pushes.
     """

@@ -97,7 +97,10 @@ class DedupTable:
             self.forgotten.add(oldest, position.sent_ms)
 
     def _may_be_forgotten(self, ticket: Ticket, last: Position | None) -> bool:
-        """A writer with a position may have been forgotten too, and met again by a late push."""
+        """Whether the shard may have applied this push, and then forgotten its writer.
+
+        That is possible even if the writer has a position, which a later push may have made anew.
+        """
         if last is None:
             bound_ms = max(self.forgotten.floor_ms, self.forgotten.latest_ms(ticket.writer))
         else:
@@ -105,7 +108,7 @@ class DedupTable:
         return ticket.first_sent_ms <= bound_ms
 
     def _check_room(self, now_ms: int) -> None:
-        """Refuse a new writer that would push out one who may be about to retry."""
+        """Refuse a new writer if making room would forget one that may still retry."""
         if abs(now_ms - next(iter(self.positions.values())).applied_ms) < _KEPT_MS:
             raise Overloaded(
                 f"a shard is at its max_writers of {self.capacity}, all of them recent",

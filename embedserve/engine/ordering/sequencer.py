@@ -55,7 +55,8 @@ class Sequencer:
             if not (ticket.membership and self._is_repeat(ticket.membership)):
                 dedup.check_applied(ticket)
             return None
-        if ticket.first_sent_ms > _LATEST_MS:  # it would stay in the record of forgotten writers
+        # Such a time would spoil the bounds of `ForgottenWriters` for good.
+        if ticket.first_sent_ms > _LATEST_MS:
             raise InvalidArgument(f"first_sent_ms, {ticket.first_sent_ms}, is not in milliseconds")
         self._store.fences.check(ticket)
         if ticket.membership:
@@ -93,7 +94,10 @@ class Sequencer:
         ]
 
     def _is_repeat(self, member: Membership) -> bool:
-        """Joins, and steps that an earlier writer of the rank sent, leave no ticket behind."""
+        """Whether it repeats a join, or a step of this rank's earlier writer.
+
+        The dedup table cannot tell, since it has no ticket for either.
+        """
         group = self._store.groups.get(GroupKey.of(member))
         if group is None or member.rank >= group.world_size or member.action == "leave":
             return False
@@ -148,7 +152,7 @@ class Sequencer:
         self._commit(Commit(self._store.clock.now_ms(), members=[replace(member, action="join")]))
 
     def _take_rank(self, key: GroupKey, group: Group, writer: bytes, member: Membership) -> None:
-        """Two live writers of one rank would each have steps dropped as the other's repeats."""
+        """Make `writer` the rank's only writer. Two would drop each other's steps as repeats."""
         holder = group.holders.get(member.rank, Holder())
         if holder.writers[-1:] == (writer,):
             return

@@ -8,7 +8,7 @@ from embedserve.core.limits import LONGEST_WAIT_S, MAX_WAITING_BYTES
 from embedserve.core.tickets import Membership, Push, Ticket
 from embedserve.engine.ordering.groups import GroupKey
 
-# What Python spends on a held push, so that empty ones are bounded too.
+# Python's memory for each held push. Counting it bounds the number of empty ones too.
 _OVERHEAD_BYTES = 2_048
 
 
@@ -45,7 +45,11 @@ class WaitingRoom:
         return list(pairs)
 
     def hold(self, held: Held, *, urgent: bool) -> "Future[None]":
-        """Steps ahead may fill half of the room. The rest is for `urgent` ones, which free it."""
+        """Keep a batch until its step is complete.
+
+        Batches of later steps may fill only half of the room. The other half is for `urgent` ones,
+        which belong to the next step, so that the group can always make progress.
+        """
         key, member = GroupKey.of(held.member), held.member
         earlier = self._parts(key, member.rank, member.step).get(held.ticket.part)
         if earlier and earlier.ticket.writer == held.ticket.writer:

@@ -18,7 +18,7 @@ _PIECES_PER_RECORD = 1_024
 
 
 class Capture:
-    """Make it with the store to oneself. Then read `rows`, and `close` however that ends."""
+    """Create it while holding the shard's lock. Then read `rows`, and always `close` it."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ def _saved(table_id: int, history: History) -> SavedFeed:
 
 
 def _merged(pieces: Iterable[Chunk]) -> Iterator[Chunk]:
-    """Small writes make a cursor copy out a few rows at a time, which would be slow to load."""
+    """Join small chunks, which would be slow to load. Small writes make a cursor give many."""
     gathered: list[Chunk] = []
     size_bytes = 0
     for piece in pieces:

@@ -1,4 +1,4 @@
-"""A server's hold on its data directory."""
+"""Opens and locks a server's data directory."""
 
 import re
 from contextlib import ExitStack, closing, suppress
@@ -39,7 +39,7 @@ _ALLOWED_WHEN_NEW = {"lost+found", SERVER_LOCK, ROOT_MANIFEST + UNFINISHED_SUFFI
 
 
 class DataDirectory(Snapshots):
-    """`run` names this run of the server. A shard that was given another cannot start."""
+    """`run` identifies this start of the server. Shards from an earlier start cannot open it."""
 
     def __init__(self, disk: Disk, root: Path, shard_count: int, lock: Lock) -> None:
         super().__init__(disk, root, shard_count)
@@ -94,7 +94,7 @@ class DataDirectory(Snapshots):
                 self._disk.sync_folder(self.root)
 
     def saved_catalogs(self) -> list[Catalog]:
-        """Those of the snapshots that can be read."""
+        """The catalogs of the snapshots that can be read."""
         catalogs = []
         for id_ in self._survey()[0]:
             with suppress(Error):
@@ -102,9 +102,9 @@ class DataDirectory(Snapshots):
         return catalogs
 
     def erase_from_snapshots(self, purges: Purges) -> list[tuple[Error, Purge | None]]:
-        """Returns what has failed, each with a purge that must be tried again, if that may help.
+        """Remove the purged keys from all snapshots. No snapshot may be under way.
 
-        No snapshot may be under way.
+        Returns the errors. Each comes with the purge to try again, or None if that would not help.
         """
         self.remove_leftovers()
         whole, unreadable = self._survey()
@@ -174,7 +174,7 @@ def _remove_other_generations(disk: Disk, root: Path, layout: Layout) -> None:
     current = layout.folder(root)
     if layout.shard_count and not disk.exists(current):
         raise DataLoss(f"{current} is missing")
-    disk.sync_folder(root)  # an earlier run may have died just short of this
+    disk.sync_folder(root)  # an earlier run may have died just before this sync
     for name in disk.names(root):
         if _GENERATION.fullmatch(name) and name != current.name:
             disk.remove(root / name)

@@ -19,7 +19,7 @@ Bytes: TypeAlias = bytes | Array
 
 _MAX_BUFFERS_PER_CALL = os.sysconf("SC_IOV_MAX")
 _FULL_OR_FAILED = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
-# In whole steps, or the next append would have to read its page back.
+# The cache is dropped in multiples of this, so that the page being appended to stays in it.
 _UNCACHED_BYTES = 2 * MIB
 # macOS has no fdatasync.
 _sync_data = getattr(os, "fdatasync", os.fsync)
@@ -50,9 +50,9 @@ class File:
         os.ftruncate(self._fd, size_bytes)
 
     def sync(self) -> None:
-        """What is on the disk then leaves the page cache, since only a restart reads it.
+        """Sync the file, and drop the synced part from the page cache: only a restart reads it.
 
-        Later writes reuse those pages, which is far cheaper than taking ever new ones.
+        Later writes then reuse those pages, which is far cheaper than allocating new ones.
         """
         start, end = self._uncached_to, self._written_to // _UNCACHED_BYTES * _UNCACHED_BYTES
         _sync_data(self._fd)
@@ -86,7 +86,7 @@ class Disk:
     """Nothing is durable until its file, and the folder that names it, have been synced."""
 
     def create(self, path: Path) -> File:
-        """A new, empty file, never in the place of another."""
+        """Create an empty file. It fails if the path exists."""
         return File(path, os.O_CREAT | os.O_EXCL)
 
     def open(self, path: Path) -> File:
@@ -140,7 +140,7 @@ def make_durable_folder(disk: Disk, path: Path) -> None:
 
 
 def refusal(error: OSError, path: Path) -> Error:
-    """What a caller is told when the system refuses to write at or under `path`."""
+    """The error to give a caller when a write at or under `path` fails."""
     message = f"cannot write {error.filename or path}: {error.strerror}"
     if error.errno in _FULL_OR_FAILED:
         return ResourceExhausted(message, limit="disk")

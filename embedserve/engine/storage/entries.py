@@ -1,4 +1,4 @@
-"""What the log holds for each change. Tables go by id, and a catalog by what is new in it."""
+"""The log's record for each change. It names tables by id, and has only a catalog's changes."""
 
 from dataclasses import dataclass, fields
 from typing import Any, TypeAlias

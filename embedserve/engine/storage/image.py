@@ -16,11 +16,11 @@ from embedserve.engine.ordering.groups import Group, GroupKey
 from embedserve.engine.storage.disk import Disk
 from embedserve.engine.storage.encoding import stored
 from embedserve.engine.storage.entries import Matrix, RankTaken, RestorePrepared, by_projection
-from embedserve.engine.storage.records import FileRef, RecordReader, RecordWriter, making_sense_of
+from embedserve.engine.storage.records import FileRef, RecordReader, RecordWriter, reporting_damage
 
-# The log's own syncs queue behind whatever is unsynced, so little is left so.
+# The log's syncs wait behind any unsynced data, so an image is synced as it is written.
 _SYNC_EVERY_BYTES = 16 * MIB
-# Encoding holds Python's global lock, so no record is long to encode.
+# Encoding holds the GIL, so records are kept small.
 _WRITERS_PER_RECORD = 2_048
 
 
@@ -100,7 +100,7 @@ class Rows:
         return Rows(self.table, self.keys[kept], arrays)
 
     def later_by(self, shift_ms: int) -> "Rows":
-        """The same rows, as if each had been written so much later."""
+        """The same rows, with their write times moved forward by `shift_ms`."""
         if not shift_ms or "written" not in self.arrays:
             return self
         written = shifted_stamps(self.arrays["written"], shift_ms)
@@ -149,7 +149,7 @@ class ImageReader:
         self.file = RecordReader(disk, path, b"IMAG", ref)
         self.rows: Iterator[Rows] = iter(())
         try:
-            with making_sense_of(path):
+            with reporting_damage(path):
                 self.summary = self._read_summary(is_trusted=ref is None)
         except BaseException:
             self.close()

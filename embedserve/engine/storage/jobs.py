@@ -22,8 +22,8 @@ def directly(step: Callable[[], T], /) -> T:
 class Jobs:
     """Runs one job at a time, and ends it at its next step once `check_running` raises.
 
-    No job does anything while `paused` is held. A job lets go of it to wait for the shard's lock,
-    so it may be taken with or without that lock.
+    Holding `paused` stops all jobs. A job releases it while it waits for the shard's lock, so
+    callers may take the two locks in either order.
     """
 
     def __init__(self, check_running: Callable[[], None]) -> None:
@@ -33,7 +33,7 @@ class Jobs:
 
     @contextmanager
     def run(self, exclusively: Exclusively) -> Iterator[Exclusively]:
-        """Gives the job the `exclusively` that it is to use."""
+        """Yields a wrapper of `exclusively`, through which the job must run its steps."""
 
         def guarded(step: Callable[[], T], /) -> T:
             def checked() -> T:

@@ -1,4 +1,4 @@
-"""A shard's checkpoint and log segments, changed in an order that any crash may interrupt."""
+"""A shard's checkpoint and log segments. They change in an order that survives any crash."""
 
 import logging
 from collections.abc import Callable
@@ -86,7 +86,8 @@ class Journal:
         captured, last_record, updates = exclusively(begin)
         current = folder.manifest.segments[-1]
         with closing(captured):
-            with suppress(ResourceExhausted):  # then this checkpoint is what saves the records
+            # If the log cannot be synced, this checkpoint saves its records.
+            with suppress(ResourceExhausted):
                 self.log.flush()
                 folder.publish(segments=(*_filled(self._earlier), current))
             number = folder.new_number()
@@ -101,7 +102,7 @@ class Journal:
         folder.sweep(self.restore_files)
 
     def close(self) -> None:
-        """Sync the log, and note its length, so that no later loss passes for a torn tail."""
+        """Sync the log and record its length, so that later damage is not taken for a torn tail."""
         self.log.close()
         if self._next:
             self._next.writer.close()
@@ -119,7 +120,7 @@ class Journal:
             self._resume(self._recovered)
 
     def _resume(self, recovered: LogReader) -> None:
-        """Go on in a new segment, out of reach of an earlier owner that is still alive."""
+        """Continue in a new segment, which an earlier owner that is still alive cannot write to."""
         recovered.sync_tail()
         self._add_segment(_filled(self._earlier))
         self._switch()
@@ -142,7 +143,7 @@ class Journal:
             )
 
     def _add_segment(self, earlier: tuple[FileRef, ...]) -> None:
-        """List an empty segment after `earlier`. One that a failed try left is used again."""
+        """Add an empty segment to the manifest, after `earlier`. One from a failed try is used."""
         folder = self._folder
         if self._next is None:
             number = folder.new_number()

@@ -16,7 +16,7 @@ _OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 
 class Lock:
-    """The system frees it when its owner dies; shared storage may also free it for a mere pause."""
+    """It is freed when its owner dies. Shared storage may also free it if its owner pauses."""
 
     def __init__(self, disk: Disk, path: Path) -> None:
         self.path = path
@@ -39,14 +39,17 @@ class Lock:
         check_wanted()
 
     def sign(self) -> None:
-        """Shut out the last owner. The token is written in place, which a full disk allows."""
+        """Write this owner's token, so that the last owner's checks fail.
+
+        The token is written in place, which works on a full disk too.
+        """
         self._file.write(0, [self._content], len(self._content))
         self._file.sync()
 
     def check(self, *, cached: bool = False) -> None:
-        """If this passes after a write, any later owner will find that write.
+        """Raise if another owner has signed. If this passes, any later owner sees earlier writes.
 
-        `cached` spares a round trip to a file server, and then sees what the last full check saw.
+        `cached` saves the round trip to a file server, and repeats what the last full check saw.
         """
         try:
             held = self._is_held(cached)

@@ -95,7 +95,7 @@ class Log:
             self._segment = segment
 
     def mend(self, safe_through: int) -> None:
-        """Take note that records up to this one need no sync any more."""
+        """Note that a checkpoint holds the records up to this one, so they need no sync."""
         with self._appending, self._changed:
             if self.broken and safe_through == self.written:
                 self.broken, self._synced, self._pending_bytes = None, safe_through, 0

@@ -1,4 +1,4 @@
-"""Reads a shard's log back, and tells what a crash tore off its end from damage."""
+"""Reads a shard's log, and tells a tail that a crash has torn from real damage."""
 
 import logging
 from collections import deque
@@ -25,7 +25,7 @@ class _Place(NamedTuple):
 
 
 class LogReader:
-    """Once `entries` has run out, `segments` gives each one's good length, and `last` the end."""
+    """After `entries` ends, `segments` has each one's valid length, and `last` the last record."""
 
     def __init__(self, folder: ShardFolder) -> None:
         self.segments: list[FileRef] = []

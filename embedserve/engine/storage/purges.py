@@ -20,8 +20,8 @@ from embedserve.engine.storage.layout import PURGE_MANIFEST, shard_name
 from embedserve.engine.storage.records import (
     UNFINISHED_SUFFIX,
     FileRef,
-    making_sense_of,
     read_manifest,
+    reporting_damage,
     write_manifest,
 )
 from embedserve.engine.storage.snapshots import SnapshotFolder
@@ -88,18 +88,18 @@ def write_purges(disk: Disk, root: Path, purges: Purges) -> None:
 
 
 def remove_unfinished_record(disk: Disk, root: Path) -> None:
-    """What a failure left in the middle of `write_purges`. It holds keys."""
+    """Remove the temporary file of a failed `write_purges`, since it holds keys."""
     disk.remove(root / (PURGE_MANIFEST + UNFINISHED_SUFFIX))
 
 
 def erase_from_snapshot(disk: Disk, snapshot: SnapshotFolder, purges: Purges) -> None:
-    """Write the images that hold such rows anew. The snapshot is whole at every moment."""
+    """Rewrite the images that hold purged rows. The snapshot stays complete throughout."""
     manifest = snapshot.manifest()
     doomed = purges.keys_by_table(snapshot.catalog())
     owners = {
         int(s) for keys in doomed.values() for s in np.unique(shard_of(keys, len(manifest.images)))
     }
-    with writing(snapshot.path), making_sense_of(snapshot.path):
+    with writing(snapshot.path), reporting_damage(snapshot.path):
         snapshot.remove_strays()  # of a purge that was interrupted
         for shard in sorted(owners):
             if ref := _rewritten(disk, snapshot, manifest.images[shard], doomed):
@@ -129,7 +129,8 @@ def _rewritten(
             f"purging {snapshot.path} needs {ref.size_bytes} bytes, and {free_bytes} are free",
             limit="disk",
         )
-    number = (ref.number + MAX_SHARDS) % (2 * MAX_SHARDS)  # the name that it does not have now
+    # An image alternates between two file names, so that the copy does not overwrite it.
+    number = (ref.number + MAX_SHARDS) % (2 * MAX_SHARDS)
     with closing(snapshot.image(ref)) as image:
         head = image.summary.head
         counts = zip(head.catalog.tables, head.row_counts, strict=False)

@@ -35,7 +35,7 @@ RECORD_HEADER_BYTES = _RECORD_HEADER.size + _CHECKSUM.size
 @stored("FileRef")
 @dataclass(frozen=True)
 class FileRef:
-    """How one file names another. No two files have one `mark`, so none passes for another.
+    """A reference to a file. Each file has its own `mark`, so a wrong file is noticed.
 
     `size_bytes` is None while the file may still grow.
     """
@@ -87,7 +87,7 @@ class RecordWriter:
         self.file.close()
 
     def discard(self) -> None:
-        """Close and remove a file that nothing names yet, as far as the disk allows."""
+        """Close and remove a file that no manifest names yet. Errors of the disk are ignored."""
         with suppress(OSError):
             self.close()
             self._disk.remove(self.file.path)
@@ -150,7 +150,7 @@ class RecordReader:
                 offset += 1 + (found if found >= 0 else _SEARCH_BYTES)
 
     def values(self) -> Iterator[Any]:
-        """Every record's value, in a file that has no excuse for a bad one."""
+        """Every record's value. The file must be complete, so any bad record is an error."""
         offset, number = FILE_HEADER_BYTES, 1
         while offset < self.size_bytes:
             record = self.record_at(offset)
@@ -198,8 +198,8 @@ class RecordReader:
 
 
 @contextmanager
-def making_sense_of(path: Path) -> Iterator[None]:
-    """Names the file whose records pass their checksums, and yet contradict each other."""
+def reporting_damage(path: Path) -> Iterator[None]:
+    """Report `path` as damaged if its records pass their checksums but contradict each other."""
     try:
         yield
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

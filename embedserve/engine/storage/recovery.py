@@ -12,7 +12,7 @@ from embedserve.engine.index.snapshot_cursor import Chunk
 from embedserve.engine.storage.entries import Entry, RestorePrepared, change_of
 from embedserve.engine.storage.image import ImageReader, Summary
 from embedserve.engine.storage.log_reader import LogReader
-from embedserve.engine.storage.records import FileRef, making_sense_of, unknown_content
+from embedserve.engine.storage.records import FileRef, reporting_damage, unknown_content
 from embedserve.engine.storage.shard_folder import ShardFolder
 from embedserve.engine.store import Store
 from embedserve.engine.table.table import Table
@@ -38,7 +38,7 @@ class Recovery:
         if folder.manifest.checkpoint:
             self._load_checkpoint(folder.manifest.checkpoint)
         for path, entry in self.log.entries():
-            with making_sense_of(path):
+            with reporting_damage(path):
                 if isinstance(entry, RestorePrepared):
                     self._prepare(entry)
                 else:
@@ -48,7 +48,7 @@ class Recovery:
 
     def _load_checkpoint(self, ref: FileRef) -> None:
         path = self._folder.file("checkpoint", ref.number)
-        with making_sense_of(path), closing(ImageReader(self._folder.disk, path, ref)) as image:
+        with reporting_damage(path), closing(ImageReader(self._folder.disk, path, ref)) as image:
             self._adopt(image.summary)
             self._load_rows(image, self.store.tables)
 
@@ -89,7 +89,7 @@ class Recovery:
         if self.restore:
             path = self._folder.file("restore", self.restore.file.number)
             with (
-                making_sense_of(path),
+                reporting_damage(path),
                 closing(ImageReader(self._folder.disk, path, self.restore.file)) as image,
             ):
                 definitions = image.summary.head.catalog.tables

@@ -1,4 +1,4 @@
-"""Deals the rows of one generation of shards out to the next, holding one old shard at a time."""
+"""Redistributes the rows over a new number of shards, with one old shard in memory at a time."""
 
 import logging
 from collections.abc import Iterator
@@ -82,7 +82,7 @@ class _Sources:
 
 
 def _all_writers(stores: list[Store]) -> ForgottenWriters:
-    """A position says nothing of the keys that a new shard owns, so every writer is forgotten."""
+    """Mark all writers as forgotten: an old shard's positions do not cover a new shard's keys."""
     forgotten = ForgottenWriters()
     for dedup in (store.dedup for store in stores):
         forgotten.floor_ms = max(forgotten.floor_ms, dedup.forgotten.floor_ms)

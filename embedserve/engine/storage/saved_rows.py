@@ -17,7 +17,7 @@ def saved_rows(
     shard_count: int,
     now_ms: int,
 ) -> Iterator[Rows]:
-    """The rows of the tables' namesakes in the snapshot, under the tables' ids.
+    """The snapshot's rows for the tables of the same names, under those tables' present ids.
 
     At `now_ms` they have the ages that they had when they were saved.
     """

@@ -49,7 +49,7 @@ class Usage:
 
 
 class Backoff:
-    """Keeps a failing checkpoint from being tried without rest."""
+    """Pauses between the attempts at a failing checkpoint."""
 
     def __init__(self) -> None:
         self._pause_s = self._until_s = 0.0

@@ -33,7 +33,7 @@ from embedserve.engine.storage.jobs import Exclusively, Jobs, directly
 from embedserve.engine.storage.journal import Journal
 from embedserve.engine.storage.layout import ROOT_MANIFEST, SERVER_LOCK, Layout, shard_name
 from embedserve.engine.storage.locks import token_in
-from embedserve.engine.storage.records import UNFINISHED_SUFFIX, making_sense_of, read_manifest
+from embedserve.engine.storage.records import UNFINISHED_SUFFIX, read_manifest, reporting_damage
 from embedserve.engine.storage.recovery import Recovery, replay_cost
 from embedserve.engine.storage.reserve import RESERVE_BYTES, Reserve
 from embedserve.engine.storage.saved_rows import saved_rows
@@ -67,10 +67,12 @@ class ShardStorage:
         self._journal = Journal(folder, recovery, sync_always)
         self._halted: str | None = None
         self._checkpoint_failure: str | None = None
-        # Where pushes wait, so that they cannot outrun checkpoints. Known once someone takes those.
+        # Pushes wait while the log is larger than this, so that they cannot outrun checkpoints.
+        # `checkpoint_due` sets it, so there is no bound unless something takes checkpoints.
         self._log_bound_bytes = math.inf
         self._row_bytes, self._sized_at = 0, (-1, -1)
-        # The store's `removal_count` at the last checkpoint, and when a rise calls for the next.
+        # The store's `removal_count` at the last checkpoint, and the time by which a table removed
+        # since then needs the next checkpoint.
         self._removals_saved = 0
         self._removals_due_at = -math.inf if self.store.removal_count else math.inf
         self.reserve = Reserve(folder.disk, folder.path)
@@ -167,7 +169,7 @@ class ShardStorage:
         return free_bytes < RESERVE_BYTES or self._is_refusing
 
     def log(self, change: Change) -> None:
-        """Append a change that is about to be applied. `durable` comes before its answer."""
+        """Log a change that is about to be applied. Wait for `durable` before acknowledging it."""
         self._check_running()
         if isinstance(change, Install):
             self._append(change)
@@ -184,7 +186,7 @@ class ShardStorage:
             self._append(change)
 
     def halt(self, fault: BaseException) -> Unavailable:
-        """Refuse all from now on, since a logged change was not applied. Gives the error for it.
+        """Refuse all further work, since a logged change was not applied. Returns the error.
 
         The log is ahead of memory, so a retry of that change would be applied twice in replay.
         """
@@ -205,7 +207,7 @@ class ShardStorage:
         self._journal.log.flush()
 
     def checkpoint(self, exclusively: Exclusively) -> None:
-        """Write the store as it is at one moment, and let the log up to there go."""
+        """Write the store as it is at one moment, and delete the log up to that moment."""
         try:
             removal_count = self.store.removal_count
             with (
@@ -213,7 +215,8 @@ class ShardStorage:
                 self._job(exclusively) as guarded,
             ):
                 self._checkpoint(guarded)
-                self._folder.disk.sync_folder(self._folder.path)  # so that what went stays gone
+                # So that deleted files do not return after a crash.
+                self._folder.disk.sync_folder(self._folder.path)
         except Error as error:
             self._checkpoint_failure = str(error)
             self._backoff.failed()
@@ -267,7 +270,7 @@ class ShardStorage:
         """
         store, disk = self.store, self._folder.disk
         snapshot = SnapshotFolder(disk, self._root, folder)
-        with self._job(exclusively) as guarded, making_sense_of(snapshot.path):
+        with self._job(exclusively) as guarded, reporting_damage(snapshot.path):
             definitions = guarded(partial(self._to_restore, catalog))
             if not definitions:
                 return
@@ -295,7 +298,7 @@ class ShardStorage:
             self._journal.log.flush()
 
     def discard_restore(self) -> None:
-        """Under the shard's lock. The next checkpoint, which this calls for, removes its file."""
+        """Call it under the shard's lock. It makes a checkpoint due, which removes the file."""
         self._restore = None
 
     def close(self) -> None:

@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 class Proposal(NamedTuple):
-    """The next catalog, the matrices new to its ids, and the snapshot of its restored tables."""
+    """A change: the next catalog, any new matrices, and the snapshot to restore tables from."""
 
     catalog: Catalog
     matrices: Matrices | None = None
@@ -82,7 +82,7 @@ class Coordinator:
             await self.shards.mark_up(shard)
 
     async def change(self, propose: Propose) -> Catalog:
-        """Returns once every shard has the change. The present catalog is no change."""
+        """Returns once every shard has the change. Proposing the present catalog is a no-op."""
         catalog = await self.exclusively(lambda: self._commit(propose))
 
         def check_arrived() -> None:
@@ -150,7 +150,8 @@ class Coordinator:
                 shard.may_have_prepared = True
             await self.shards.each(lambda control: control.prepare(change, new, snapshot))
             async with owner.lock:
-                owner.check_up()  # a new run of it must first learn what it has lost
+                # If shard 0 has restarted since `prepare`, it must be admitted again first.
+                owner.check_up()
                 self._in_doubt = True
                 await owner.control.install(change, new)
                 self._adopt(catalog, self._matrices | matrices)
@@ -173,7 +174,8 @@ class Coordinator:
         stored, matrices = await shard.control.catalog()
         if shard.id == 0:
             if self._catalog is None:
-                # Another server's ids, or an earlier in-memory run's, will not be these.
+                # A random first id keeps table ids apart from another server's, or an earlier
+                # run's.
                 fresh = Catalog(last_id=secrets.randbits(32) << 20)
                 self._adopt(stored if stored.version else fresh, matrices)
             elif stored.version > self._catalog.version:
@@ -214,7 +216,7 @@ class Coordinator:
 
     def _end_job(self, job: "asyncio.Future[T]") -> None:
         if not job.cancelled():
-            job.exception()  # seen, in case its caller has gone
+            job.exception()  # marks it as seen, in case its caller has gone
         self._job_lock.release()
 
 

@@ -43,7 +43,7 @@ class GatewayRows:
     def __init__(self, coordinator: Coordinator, routes: Routes, context: ServerContext) -> None:
         self._coordinator, self._routes = coordinator, routes
         self._limits = context.limits
-        # Groups' batches, which the shards' waiting rooms bound once they get there.
+        # Bounds the batches of writer groups, with room for all that the shards may hold.
         waiting_bytes = 2 * MAX_WAITING_BYTES * len(coordinator.shards)
         self._waiting = Budget("max_bytes_in_flight", waiting_bytes)
 
@@ -59,7 +59,7 @@ class GatewayRows:
 
         if request.tensor_bytes < HEAVY_BYTES:
             return self._send(request.id, *share_out(), deadline)
-        # As a whole backlog, so that no later push of its stream overtakes it.
+        # It fills the stream's backlog, so that no later push of that stream overtakes it.
         copied_bytes = 2 * min(request.tensor_bytes, most)
         return Deferred(share_out_on_a_thread(), STREAM_BACKLOG_BYTES, copied_bytes)
 
@@ -82,7 +82,8 @@ class GatewayRows:
     def scan(self, request: rows_pb2.ScanRequest, _: memoryview, deadline: float | None) -> Answer:
         channel = self._routes.channel(request.cursor.shard)
 
-        # A caller that gave no id and gets no first page cannot end its scan, so this does.
+        # Without an id, a caller who misses the first page cannot end its scan. The gateway then
+        # does.
         is_unnamed = not (request.scan_id or request.cursor.scan or request.abandon)
         if is_unnamed:
             request.scan_id = secrets.randbits(52) + 1
@@ -158,6 +159,9 @@ class GatewayRows:
         return decode_lookup(request, payload, resolve, self._limits.max_reply_bytes)
 
     def _as_named(self, ref: TableRef) -> TableDefinition:
-        """A push that names no version must not be refused by some shards for having one."""
+        """The table, with version 0 unless the caller gave one.
+
+        Otherwise a concurrent alter would make some shards refuse a push that asked for no version.
+        """
         table = self._coordinator.resolve(ref)
         return table if ref.version else replace(table, version=0)

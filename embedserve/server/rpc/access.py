@@ -47,7 +47,7 @@ def load_access(config: Config) -> tuple[Access, Credentials]:
 
 
 def toward_primary(config: Config) -> Credentials:
-    """Those with which a follower calls its primary."""
+    """The credentials with which a follower calls its primary."""
     assert config.follow
     tls = Tls(
         config.follow_tls_ca,

@@ -18,12 +18,12 @@ from embedserve.wire.credentials import AUTHORIZATION_KEY
 if TYPE_CHECKING:
     from embedserve.server.rpc.stream import RowStream
 
-# When memory is short, a stream is cut off once its client has held some up for this long.
+# When memory is short, a stream is closed once its client has stalled for this long.
 _STALLED_S = 1.0
 
 
 class Budget:
-    """So many of something. The last taker may overdraw, so that size alone refuses none."""
+    """A limited resource. The last `take` may exceed it, so none is refused for its size alone."""
 
     def __init__(self, limit: str, capacity: int) -> None:
         self.capacity, self.used = capacity, 0
@@ -43,7 +43,7 @@ class Budget:
 
 
 class ServerContext:
-    """`name` is a shard's id, or "gateway". A shard also knows which `instance` of it it is."""
+    """`name` is a shard's id, or "gateway". `instance` identifies one run of a shard."""
 
     def __init__(self, name: str, access: Access, limits: Limits, instance: str = "") -> None:
         self.name, self.access, self.limits, self.instance = name, access, limits, instance
@@ -51,7 +51,8 @@ class ServerContext:
         self.calls = Budget("max_streams", limits.max_streams)
         self.memory = Budget("max_bytes_in_flight", limits.max_bytes_in_flight)
         self.streams: set[RowStream] = set()
-        # Those limits refuse a request with a cause and a metric. Past them, these end its stream.
+        # Hard limits, a little above the configured ones. Past these a stream is just ended;
+        # between the two, a request still gets an error that names the limit.
         self.most_read_bytes = min(limits.max_message_bytes + 16 * MIB, 2**31 - 1)
         self.most_connections = 2 * limits.max_streams + 64
 
@@ -63,7 +64,7 @@ class ServerContext:
         self.calls.take(1)
 
     def short_of_memory(self) -> Overloaded:
-        """The refusal. To make room, the client that has been stalled the longest gives way."""
+        """The error to refuse with. It also closes the stream that has been stalled the longest."""
         slowest = min(self.streams, key=_stalled_since, default=None)
         if slowest and _stalled_since(slowest) < time.monotonic() - _STALLED_S:
             slowest.cut_off()

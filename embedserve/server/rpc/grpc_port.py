@@ -25,7 +25,8 @@ from embedserve.wire.addresses import DESCRIPTORS, SERVER_OPTIONS, Address
 from embedserve.wire.messages.errors import DETAILS_KEY, as_status
 from embedserve.wire.messages.payload import Encoded
 
-# grpcio copies a request twice, in small pieces, whose memory stays with the process unless asked.
+# After a request this large, freed memory is returned to the system. grpcio copies a request twice,
+# in small pieces, and the allocator would keep them.
 _HUGE_BYTES = 64 * MIB
 
 
@@ -85,7 +86,7 @@ class GrpcPort:
     def _bind(self, method: Method) -> Any:
         if DESCRIPTORS[method.name].client_streaming:
             return grpc.stream_stream_rpc_method_handler(partial(self._serve_stream, method))
-        # As a stream of one, so that no byte is taken from a caller who is not let in.
+        # Declared as a stream of one message, so that access is checked before the message is read.
         return grpc.stream_unary_rpc_method_handler(partial(self._serve_unary, method))
 
     async def _serve_unary(self, method: Method, _requests: Any, call: Any) -> bytes:
@@ -155,7 +156,7 @@ class _StreamCall:
         return False
 
     def flush(self) -> None:
-        """The writing task does."""
+        """Nothing to do: the writing task flushes."""
 
     def set_paused(self, paused: bool) -> None:
         (self._may_read.clear if paused else self._may_read.set)()

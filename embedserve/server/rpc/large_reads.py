@@ -21,7 +21,7 @@ ReadSome: TypeAlias = Callable[[Sequence[Read]], Awaitable[list[Result]]]
 
 # A request with more in its tensors than this is checked on a thread.
 LARGE_REQUEST_BYTES = 4 * MIB
-# What a key's place in the index costs, and what a read's own calls do, as bytes moved.
+# The cost of finding one key, and the fixed cost of one read, in bytes that take as long to move.
 _KEY_BYTES, _READ_BYTES = 64, 32 * KIB
 _MULTIPLICATIONS_PER_BYTE = 8
 

@@ -28,10 +28,12 @@ _log = logging.getLogger(__name__)
 
 
 class Deferred(NamedTuple):
-    """An answer that is not ready yet, and how much of its stream's backlog it is until then.
+    """An answer that is not ready yet.
 
-    `backlog_bytes` is None for a push that waits for its group. The waiting room bounds those, and
-    to stop reading for them could keep out the very batch that they wait for.
+    Until it is, it counts as `backlog_bytes` of its stream's backlog. A full backlog stops the
+    stream from beginning further requests. `backlog_bytes` is None for a push that waits for its
+    group: the waiting room bounds those, and to stop reading could keep out the very batch that
+    they wait for.
 
     `held_bytes` is the memory that it takes meanwhile, beside its request.
     """
@@ -103,7 +105,7 @@ class RequestScope:
         self._size_bytes = len(data)
         if self._size_bytes <= BULKY_BYTES or not is_bulky(_request_class(self._method.name), data):
             return self._handle(*self._method.parse(data), deadline)
-        # As a whole backlog, so that no later push of its stream overtakes it.
+        # It fills the stream's backlog, so that no later push of that stream overtakes it.
         return Deferred(self._begin_bulky(memoryview(data), deadline), STREAM_BACKLOG_BYTES)
 
     def defer(self, deferred: Deferred) -> None:

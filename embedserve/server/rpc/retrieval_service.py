@@ -37,7 +37,7 @@ def retrieval_methods(searcher: Searcher, limits: Limits) -> list[Method]:
 
 
 async def aside_if_heavy(numbers: int, work: Callable[[], T]) -> T:
-    """`work()`, on a thread if it handles so many numbers."""
+    """`work()`, on a thread if `numbers` is too many for the event loop."""
     return work() if numbers <= _LIGHT_NUMBERS else await asyncio.to_thread(work)
 
 

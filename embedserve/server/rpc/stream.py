@@ -20,10 +20,10 @@ from embedserve.wire.messages.replies import encode_refusal
 
 # How long a server that is stopping waits for the requests under way.
 DRAIN_S = 10.0
-# A deadline counts from when its request is read, so reading goes on while one waits its turn.
+# A deadline starts when its request is read, so the stream reads ahead while requests wait.
 _READ_AHEAD_BYTES = 2 * MIB
-_QUEUED_REQUEST_BYTES = 512  # what Python spends on each
-# A window holds far more requests than this only if they are too small to ask for anything.
+_QUEUED_REQUEST_BYTES = 512  # Python's memory for each
+# Flow control allows this many queued requests only if they are nearly empty.
 _MAX_QUEUED, _MAX_QUEUED_WHEN_FULL = 2**18, 2**15
 # A stream begins requests for this long, and then lets the other streams have their turn.
 _TURN_S = 0.000_5
@@ -82,7 +82,7 @@ class RowStream:
             self._inbox_bytes += len(request) + _QUEUED_REQUEST_BYTES
 
     def receive_and_advance(self, request: Buffer) -> None:
-        """In few steps if nothing else is under way, as with a caller who waits for each reply."""
+        """`receive` and `advance`, with a fast path for when no other request is under way."""
         if self.inbox or self._charged_bytes or self._deferred_bytes or self._has_all_requests:
             self.receive(request)
         else:
@@ -213,14 +213,15 @@ class RowStream:
             self._is_paused = not self._is_paused
             transport.set_paused(self._is_paused)
             transport.flush()
-        if self._holds_too_much():  # a request's id comes last, so these cannot be refused singly
+        # A request's id is at its end, so a partial one cannot be refused alone. End the stream.
+        if self._holds_too_much():
             scope = RequestScope(self._method, self._context, time.monotonic())
             refusal = scope.fail(self._context.short_of_memory())
             refusal.maybe_applied = True
             self.cut_off(refusal)
 
     def _holds_too_much(self) -> bool:
-        """Of input that pushing back does not bound: one huge request, or countless tiny ones."""
+        """Whether it holds input that flow control cannot bound: one huge request, or many tiny."""
         memory = self._context.memory
         if self._transport.partial_bytes > STREAM_BACKLOG_BYTES:
             return memory.used - self._charged_bytes >= memory.capacity
@@ -241,7 +242,7 @@ class RowStream:
 
 
 def stream_error(message: str) -> Error:
-    """What ends a stream early, so that nothing is known of the requests that were on it."""
+    """The error of a stream that ends early. Its pushes may or may not have been applied."""
     error = Unavailable(message)
     error.maybe_applied = True
     return error

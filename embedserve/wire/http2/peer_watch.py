@@ -3,7 +3,7 @@
 from embedserve.wire.http2 import frames
 from embedserve.wire.http2.frames import Code, ProtocolError
 
-# In ticks: of silence until a ping and until the end; and for the opening and for the last words.
+# In ticks of a second: the silence before a ping and before a close; the time to open and to end.
 PING_AFTER, _DEAD_AFTER, _OPENING_TICKS, _ENDING_TICKS = 5, 20, 10, 2
 # Frames without data are paid for from an allowance, which time and frames with data refill.
 _ALLOWANCE, _ALLOWANCE_PER_TICK, _ALLOWANCE_PER_DATA_FRAME = 1_024, 256, 16

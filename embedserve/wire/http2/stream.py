@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
 _PREFIX = struct.Struct(">BI")  # of a message: whether it is compressed, and its size
 FRAMED_PREFIX = struct.Struct(">IBIBI")  # a DATA frame's header, then that
-# What is framed stays until it is written, even if its stream ends. So little is framed at a time.
+# Framed bytes are kept until written, even if their stream ends. So only this much is framed.
 _FRAMED_BYTES = 2 * 2**20
-_BYTES_PER_BUFFER = 64  # what Python spends on each, so that tiny messages are bounded too
+_BYTES_PER_BUFFER = 64  # Python's memory for each, which bounds the number of tiny messages too
 
 
 class Handler(Protocol):
@@ -156,7 +156,7 @@ class Stream:
             self.connection.send_frame(frames.WINDOW_UPDATE, 0, self.id, frames.WORD.pack(used))
 
     def take_alone(self, framed: int, received: bytes) -> bool:
-        """Take a frame that is one whole message, unless it needs more than that: then False."""
+        """A fast path for a frame that is exactly one message. False if it does not apply."""
         window = self.receive_window - framed
         if window < self._credit_at or self._message is not None or self._prefix:
             return False

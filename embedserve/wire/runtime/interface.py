@@ -37,7 +37,7 @@ class Channel(Protocol):
 
 
 class Runtime(Protocol):
-    """`lock` guards its connections, and all that their handlers touch. It is held for those."""
+    """`lock` guards its connections and all that their handlers touch. Handlers run under it."""
 
     lock: AbstractContextManager[Any]
     credentials: Credentials

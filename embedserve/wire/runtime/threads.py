@@ -185,7 +185,7 @@ class ThreadRuntime:
                     next(iter(self._followers)).wake()
 
     def _depose_leader(self) -> None:
-        """A signal handler runs on top of it, perhaps inside its poll, which admits no second."""
+        """Take over from the leader that a signal handler has interrupted, perhaps in its poll."""
         self._leader, self._poll = None, select.poll()
         for connection in list(self._connections.values()):
             self.watch(connection, writable=connection.is_blocked)
