@@ -25,8 +25,8 @@ class Neighbours:
     def updates(self, follow: bool = False) -> Iterator[None]:
         """Yields after each page of changes that it has applied."""
         for change in self.table.changes(self.cursor, follow=follow):
-            if change.reset:
-                self.index.reset()
+            if change.reset:  # a publish may have changed the dim too
+                self.index = faiss.IndexIDMap2(faiss.IndexFlatIP(change.rows.shape[1]))
             # faiss cannot replace a vector, so the earlier ones of these keys go first.
             self.index.remove_ids(np.concatenate([change.deleted, change.keys]))
             self.index.add_with_ids(change.rows.astype(np.float32), change.keys)

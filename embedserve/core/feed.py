@@ -53,7 +53,7 @@ class FeedCursor(NamedTuple):
 
     epoch: int = 0
     seen: int = 0  # the feed's count when the consumer was last served
-    projection_version: int = 0
+    projection: int = 0  # stands for its name and its version
     position: int = 0  # of the first write that it may lack, apart from those of its walk
     deletion: int = 0  # the number of the first deletion that it lacks
     goal: int = 0  # the position at which it has caught up, or 0 once it has

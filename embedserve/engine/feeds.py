@@ -1,6 +1,7 @@
 """A shard's answers to the consumers of its tables' changes. It keeps nothing for any consumer."""
 
 import secrets
+import zlib
 from collections.abc import Callable, Sequence
 
 from embedserve.core.definition import TableDefinition
@@ -53,11 +54,11 @@ class Feeds:
     def _locate(self, request: FeedRequest) -> tuple[Table, FeedCursor | None]:
         """The cursor is None if the consumer needs a reset."""
         definition = self._store.catalog.resolve(request.table)
-        version = _projection_version(definition, request.projection)
+        projection = _projection_id(definition, request.projection)
         table = self._store.table(definition)
         history = self.feed_of(table).history
         cursor = FeedCursor.parse(request.cursor) if request.cursor else None
-        if cursor and cursor.projection_version == version:
+        if cursor and cursor.projection == projection:
             return table, cursor if history.has(cursor, same_epoch=request.same_epoch) else None
         return table, None
 
@@ -73,11 +74,12 @@ class Feeds:
             cursor = cursor._replace(goal=feed.history.position)
         dim = definition.projection(projection).dim if projection else definition.dim
         row_bytes = 8 + dim * definition.numpy_dtype.itemsize
-        slots, deleted, cursor = feed.find(cursor, max(1, size_bytes // row_bytes))
-        text = str(cursor._replace(projection_version=_projection_version(definition, projection)))
+        slots, deleted, cursor = feed.find(cursor, size_bytes, row_bytes)
+        text = str(cursor._replace(projection=_projection_id(definition, projection)))
         keys, rows = table.slots.index.keys_at(slots), table.rows_at(slots, projection)
         return FeedPage(Change(given is None, keys, rows, deleted, text), not cursor.goal)
 
 
-def _projection_version(table: TableDefinition, projection: str) -> int:
-    return table.projection(projection).version if projection else 0
+def _projection_id(table: TableDefinition, name: str) -> int:
+    """The version alone will not do, since a publish gives all projections the same."""
+    return table.projection(name).version ^ (zlib.crc32(name.encode()) << 32) if name else 0

@@ -121,7 +121,9 @@ class Store:
                 self.clock.offset_ms = change.offset_ms
             case BeginEpoch():
                 for table_id in [change.table_id] if change.table_id else self.feeds():
-                    self.tables[table_id].slots.keep_feed().history.begin_epoch(change.epoch)
+                    # Each feed gets its own, or one table's cursor would hold for another's rows.
+                    epoch = change.epoch ^ table_id
+                    self.tables[table_id].slots.keep_feed().history.begin_epoch(epoch)
 
     def clear(self) -> None:
         """Free the rows of a store that is done with, whatever still refers to it."""

@@ -2,13 +2,17 @@ import asyncio
 import shutil
 import threading
 
+import grpc
 import numpy as np
 import pytest
 
 import embedserve
 from embedserve import AsyncClient, InvalidArgument, NotFound
 from embedserve.core.limits import LEAST_KEPT_DELETIONS
+from embedserve.v1.changes_pb2 import ChangesRequest
+from embedserve.v1.changes_pb2_grpc import ChangeServiceStub
 from tests.support.consumer import Consumer, rows_of
+from tests.support.raw import failure
 
 ALL_ROUTES = pytest.mark.routes("embedded", "gateway")
 
@@ -55,6 +59,18 @@ def test_a_consumer_far_behind_gets_only_what_has_changed(new_table):
     assert consumer.catch_up(table) == (False, [2, *range(500, 600)], [1])
 
 
+def test_a_consumer_that_has_gone_leaves_eight_bytes_per_row():
+    def size_bytes(is_consumed):
+        with embedserve.open(shards=1) as client:
+            table = client.create_table("items", 1)
+            if is_consumed:
+                list(table.changes())
+            table.set(*ones(np.arange(50_000), 1))
+            return client.status().shards[0].size_bytes
+
+    assert size_bytes(True) - size_bytes(False) == pytest.approx(8 * 50_000, abs=16)
+
+
 def test_a_cursor_older_than_the_record_of_deletions_gives_a_reset(new_table):
     table, consumer, keys = new_table(1), Consumer(), np.arange(8 * LEAST_KEPT_DELETIONS)
     table.set(*ones([-1, -2], 1))
@@ -62,7 +78,8 @@ def test_a_cursor_older_than_the_record_of_deletions_gives_a_reset(new_table):
     table.delete([-1])
     table.set(*ones(keys, 1))
     table.delete(keys)
-    assert consumer.catch_up(table) == (True, [-2], [])
+    reset, written, _ = consumer.catch_up(table)
+    assert reset and set(written) == {-2}  # twice, if the table is compacted between two pages
 
 
 def test_evicted_and_purged_rows_are_deleted(client, new_table):
@@ -127,6 +144,42 @@ def test_a_cursor_outlasts_restarts_but_not_a_loss_or_a_repartition(tmp_path):
         assert consumer.catch_up(client.table("items"))[0] is True
     with embedserve.open(backup, shards=3) as client:
         assert consumer.catch_up(client.table("items"))[0] is True
+
+
+def test_a_cursor_holds_for_no_other_rows_after_a_restart(tmp_path):
+    consumer = Consumer()
+    with embedserve.open(tmp_path, shards=1) as client:
+        for name, keys in (("live", [1]), ("staged", [2, 3, 4])):
+            table = client.create_table(name, 4)
+            list(table.changes())
+            table.set(*ones(keys))
+    with embedserve.open(tmp_path) as client:
+        table = client.table("live")
+        consumer.catch_up(table)
+        assert next(client.table("staged").changes(consumer.cursor)).reset
+        table.set_projection("first", np.eye(4, 1))
+        table.set_projection("sum", np.ones((4, 1)))
+        client.publish("model", {"live": "staged"})  # which gives both projections one version
+        assert consumer.catch_up(table) == (True, [2, 3, 4], [])
+        for projection in ("first", "sum"):
+            assert consumer.catch_up(table, projection=projection) == (True, [2, 3, 4], [])
+
+
+def test_deletions_take_no_more_pages_because_rows_are_wide(new_table):
+    table, consumer = new_table(dim=4_096), Consumer()
+    table.set(*ones(range(600), 4_096))
+    consumer.catch_up(table)
+    table.delete(range(600))
+    (change,) = table.changes(consumer.cursor)
+    assert len(change.deleted) == 600
+
+
+@pytest.mark.routes("direct")
+def test_a_request_may_name_a_table_only_once(server, new_table):
+    request = ChangesRequest(tables=[{"table": {"name": new_table().name}}] * 2)
+    with grpc.insecure_channel(server.address) as channel:
+        code, words = failure(ChangeServiceStub(channel).Changes, request)[:2]
+    assert code == "INVALID_ARGUMENT" and "twice" in words
 
 
 @pytest.mark.parametrize("damage", [lambda c: c[:-3], lambda c: c[:9] + "AB"[c[9] == "A"] + c[10:]])

@@ -26,6 +26,12 @@ def test_the_index_follows_writes_deletes_and_a_publish(client, new_table):
         assert neighbours.index.ntotal == len(keys)
         assert neighbours.search(query) == keys[np.argsort(-rows @ query)][:10].tolist()
 
+    wider = new_table(9)
+    wider.set([7], np.ones((1, 9)))
+    client.publish("nearest", {table.name: wider.name}, same_shape=False)
+    neighbours.catch_up()
+    assert neighbours.search(np.ones(9)) == [7]
+
 
 @pytest.mark.routes("direct")
 def test_the_script_prints_the_neighbours(server, new_table, monkeypatch, capsys):

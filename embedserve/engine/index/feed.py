@@ -4,7 +4,8 @@ Every key of every batch takes the next *position*, and its slot is stamped with
 are numbered in the same way. Both counts follow from the log alone, so a replay repeats them.
 
 - The *journal* holds the slots of the latest positions, so that a poll costs what has changed.
-  A cursor from before it *walks* over all stamps instead.
+  A cursor from before it *walks* over all stamps instead. Once every cursor would have to, the
+  journal is freed, until the next consumer comes.
 - The record of deletions is bounded. A cursor from before it needs a reset.
 - An *epoch* begins after each start of the shard, before anything changes. Lost power may take the
   end of an epoch, and the next one then uses its numbers again. So a cursor holds only if its epoch
@@ -30,7 +31,9 @@ _LEAST_JOURNAL = 16_384
 # the changes that called for it.
 _SLOTS_PER_ENTRY = 8
 _EXAMINED_PER_PAGE = 2**18
+_DELETIONS_PER_PAGE = 2**15  # each is a probe of the index
 _NONE = np.empty(0, INT64)
+_NO_JOURNAL = np.empty(1, np.uint32)  # takes the writes, and is never read
 
 
 @dataclass
@@ -88,7 +91,6 @@ class Found(NamedTuple):
 class Feed:
     def __init__(self, index: KeyIndex, history: History) -> None:
         self._index, self._stamps = index, HostArray(INT64)
-        self._journal: Array = np.empty(0, np.uint32)  # a ring, by position
         # A restart or a compaction gives rows other slots, and a walk must then begin again.
         self._layout = secrets.randbits(32)
         self.adopt(history)
@@ -99,18 +101,19 @@ class Feed:
         return 8 * self._index.slot_count + self._journal.nbytes + self.history.deleted.nbytes
 
     def adopt(self, history: History) -> None:
-        self.history, self._journal_start = history, history.position
+        self.history = history
+        self._journal: Array = _NO_JOURNAL  # a ring, by position
+        self._journal_start = self._served_at = 0
 
     def grow(self, slot_count: int) -> None:
         self._stamps.grow(slot_count)
-        if (wanted := max(_LEAST_JOURNAL, slot_count // _SLOTS_PER_ENTRY)) > len(self._journal):
-            self._journal = np.empty(1 << (wanted - 1).bit_length(), np.uint32)
-            self._journal_start = self.history.position
 
     def note_written(self, slots: Positions) -> None:
         """`slots` has one for each key of a batch, in its order."""
         _stamp(slots, self.history.position, self._stamps.array, self._journal)
         self.history.position += len(slots)
+        if self.history.position - self._served_at > len(self._journal):
+            self._journal = _NO_JOURNAL
 
     def note_deleted(self, slots: Positions) -> None:
         """They have just been freed."""
@@ -139,27 +142,43 @@ class Feed:
         now = self.history.epochs[-1][0], self.history.position, self.history.deletion_count
         return bool(cursor.slot) or (cursor.epoch, cursor.position, cursor.deletion) != now
 
-    def find(self, cursor: FeedCursor, at_most: int) -> Found:
-        """Up to `at_most` changes after a cursor that the history `has`. It changes nothing.
+    def find(self, cursor: FeedCursor, size_bytes: int, row_bytes: int) -> Found:
+        """A page of changes after a cursor that the history `has`. `row_bytes` includes the key.
 
         A row comes at its last write only. But one that has been written again beyond the cursor's
         `goal` comes at once, since the consumer must have nothing older when it reaches that.
         """
         history, goal = self.history, cursor.goal or self.history.position
-        keys = history.deleted_from(cursor.deletion, (at_most + 1) // 2)
-        slots = self._index.find(keys)
-        deleted, created = np.unique(keys[slots == ABSENT]), slots[self.stamps(slots) >= goal]
-        cursor = cursor._replace(deletion=cursor.deletion + len(keys))
+        created, deleted, cursor = self._deletions(cursor, goal, size_bytes // 2, row_bytes)
+        self._keep_journal()
         oldest = max(self._journal_start, history.position - len(self._journal))
         if not cursor.slot and cursor.position < oldest:
             cursor = cursor._replace(position=history.position, since=cursor.position, slot=1)
-        room = max(1, at_most - len(keys))
+        room = max(1, (size_bytes - deleted.nbytes) // row_bytes - len(created))
         slots, cursor = self._walk(cursor, room) if cursor.slot else self._poll(cursor, goal, room)
         has_all_deletions = cursor.deletion == history.deletion_count
         if has_all_deletions and not cursor.slot and cursor.position >= goal:
             cursor = cursor._replace(goal=0)
         cursor = cursor._replace(epoch=history.epochs[-1][0], seen=history.count)
         return Found(_distinct(np.concatenate([slots, created])), deleted, cursor)
+
+    def _keep_journal(self) -> None:
+        self._served_at = self.history.position
+        wanted = max(_LEAST_JOURNAL, self._index.slot_count // _SLOTS_PER_ENTRY)
+        if wanted > len(self._journal):
+            self._journal = np.empty(1 << (wanted - 1).bit_length(), np.uint32)
+            self._journal_start = self.history.position
+
+    def _deletions(self, cursor: FeedCursor, goal: int, size_bytes: int, row_bytes: int) -> Found:
+        """Its slots are of the keys that were deleted, and then written again beyond the goal."""
+        keys = self.history.deleted_from(cursor.deletion, _DELETIONS_PER_PAGE)
+        slots = self._index.find(keys)
+        is_created = self.stamps(slots) >= goal
+        sizes = np.where(is_created, row_bytes, keys.itemsize).cumsum()
+        count = min(len(keys), max(1, int(sizes.searchsorted(size_bytes, "right"))))
+        keys, slots, is_created = keys[:count], slots[:count], is_created[:count]
+        cursor = cursor._replace(deletion=cursor.deletion + count)
+        return Found(slots[is_created], np.unique(keys[slots == ABSENT]), cursor)
 
     def _poll(self, cursor: FeedCursor, goal: int, at_most: int) -> tuple[Positions, FeedCursor]:
         end = min(self.history.position, cursor.position + _EXAMINED_PER_PAGE)
