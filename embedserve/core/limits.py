@@ -34,6 +34,7 @@ MAX_PURGED_KEYS = 2**20
 # Each shard keeps at least so many of a table's latest deletions, for its change feed.
 LEAST_KEPT_DELETIONS = 65_536
 FEED_PAGE_BYTES = STREAMED_REPLY_BYTES
+MAX_FEED_PAGES = 8  # that a gateway reads at once; further consumers wait their turn
 LONGEST_FEED_WAIT_MS = 30_000
 
 # For one top_k: its queries, their numbers, queries times k, and the keys of `exclude` or `among`.

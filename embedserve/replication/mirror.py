@@ -56,10 +56,11 @@ def stage_ids(catalog: Catalog) -> list[int]:
 
 
 def _target_in(local: Catalog, table: TableDefinition) -> TableDefinition | None:
-    live = local.by_id.get(table.id)
+    live, staged = local.by_id.get(table.id), local.by_id.get(table.adopted_id)
     candidates = (
         live if live and live.restored_version == table.restored_version else None,
-        local.by_id.get(table.adopted_id),
+        # A primary that is itself a follower has adopted its own stages, whose ids are like ours.
+        staged if staged and not staged.is_hidden else None,
         local.by_name.get(f"{HIDDEN}{table.id}"),
     )
     return next((each for each in candidates if each and _can_hold(each, table)), None)

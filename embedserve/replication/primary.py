@@ -1,5 +1,6 @@
 """A follower's calls to its primary. Each is tried once."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from google.protobuf.message import Message
 from embedserve.core.catalog import Catalog, Matrices
 from embedserve.core.definition import Projection, TableDefinition
 from embedserve.core.dtypes import Array
-from embedserve.core.errors import FailedPrecondition, StaleTable
+from embedserve.core.errors import DataLoss, FailedPrecondition, StaleTable
 from embedserve.core.feed import FeedPage, FeedRequest
 from embedserve.v1 import changes_pb2, cluster_pb2, tables_pb2
 from embedserve.wire.addresses import PATHS, Address
@@ -39,7 +40,10 @@ class View:
 
 
 class Reply(NamedTuple):
-    """`read_at` is on this process's monotonic clock, and no later than the primary read it."""
+    """The pages are no older than `read_at`, on this process's monotonic clock.
+
+    That takes in the lag of a primary that is itself a follower, and is -inf if that is unknown.
+    """
 
     pages: list[FeedPage]
     catalog_version: int
@@ -53,14 +57,24 @@ class Primary:
     def __init__(self, address: Address, credentials: Credentials, patterns: Sequence[str]) -> None:
         self.address, self.patterns = address, patterns
         self._channel = LoopRuntime(credentials).channel(address)
+        self._asking_since = math.inf
 
-    async def view(self, local: Catalog, local_matrices: Matrices) -> View:
-        """Of the matrices, it fetches only those that `local` does not have."""
+    @property
+    def silent_s(self) -> float:
+        """For how long it has been called without giving a page."""
+        return max(0.0, time.monotonic() - self._asking_since)
+
+    async def view(self, local: Catalog, local_matrices: Matrices, own_instance: str) -> View:
+        """It fetches only the matrices that `local` lacks. `own_instance` is of our shard 0."""
         shard_map, _ = await self._call("GetShardMap", b"", cluster_pb2.GetShardMapResponse)
         if "changes" not in shard_map.capabilities:
             raise FailedPrecondition("it is too old to be followed; upgrade it")
-        asked_at = time.monotonic()
+        if shard_map.shards[0].instance == own_instance:
+            raise FailedPrecondition("that is this server's own address")
+        asked_at = -math.inf if shard_map.primary else time.monotonic()
         listed, _ = await self._call("ListTables", b"", tables_pb2.ListTablesResponse)
+        if local.visible and not listed.catalog_version:  # ours may be the only copy that is left
+            raise DataLoss("it has never had a table, so this server keeps its own until it has")
         tables = [decode_table(table) for table in listed.tables if self._follows(table.name)]
         matrices = {}
         for table in tables:
@@ -79,7 +93,8 @@ class Primary:
         reply, payload = await self._call(
             "Changes", request.SerializeToString(), changes_pb2.ChangesResponse
         )
-        read_at = min(asked_at + reply.waited_ms / 1000, time.monotonic())
+        self._asking_since = math.inf
+        read_at = min(asked_at + reply.waited_ms / 1000, time.monotonic()) - reply.lag_s
         pages = decode_pages(reply, payload, len(requests))
         return Reply(pages, reply.catalog_version, reply.purge_id, read_at)
 
@@ -100,4 +115,5 @@ class Primary:
         return decode_matrix(reply, payload, table.dim, table.numpy_dtype)
 
     async def _call(self, method: str, request: bytes, response: type[M]) -> tuple[M, memoryview]:
+        self._asking_since = min(self._asking_since, time.monotonic())
         return parse(response, await self._channel.call(PATHS[method], request, _TIMEOUT_S))

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from embedserve.v1 import common_pb2 as embedserve_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x65mbedserve/v1/changes.proto\x12\rembedserve.v1\x1a\x1a\x65mbedserve/v1/common.proto\"\xa1\x01\n\x0bTableCursor\x12&\n\x05table\x18\x01 \x01(\x0b\x32\x17.embedserve.v1.TableRef\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\x12\x12\n\nprojection\x18\x03 \x01(\t\x12\x1d\n\x10restored_version\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x12\n\nsame_epoch\x18\x05 \x01(\x08\x42\x13\n\x11_restored_version\"c\n\x0e\x43hangesRequest\x12*\n\x06tables\x18\x02 \x03(\x0b\x32\x1a.embedserve.v1.TableCursor\x12\x0f\n\x07wait_ms\x18\x03 \x01(\r\x12\x0e\n\x06resume\x18\x04 \x01(\x08J\x04\x08\x01\x10\x02\"\xe3\x01\n\x0cTableChanges\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05reset\x18\x02 \x01(\x08\x12*\n\x0bpacked_keys\x18\x03 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12*\n\x0bpacked_rows\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x0b\n\x03\x64im\x18\x05 \x01(\r\x12-\n\x0epacked_deleted\x18\x06 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x0e\n\x06\x63ursor\x18\x07 \x01(\t\x12\x11\n\tcaught_up\x18\x08 \x01(\x08\"\xa0\x01\n\x0f\x43hangesResponse\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12+\n\x06tables\x18\x02 \x03(\x0b\x32\x1b.embedserve.v1.TableChanges\x12\x11\n\tcaught_up\x18\x03 \x01(\x08\x12\x17\n\x0f\x63\x61talog_version\x18\x04 \x01(\x04\x12\x10\n\x08purge_id\x18\x05 \x01(\x06\x12\x11\n\twaited_ms\x18\x06 \x01(\r\"N\n\x10GetMatrixRequest\x12&\n\x05table\x18\x01 \x01(\x0b\x32\x17.embedserve.v1.TableRef\x12\x12\n\nprojection\x18\x02 \x01(\t\"c\n\x11GetMatrixResponse\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12,\n\rpacked_matrix\x18\x02 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x0f\n\x07version\x18\x03 \x01(\x04\"\xcf\x01\n\nCopiedRows\x12\x10\n\x08table_id\x18\x01 \x01(\x04\x12*\n\x0bpacked_keys\x18\x02 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12*\n\x0bpacked_rows\x18\x03 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12-\n\x0epacked_deleted\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x14\n\x0c\x62\x65gins_reset\x18\x05 \x01(\x08\x12\x12\n\nends_reset\x18\x06 \x01(\x08\"\x94\x01\n\x0b\x43opyRequest\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12)\n\x06tables\x18\x04 \x03(\x0b\x32\x19.embedserve.v1.CopiedRows\x12\x19\n\x0c\x63urrent_at_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_current_at_s\"\x1d\n\x0c\x43opyResponse\x12\r\n\x05now_s\x18\x01 \x01(\x01\x32\xa9\x01\n\rChangeService\x12H\n\x07\x43hanges\x12\x1d.embedserve.v1.ChangesRequest\x1a\x1e.embedserve.v1.ChangesResponse\x12N\n\tGetMatrix\x12\x1f.embedserve.v1.GetMatrixRequest\x1a .embedserve.v1.GetMatrixResponse2\xf1\x01\n\x10ShardFeedService\x12M\n\x0cShardChanges\x12\x1d.embedserve.v1.ChangesRequest\x1a\x1e.embedserve.v1.ChangesResponse\x12M\n\x0c\x41waitChanges\x12\x1d.embedserve.v1.ChangesRequest\x1a\x1e.embedserve.v1.ChangesResponse\x12?\n\x04\x43opy\x12\x1a.embedserve.v1.CopyRequest\x1a\x1b.embedserve.v1.CopyResponseB>\n\x10io.embedserve.v1B\x0c\x43hangesProtoP\x01Z\x1a\x65mbedserve/v1;embedservev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x65mbedserve/v1/changes.proto\x12\rembedserve.v1\x1a\x1a\x65mbedserve/v1/common.proto\"\xa1\x01\n\x0bTableCursor\x12&\n\x05table\x18\x01 \x01(\x0b\x32\x17.embedserve.v1.TableRef\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\x12\x12\n\nprojection\x18\x03 \x01(\t\x12\x1d\n\x10restored_version\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x12\n\nsame_epoch\x18\x05 \x01(\x08\x42\x13\n\x11_restored_version\"c\n\x0e\x43hangesRequest\x12*\n\x06tables\x18\x02 \x03(\x0b\x32\x1a.embedserve.v1.TableCursor\x12\x0f\n\x07wait_ms\x18\x03 \x01(\r\x12\x0e\n\x06resume\x18\x04 \x01(\x08J\x04\x08\x01\x10\x02\"\xe3\x01\n\x0cTableChanges\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05reset\x18\x02 \x01(\x08\x12*\n\x0bpacked_keys\x18\x03 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12*\n\x0bpacked_rows\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x0b\n\x03\x64im\x18\x05 \x01(\r\x12-\n\x0epacked_deleted\x18\x06 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x0e\n\x06\x63ursor\x18\x07 \x01(\t\x12\x11\n\tcaught_up\x18\x08 \x01(\x08\"\xaf\x01\n\x0f\x43hangesResponse\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12+\n\x06tables\x18\x02 \x03(\x0b\x32\x1b.embedserve.v1.TableChanges\x12\x11\n\tcaught_up\x18\x03 \x01(\x08\x12\x17\n\x0f\x63\x61talog_version\x18\x04 \x01(\x04\x12\x10\n\x08purge_id\x18\x05 \x01(\x06\x12\x11\n\twaited_ms\x18\x06 \x01(\r\x12\r\n\x05lag_s\x18\x07 \x01(\x01\"N\n\x10GetMatrixRequest\x12&\n\x05table\x18\x01 \x01(\x0b\x32\x17.embedserve.v1.TableRef\x12\x12\n\nprojection\x18\x02 \x01(\t\"c\n\x11GetMatrixResponse\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12,\n\rpacked_matrix\x18\x02 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x0f\n\x07version\x18\x03 \x01(\x04\"\xcf\x01\n\nCopiedRows\x12\x10\n\x08table_id\x18\x01 \x01(\x04\x12*\n\x0bpacked_keys\x18\x02 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12*\n\x0bpacked_rows\x18\x03 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12-\n\x0epacked_deleted\x18\x04 \x01(\x0b\x32\x15.embedserve.v1.Packed\x12\x14\n\x0c\x62\x65gins_reset\x18\x05 \x01(\x08\x12\x12\n\nends_reset\x18\x06 \x01(\x08\"\x94\x01\n\x0b\x43opyRequest\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12)\n\x06tables\x18\x04 \x03(\x0b\x32\x19.embedserve.v1.CopiedRows\x12\x19\n\x0c\x63urrent_at_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_current_at_s\"\x1d\n\x0c\x43opyResponse\x12\r\n\x05now_s\x18\x01 \x01(\x01\x32\xa9\x01\n\rChangeService\x12H\n\x07\x43hanges\x12\x1d.embedserve.v1.ChangesRequest\x1a\x1e.embedserve.v1.ChangesResponse\x12N\n\tGetMatrix\x12\x1f.embedserve.v1.GetMatrixRequest\x1a .embedserve.v1.GetMatrixResponse2\xf1\x01\n\x10ShardFeedService\x12M\n\x0cShardChanges\x12\x1d.embedserve.v1.ChangesRequest\x1a\x1e.embedserve.v1.ChangesResponse\x12M\n\x0c\x41waitChanges\x12\x1d.embedserve.v1.ChangesRequest\x1a\x1e.embedserve.v1.ChangesResponse\x12?\n\x04\x43opy\x12\x1a.embedserve.v1.CopyRequest\x1a\x1b.embedserve.v1.CopyResponseB>\n\x10io.embedserve.v1B\x0c\x43hangesProtoP\x01Z\x1a\x65mbedserve/v1;embedservev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,19 +40,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TABLECHANGES']._serialized_start=340
   _globals['_TABLECHANGES']._serialized_end=567
   _globals['_CHANGESRESPONSE']._serialized_start=570
-  _globals['_CHANGESRESPONSE']._serialized_end=730
-  _globals['_GETMATRIXREQUEST']._serialized_start=732
-  _globals['_GETMATRIXREQUEST']._serialized_end=810
-  _globals['_GETMATRIXRESPONSE']._serialized_start=812
-  _globals['_GETMATRIXRESPONSE']._serialized_end=911
-  _globals['_COPIEDROWS']._serialized_start=914
-  _globals['_COPIEDROWS']._serialized_end=1121
-  _globals['_COPYREQUEST']._serialized_start=1124
-  _globals['_COPYREQUEST']._serialized_end=1272
-  _globals['_COPYRESPONSE']._serialized_start=1274
-  _globals['_COPYRESPONSE']._serialized_end=1303
-  _globals['_CHANGESERVICE']._serialized_start=1306
-  _globals['_CHANGESERVICE']._serialized_end=1475
-  _globals['_SHARDFEEDSERVICE']._serialized_start=1478
-  _globals['_SHARDFEEDSERVICE']._serialized_end=1719
+  _globals['_CHANGESRESPONSE']._serialized_end=745
+  _globals['_GETMATRIXREQUEST']._serialized_start=747
+  _globals['_GETMATRIXREQUEST']._serialized_end=825
+  _globals['_GETMATRIXRESPONSE']._serialized_start=827
+  _globals['_GETMATRIXRESPONSE']._serialized_end=926
+  _globals['_COPIEDROWS']._serialized_start=929
+  _globals['_COPIEDROWS']._serialized_end=1136
+  _globals['_COPYREQUEST']._serialized_start=1139
+  _globals['_COPYREQUEST']._serialized_end=1287
+  _globals['_COPYRESPONSE']._serialized_start=1289
+  _globals['_COPYRESPONSE']._serialized_end=1318
+  _globals['_CHANGESERVICE']._serialized_start=1321
+  _globals['_CHANGESERVICE']._serialized_end=1490
+  _globals['_SHARDFEEDSERVICE']._serialized_start=1493
+  _globals['_SHARDFEEDSERVICE']._serialized_end=1734
 # @@protoc_insertion_point(module_scope)

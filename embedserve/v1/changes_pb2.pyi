@@ -51,20 +51,22 @@ class TableChanges(_message.Message):
     def __init__(self, index: _Optional[int] = ..., reset: bool = ..., packed_keys: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., packed_rows: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., dim: _Optional[int] = ..., packed_deleted: _Optional[_Union[_common_pb2.Packed, _Mapping]] = ..., cursor: _Optional[str] = ..., caught_up: bool = ...) -> None: ...
 
 class ChangesResponse(_message.Message):
-    __slots__ = ("payload", "tables", "caught_up", "catalog_version", "purge_id", "waited_ms")
+    __slots__ = ("payload", "tables", "caught_up", "catalog_version", "purge_id", "waited_ms", "lag_s")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     CAUGHT_UP_FIELD_NUMBER: _ClassVar[int]
     CATALOG_VERSION_FIELD_NUMBER: _ClassVar[int]
     PURGE_ID_FIELD_NUMBER: _ClassVar[int]
     WAITED_MS_FIELD_NUMBER: _ClassVar[int]
+    LAG_S_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     tables: _containers.RepeatedCompositeFieldContainer[TableChanges]
     caught_up: bool
     catalog_version: int
     purge_id: int
     waited_ms: int
-    def __init__(self, payload: _Optional[bytes] = ..., tables: _Optional[_Iterable[_Union[TableChanges, _Mapping]]] = ..., caught_up: bool = ..., catalog_version: _Optional[int] = ..., purge_id: _Optional[int] = ..., waited_ms: _Optional[int] = ...) -> None: ...
+    lag_s: float
+    def __init__(self, payload: _Optional[bytes] = ..., tables: _Optional[_Iterable[_Union[TableChanges, _Mapping]]] = ..., caught_up: bool = ..., catalog_version: _Optional[int] = ..., purge_id: _Optional[int] = ..., waited_ms: _Optional[int] = ..., lag_s: _Optional[float] = ...) -> None: ...
 
 class GetMatrixRequest(_message.Message):
     __slots__ = ("table", "projection")

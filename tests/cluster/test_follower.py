@@ -1,4 +1,4 @@
-"""A real follower of the shared server. The simulation has its faults, and many more of them."""
+"""A follower of the shared server. tests/deploy/test_recipes.py runs one by `serve --follow`."""
 
 import json
 import time
@@ -10,13 +10,13 @@ import pytest
 import embedserve
 from embedserve import SGD, Client, FailedPrecondition, Normal, NotFound, Unavailable
 from embedserve.cli.app import run
-from embedserve.cluster.local import LocalServer
+from tests.support.in_process import InProcessServer
 
 KEYS = np.arange(200)
 
 
 def eventually(check):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 60
     while True:
         try:
             if check():
@@ -25,6 +25,15 @@ def eventually(check):
             pass
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def holds(folder, rows):
+    """None if a file went away meanwhile."""
+    try:
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        return any(rows.tobytes() in path.read_bytes() for path in files)
+    except FileNotFoundError:
+        return None
 
 
 def is_equal(primary, follower):
@@ -59,10 +68,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def following(server, primary, folder):
-    flags = "--follow", server.address, "--follow-tables", "followed.*", "--data-dir", folder
-    with LocalServer(*flags, "--follow-tables", "loadtest-*", "--shards", "2") as following:
+    settings = {"follow": server.address, "follow_tables": ["followed.*", "loadtest-*"]}
+    with InProcessServer(data_dir=folder, shards=2, **settings) as following:
         yield following
-    assert "Traceback" not in following.log
 
 
 @pytest.fixture
@@ -115,9 +123,9 @@ def test_it_refuses_changes_and_reads_that_it_is_too_stale_for(server, following
         ):
             with pytest.raises(FailedPrecondition, match=f"primary, {server.address}"):
                 change()
-    strict = Client(following.address, direct=direct, max_staleness_s=1e-6)
+    strict = Client(following.address, direct=direct, max_staleness_s=1e-6, timeout_s=0.5)
     with strict, pytest.raises(Unavailable, match="behind"):
-        strict.table("followed.early").get([1], timeout_s=1)
+        strict.get_many({"followed.early": [1]})
     with Client(following.address, direct=direct, max_staleness_s=30) as client:
         assert client.table("followed.early").get([1])[0, 0] == 60_000
 
@@ -159,23 +167,15 @@ def test_it_shows_a_publish_and_a_rollback_whole(primary, follower):
 
 def test_it_erases_what_is_purged(primary, follower, folder):
     table, secret = primary.create_table("followed.people", 4), np.float32([[3.14159, 2.71828] * 2])
-
-    def is_on_disk():
-        try:
-            files = [path for path in folder.rglob("*") if path.is_file()]
-            return any(secret.tobytes() in path.read_bytes() for path in files)
-        except FileNotFoundError:
-            return None
-
     table.set([1], secret)
-    eventually(is_on_disk)
+    eventually(lambda: holds(folder, secret))
     primary.purge(table, [1])
-    eventually(lambda: is_on_disk() is False)
+    eventually(lambda: holds(folder, secret) is False)
 
 
 def test_its_directory_serves_as_a_primarys(primary, following, follower, folder, caplog):
     eventually(lambda: is_equal(primary, follower))
-    assert following.stop() == 0
+    following.stop()
     with embedserve.open(folder) as promoted:
         assert is_equal(primary, promoted)
         promoted.table("followed.early").apply_gradients([500], np.ones((1, 4)))

@@ -17,7 +17,9 @@ from tests.support.raw import failure
 KEYS, ONES = np.arange(10), np.ones((10, 1))
 ROLES = ["read", "write", "admin"]
 WRITES = {"Push", "PushStream", "CreateTable", "AlterTable", "SetProjection", "DropProjection"}
+OF_SHARDS = {"RowService", "RetrievalService", "ShardFeedService"}
 READS = ("Lookup", "Contains", "Scan", "Count", "Digest", "Describe", "List", "Get", "TopK")
+READS += ("Changes", "ShardChanges", "AwaitChanges")
 
 
 def status_of(raw, method, authorization):
@@ -32,9 +34,10 @@ def status_of(raw, method, authorization):
 
 @pytest.mark.parametrize("port", ["gateway", "shard 0", "shard 1"])
 def test_every_rpc_needs_its_role_on_every_port(raw, tokens, admin, port):
-    services = SERVICES.values() if port == "gateway" else [SERVICES["RowService"]]
+    names = SERVICES.keys() - {"ShardFeedService"} if port == "gateway" else OF_SHARDS
+    methods = [method for name in sorted(names) for method in SERVICES[name].methods]
     with raw if port == "gateway" else raw.shard(int(port[-1]), **admin) as target:
-        for method in (method for service in services for method in service.methods):
+        for method in (method for method in methods if method.name != "Copy"):  # a follower's
             for bad in (
                 None,
                 "Bearer",

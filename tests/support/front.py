@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 
@@ -48,6 +49,11 @@ class Front(grpc.GenericRpcHandler):
         path = details.method
         if path.endswith("LookupStream"):
             return grpc.stream_stream_rpc_method_handler(lambda each, _: map(self._look_up, each))
+        if path.endswith("TopKStream"):
+            top_k = partial(self._call, PATHS["TopK"])
+            return grpc.stream_stream_rpc_method_handler(
+                lambda each, context: (top_k(data, context) for data in each)
+            )
         if path.endswith("PushStream"):
             return grpc.stream_stream_rpc_method_handler(lambda each, _: self._push(path, each))
         return grpc.unary_unary_rpc_method_handler(lambda *given: self._call(path, *given))

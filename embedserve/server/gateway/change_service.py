@@ -1,6 +1,7 @@
 """ChangeService: asks every shard for its changes, and joins their pages and their cursors."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
@@ -12,9 +13,10 @@ import numpy as np
 from embedserve.core.catalog import Catalog
 from embedserve.core.errors import Error, InvalidArgument, StaleTable, Unavailable
 from embedserve.core.feed import CURSOR_SEPARATOR, Change, FeedCursor, FeedPage, FeedRequest
-from embedserve.core.limits import LONGEST_FEED_WAIT_MS, MAX_BATCHES_PER_MESSAGE
+from embedserve.core.limits import LONGEST_FEED_WAIT_MS, MAX_BATCHES_PER_MESSAGE, MAX_FEED_PAGES
 from embedserve.server.gateway.coordinator import Coordinator
 from embedserve.server.gateway.erasure import Erasure
+from embedserve.server.gateway.follower import Follower
 from embedserve.server.rpc.method import Handler
 from embedserve.v1 import changes_pb2 as pb
 from embedserve.wire.messages.changes import (
@@ -34,9 +36,16 @@ CallShard: TypeAlias = Callable[[int, str, bytes], Awaitable[bytes]]
 class ChangeService:
     """`counts` has the "rows" and the "resets" that it has sent."""
 
-    def __init__(self, coordinator: Coordinator, erasure: Erasure, call_shard: CallShard) -> None:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        erasure: Erasure,
+        call_shard: CallShard,
+        follower: Follower | None,
+    ) -> None:
         self._coordinator, self._erasure, self._call_shard = coordinator, erasure, call_shard
-        self._shards = range(len(coordinator.shards))
+        self._follower, self._shards = follower, range(len(coordinator.shards))
+        self._turns = asyncio.Semaphore(MAX_FEED_PAGES)
         self.counts: Counter[str] = Counter()
 
     def handlers(self) -> dict[str, Handler]:
@@ -54,18 +63,27 @@ class ChangeService:
         requests = decode_request(message)
         if message.wait_ms:
             await self._wait(self._pinned(self._coordinator.catalog, requests), message.wait_ms)
-        # These three come before the rows, so that none says more than the rows hold.
-        catalog, purge_id = self._coordinator.catalog, self._erasure.purge_id
-        waited_ms = int(1000 * (time.monotonic() - arrival))
+        async with self._turns:
+            return await self._page(requests, message.resume, arrival)
+
+    async def _page(self, requests: Sequence[FeedRequest], resume: bool, arrival: float) -> Encoded:
+        # These fields come before the rows, so that none says more than the rows hold.
+        catalog, follower = self._coordinator.catalog, self._follower
+        lag_s = follower.lag_s if follower else 0.0
+        response = pb.ChangesResponse(
+            catalog_version=catalog.version,
+            purge_id=follower.applied_purge_id if follower else self._erasure.purge_id,
+            waited_ms=int(1000 * (time.monotonic() - arrival)),
+            lag_s=math.inf if lag_s is None else lag_s,
+        )
         pinned = self._pinned(catalog, requests)
         try:
-            pages = await self._read(pinned, message.resume)
+            pages = await self._read(pinned, resume)
         except StaleTable as error:  # the version was this gateway's choice, not the caller's
             raise Unavailable(f"a table changed while its changes were read: {error}") from None
         for change, _caught_up in pages:
             self.counts.update({"rows": len(change.keys), "resets": change.reset} if change else {})
-        fields = {"catalog_version": catalog.version, "purge_id": purge_id, "waited_ms": waited_ms}
-        return encode_pages(pages, pb.ChangesResponse(**fields))
+        return encode_pages(pages, response)
 
     async def _matrix(self, request: pb.GetMatrixRequest, _: memoryview) -> Encoded:
         table = self._coordinator.resolve(decode_ref(request.table))
@@ -75,16 +93,18 @@ class ChangeService:
 
     def _pinned(self, catalog: Catalog, requests: Sequence[FeedRequest]) -> list[FeedRequest]:
         """All shards are asked for one version of each table, so that no page mixes two."""
-        pinned = []
+        pinned: dict[tuple[int, str], FeedRequest] = {}
         for request in requests:
             table = catalog.resolve(request.table)
+            if (table.id, request.projection) in pinned:
+                raise InvalidArgument(f"{table} is named twice in one request for changes")
             if request.restored_version not in (None, table.restored_version):
                 raise StaleTable(f"the rows of {table} have been replaced")
             if request.cursor and request.cursor.count(CURSOR_SEPARATOR) + 1 != len(self._shards):
                 FeedCursor.parse(request.cursor.partition(CURSOR_SEPARATOR)[0])  # is it one at all?
                 request = request._replace(cursor="")
-            pinned.append(request._replace(table=table.ref))
-        return pinned
+            pinned[table.id, request.projection] = request._replace(table=table.ref)
+        return list(pinned.values())
 
     async def _wait(self, requests: Sequence[FeedRequest], wait_ms: int) -> None:
         async def wait_for(shard: int) -> None:

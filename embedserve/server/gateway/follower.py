@@ -13,6 +13,7 @@ Invariants:
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -36,7 +37,7 @@ from embedserve.server.gateway.follower_record import FollowerRecord
 
 _SAVE_PERIOD_S = 1.0
 # How long a follower that has a copy waits for its primary, before it is ready without it.
-_PATIENCE_AT_START_S = 5.0
+_LONGEST_SILENCE_AT_START_S = 5.0
 # At the start, these are a wrong setting and no passing fault.
 _MISCONFIGURED = (Unauthenticated, PermissionDenied, FailedPrecondition)
 _log = logging.getLogger(__name__)
@@ -52,11 +53,10 @@ class Follower:
         self.current_at: float | None = None
         self.reset_count = 0
         # The primary's `purge_id`: as last heard, and the latest whose deletions are all here.
-        self._heard_purge_id = self._applied_purge_id = 0
+        self._heard_purge_id = self.applied_purge_id = 0
         self._saved_current_at: float | None = None
         self._has_lost_rows = False
         self._problem: type[Exception] | None = None
-        self._answered_at = time.monotonic()
         self._ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -73,13 +73,19 @@ class Follower:
     async def start(self) -> None:
         """Call it once all shards are up. Returns when the server is ready."""
         await self._record.claim(self._coordinator.catalog)
-        self._progress, self._answered_at = Progress(self._record.cursors), time.monotonic()
+        self._progress = Progress(self._record.cursors)
         _log.info("following %s", self.primary.address)
         self._tasks = [asyncio.create_task(job) for job in (self._run(), self._keep_saving())]
-        await asyncio.wait([self._ready, *self._tasks], return_when=asyncio.FIRST_COMPLETED)
-        for task in self._tasks:
-            if task.done():
-                task.result()
+        while not self._ready.done():
+            ended, _ = await asyncio.wait(
+                [self._ready, *self._tasks], timeout=1, return_when=asyncio.FIRST_COMPLETED
+            )
+            for each in ended:
+                each.result()
+            is_silent = self.primary.silent_s > _LONGEST_SILENCE_AT_START_S
+            if is_silent and self._record.is_stored and self.has_copy and not self._ready.done():
+                _log.warning("serving the stored copy, whose age is unknown")
+                self._ready.set_result(None)
 
     async def stop(self) -> None:
         for task in self._tasks:
@@ -104,7 +110,8 @@ class Follower:
         """Returns when the primary's catalog has changed."""
         await self._mend_lost_shard()
         purge_id, coordinator = self._heard_purge_id, self._coordinator
-        view = await self.primary.view(coordinator.catalog, coordinator.matrices)
+        instance = coordinator.shards[0].address.instance
+        view = await self.primary.view(coordinator.catalog, coordinator.matrices, instance)
         staged, targets = mirror.stage(coordinator.catalog, view.tables)
         await self._install(staged, {})
         switched = mirror.switch(staged, view.tables, targets)
@@ -118,7 +125,7 @@ class Follower:
         while True:
             first, last = await self._catch_up(view, targets, wait=wait, is_live=True)
             is_whole = first.catalog_version == view.version
-            self._applied_purge_id = first.purge_id if is_whole else purge_id
+            self.applied_purge_id = first.purge_id if is_whole else purge_id
             self._note_success()
             if last.catalog_version != view.version:
                 return
@@ -137,12 +144,12 @@ class Follower:
             resume = first is not None
             reply = await self.primary.changes(requests, wait=wait and not resume, resume=resume)
             first = first or reply
-            self._heard_purge_id, self._answered_at = reply.purge_id, time.monotonic()
+            self._heard_purge_id = reply.purge_id
             if reply.catalog_version == view.version:
                 view.current_at = reply.read_at
             caught_up, current_at = all(page.caught_up for page in reply.pages), self.current_at
-            if caught_up and is_live:
-                current_at = min(first.read_at, view.current_at)
+            if caught_up and is_live and (as_of := min(first.read_at, view.current_at)) > -math.inf:
+                current_at = as_of
             await self._write(progress.begin(targets.values(), reply.pages), current_at)
             if caught_up:
                 return first, reply
@@ -171,7 +178,7 @@ class Follower:
         if self._copier.has_lost_a_shard:
             self._progress = Progress(self._record.cursors)
             self._has_lost_rows |= not self._record.is_stored
-            self.current_at, self._applied_purge_id = self._saved_current_at, 0
+            self.current_at, self.applied_purge_id = self._saved_current_at, 0
         self._copier.connect()
         await self._coordinator.exclusively(lambda: asyncio.sleep(0))  # settles a change in doubt
         if self._has_lost_rows:
@@ -197,7 +204,7 @@ class Follower:
                     return
                 await self._record.save(cursors=cursors)
             self._saved_current_at = current_at
-        if (purge_id := self._applied_purge_id) not in (0, self._record.purge_id):
+        if (purge_id := self.applied_purge_id) not in (0, self._record.purge_id):
             await self._coordinator.shards.each(lambda control: control.checkpoint())
             async with self._record.lock:
                 await self._record.save(purge_id=purge_id)
@@ -209,6 +216,8 @@ class Follower:
                 _log.info("%s is at version %d", table, table.published_version)
 
     def _note_success(self) -> None:
+        if self.current_at is None and not self._record.is_stored:
+            return  # its shards serve nothing until they know how current they are
         if self._problem or not self._ready.done():
             _log.info("caught up with %s", self.primary.address)
             if self.primary.patterns and not self._coordinator.known_tables:
@@ -219,13 +228,8 @@ class Follower:
 
     def _note_failure(self, error: Exception) -> None:
         problem = f"cannot follow {self.primary.address}: {error}"
-        is_starting = not self._ready.done()
-        if is_starting and isinstance(error, _MISCONFIGURED):
+        if not self._ready.done() and isinstance(error, _MISCONFIGURED):
             raise type(error)(problem) from None
         if type(error) is not self._problem:  # once, however long it lasts
             _log.warning("%s", problem, exc_info=not isinstance(error, Error))
         self._problem = type(error)
-        has_waited = time.monotonic() - self._answered_at > _PATIENCE_AT_START_S
-        if is_starting and has_waited and self.has_copy:
-            _log.warning("serving the stored copy, whose age is unknown")
-            self._ready.set_result(None)

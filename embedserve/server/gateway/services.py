@@ -29,7 +29,7 @@ class Services:
         follower: Follower | None = None,
     ) -> None:
         self.erasure = Erasure(coordinator, directory)
-        self.changes = ChangeService(coordinator, self.erasure, call_shard)
+        self.changes = ChangeService(coordinator, self.erasure, call_shard, follower)
         snapshots = SnapshotService(coordinator, directory)
         self.handlers = (
             TableService(coordinator, deterministic=deterministic).handlers()
