@@ -28,7 +28,8 @@ class Neighbours:
             if change.reset:  # a publish may have changed the dim too
                 self.index = faiss.IndexIDMap2(faiss.IndexFlatIP(change.rows.shape[1]))
             # faiss cannot replace a vector, so the earlier ones of these keys go first.
-            self.index.remove_ids(np.concatenate([change.deleted, change.keys]))
+            outdated = np.concatenate([change.deleted, change.keys])
+            self.index.remove_ids(faiss.IDSelectorBatch(outdated))
             self.index.add_with_ids(change.rows.astype(np.float32), change.keys)
             self.cursor = change.cursor
             yield

@@ -19,7 +19,7 @@ from loadtests.report import Report
 
 _ROWS, _DIM, _BATCH = 500_000, 64, 4_096
 _TURNS, _TURN_S = 20, 0.2
-_LOAD_S = 30
+_LOAD_S, _MARKER_PERIOD_S = 30, 0.02
 _MARKER = _ROWS  # a key that the load leaves alone
 
 
@@ -63,6 +63,7 @@ def _costs(report: Report, client: Client, batches: Keys, values: Array) -> tupl
         sizes.append(client.status().shards[0].size_bytes)
     never_bytes, once_bytes = np.diff(sizes) / _ROWS
     rows = [{"": "bytes per row", "never consumed": never_bytes, "once consumed": once_bytes}]
+    report.at_most("bytes per row, once consumed", round(once_bytes - never_bytes, 2), 8)
     for size in (1, _BATCH):
         rates: dict[str, list[float]] = {table.name: [] for table in tables}
         for turn in range(_TURNS):
@@ -91,10 +92,10 @@ def _delays_ms(table: Table, copy: Table) -> list[float]:
     acknowledged_s: list[float] = []
     delays_ms: list[float] = []
     began_s = time.perf_counter()
-    while (now_s := time.perf_counter() - began_s) < _LOAD_S or len(delays_ms) < len(
-        acknowledged_s
-    ):
-        if len(acknowledged_s) * 0.02 < min(now_s, _LOAD_S):
+    marker_count = int(_LOAD_S / _MARKER_PERIOD_S)
+    while len(delays_ms) < marker_count:
+        due_count = (time.perf_counter() - began_s) / _MARKER_PERIOD_S
+        if len(acknowledged_s) < min(due_count, marker_count):
             table.set([_MARKER], np.full((1, _DIM), len(acknowledged_s) + 1, np.float32))
             acknowledged_s.append(time.perf_counter())
         seen = int(copy.get([_MARKER])[0, 0])

@@ -37,7 +37,8 @@ class FollowerRecord:
     async def claim(self, catalog: Catalog) -> None:
         """Mark the directory as a follower's, unless following would destroy its tables."""
         if self._directory and not self._found:
-            if catalog.tables or await asyncio.to_thread(self._directory.snapshots):
+            snapshots = await asyncio.to_thread(self._directory.snapshots)
+            if catalog.tables or snapshots:
                 raise FailedPrecondition(
                     f"{self._directory.root} holds a primary's data, which following would "
                     "replace; give the follower an empty --data-dir"
