@@ -14,6 +14,7 @@ from embedserve.wire.messages.payload import REMEMBERED_BATCHES, Encoded
 from embedserve.wire.messages.replies import around_rows, encode_replies
 
 _BYTE = np.dtype(np.uint8)
+_MANY_TABLES = 4
 _NO_KEYS = np.empty(0, INT64)
 
 
@@ -40,11 +41,7 @@ class LookupPlan:
     def of(
         cls, engine: ShardEngine, request: LookupFields, reads: list[Read], payload_bytes: int
     ) -> "LookupPlan | None":
-        if not 0 < len(reads) <= REMEMBERED_BATCHES or any(read.plain for read in reads):
-            return None
-        if sum(read.reply_bytes for read in reads) > STREAMED_REPLY_BYTES:
-            return None
-        return cls(engine, request, reads, payload_bytes)
+        return cls(engine, request, reads, payload_bytes) if _fit_one_reply(reads) else None
 
     def serve(self, engine: ShardEngine, payload: memoryview) -> list[Encoded]:
         """The reply for this payload's keys and bags. Hold the engine's lock."""
@@ -65,6 +62,25 @@ class LookupPlan:
     def _unbind(self) -> None:
         for read in self._reads:  # or the plan would keep the request in memory
             read.keys, read.bags = _NO_KEYS, None
+
+
+def read_unplanned(
+    engine: ShardEngine, request_id: int, reads: list[Read], *, streamed: bool
+) -> list[Encoded]:
+    """The reply for a shape without a plan. With many tables, most shapes never come again."""
+    if len(reads) < _MANY_TABLES or not (_fit_one_reply(reads) and _can_read_into(engine, reads)):
+        return encode_replies(request_id, reads, engine.read(reads), streamed=streamed)
+    rows = np.empty(sum([read.row_bytes for read in reads]), _BYTE)
+    engine.read_into(reads, rows)
+    before, after = around_rows(request_id, reads)
+    return [[before, rows.data, after]]
+
+
+def _fit_one_reply(reads: Sequence[Read]) -> bool:
+    """And are packed."""
+    if not 0 < len(reads) <= REMEMBERED_BATCHES or any(read.plain for read in reads):
+        return False
+    return sum([read.reply_bytes for read in reads]) <= STREAMED_REPLY_BYTES
 
 
 def _can_read_into(engine: ShardEngine, reads: Sequence[Read]) -> bool:

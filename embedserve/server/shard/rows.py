@@ -31,11 +31,11 @@ from embedserve.server.rpc.large_reads import (
     replies_to,
 )
 from embedserve.server.rpc.method import HEAVY_BYTES, Answer, Deferred, too_late
-from embedserve.server.shard.lookup_plan import LookupPlan
+from embedserve.server.shard.lookup_plan import LookupPlan, read_unplanned
 from embedserve.v1 import rows_pb2
 from embedserve.wire.messages.lookups import LookupFields, decode_lookup
 from embedserve.wire.messages.pushes import PushFields, decode_push
-from embedserve.wire.messages.replies import encode_id, encode_replies
+from embedserve.wire.messages.replies import encode_id
 from embedserve.wire.messages.scans import decode_scan, encode_page
 
 T = TypeVar("T")
@@ -129,11 +129,11 @@ class ShardRows:
         self, request: LookupFields, reads: list[Read], payload_bytes: int, streamed: bool
     ) -> Answer:
         """A shape gets its plan when it comes a second time, since many never do."""
-        results = self._engine.read(reads)
+        replies = read_unplanned(self._engine, request.id, reads, streamed=streamed)
         if request.is_known:
             request.plan = LookupPlan.of(self._engine, request, reads, payload_bytes)
         request.is_known = True
-        return encode_replies(request.id, reads, results, streamed=streamed)
+        return replies
 
     def _apply(self, request_id: int, push: Push) -> Answer:
         held = self._engine.push(push)

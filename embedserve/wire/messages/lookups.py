@@ -190,6 +190,10 @@ def parse_lookup(fields: bytes) -> LookupFields:
 
 
 def _read_fields(message: rows_pb2.Read) -> ReadFields:
+    given = message.ListFields()
+    if len(given) == 2 and (given[0][0].name, given[1][0].name) == ("table", "packed_keys"):
+        table, keys = decode_ref(given[0][1]), tensor_field(given[1][1])
+        return ReadFields(table, keys, False, 0, "", False, False, None, False, False)
     return ReadFields(
         decode_ref(message.table),
         tensor_field(message.packed_keys, message.keys),

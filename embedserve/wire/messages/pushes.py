@@ -33,6 +33,7 @@ from embedserve.wire.messages.tensors import (
     decode_keys,
     decode_values,
     in_rows,
+    packed_batch_bytes,
     place_bags,
     tensor_bytes,
     tensor_field,
@@ -44,6 +45,8 @@ _TO_WIRE: dict[Operation, rows_pb2.Operation] = {
 }
 _OPERATIONS = {wire: op for op, wire in _TO_WIRE.items()}
 _REMEMBERED_UPDATE_BYTES = 512
+_PACKED_ROWS = frozenset({"table", "packed_keys", "packed_values"})
+_USUAL_FIELDS = _PACKED_ROWS | {"operation", "alpha", "lr"}
 _ACTIONS: dict[int, Action] = {
     rows_pb2.Membership.ACTION_JOIN: "join",
     rows_pb2.Membership.ACTION_STEP: "step",
@@ -184,6 +187,24 @@ def _known_update_fields(serialized: bytes) -> _UpdateFields:
 
 def _update_fields(message: rows_pb2.Update) -> _UpdateFields:
     operation = _OPERATIONS.get(message.operation)
+    # Protobuf makes an object for each absent field that is asked for, so first see what is there.
+    given = {field.name: value for field, value in message.ListFields()}
+    if operation in BY_ROW and _PACKED_ROWS <= given.keys() <= _USUAL_FIELDS:
+        keys, values = tensor_field(given["packed_keys"]), tensor_field(given["packed_values"])
+        is_float32 = values.dtype == common_pb2.DATA_TYPE_FLOAT32
+        return _UpdateFields(
+            decode_ref(given["table"]),
+            operation,
+            keys,
+            values,
+            None,
+            None,
+            given.get("alpha"),
+            given.get("lr"),
+            is_float32 and not (keys.dtype or keys.length % 8),
+            packed_batch_bytes(keys.length + values.length),
+            0,
+        )
     keys = tensor_field(message.packed_keys, message.keys)
     values = tensor_field(message.packed_values, message.values)
     columns = tensor_field(message.packed_columns, message.columns)

@@ -22,7 +22,7 @@ from embedserve.wire.messages.payload import (
     parse_fields,
     parser,
 )
-from embedserve.wire.messages.tensors import TensorField, tensor_field
+from embedserve.wire.messages.tensors import NO_TENSOR, TensorField, tensor_field
 
 _BOOL = np.dtype(np.bool_)
 
@@ -190,7 +190,7 @@ def parse_reply(fields: bytes) -> ReplyFields:
     results = [
         _ResultFields(
             tensor_field(result.packed_rows),
-            tensor_field(result.packed_found),
+            tensor_field(result.packed_found) if result.HasField("packed_found") else NO_TENSOR,
             tensor_field(result.packed_places) if result.HasField("packed_places") else None,
         )
         for result in reply.results[:]

@@ -29,6 +29,9 @@ class TensorField(NamedTuple):
         return len(self.plain or ())
 
 
+NO_TENSOR = TensorField(0, 0, 0, None)
+
+
 class BagsFields(NamedTuple):
     offsets: TensorField
     weights: TensorField | None
@@ -36,6 +39,11 @@ class BagsFields(NamedTuple):
 
 def tensor_field(packed: common_pb2.Packed, plain: Sequence[float] = ()) -> TensorField:
     return TensorField(packed.offset, packed.length, packed.dtype, plain or None)
+
+
+def packed_batch_bytes(length: int) -> int:
+    """`tensor_bytes`, for packed fields that have this `length` in all."""
+    return _BATCH_BYTES + length
 
 
 def tensor_bytes(bags: BagsFields | None, *fields: TensorField | None) -> int:
