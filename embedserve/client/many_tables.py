@@ -18,9 +18,9 @@ from embedserve.client.rows import Rows
 from embedserve.client.session import Session
 from embedserve.core.bags import Bags
 from embedserve.core.deadline import Deadline
-from embedserve.core.definition import TableRef
+from embedserve.core.definition import TableDefinition, TableRef
 from embedserve.core.dtypes import FLOAT32, Array, Keys
-from embedserve.core.errors import Error
+from embedserve.core.errors import Error, InvalidArgument
 from embedserve.core.hashing import positions_by_owner, shard_of
 from embedserve.core.limits import STREAMED_REPLY_BYTES
 from embedserve.core.reads import Read, Result
@@ -75,6 +75,13 @@ async def _read(
     return await (Rows.read(rows, lookups, deadline) if fresh else rows.read(lookups, deadline))
 
 
+def _check_limits(tables: Sequence[TableDefinition], keys: Keys, bounds: Sequence[int]) -> None:
+    """An engine in this process relies on its client for this."""
+    last = np.array([(table.key_limit or 2**64) - 1 for table in tables], np.uint64)
+    if (keys.view(np.uint64) > last.repeat(np.diff(bounds))).any():
+        raise InvalidArgument("a key is outside its table's key_limit")
+
+
 class _AtOnce:
     """One attempt, with one message for each shard. Every shard is asked for every table."""
 
@@ -85,6 +92,7 @@ class _AtOnce:
         count, resolve = len(self._endpoints), session.catalog.resolve
         for tables, keys, bounds in batches:
             definitions = [resolve(table._inner._ref) for table in tables]
+            _check_limits(definitions, keys, bounds)
             by_shard = positions_by_owner(shard_of(keys, count), count)
             self._orders.append(np.concatenate(by_shard))
             for reads, positions in zip(self._reads, by_shard, strict=True):

@@ -50,13 +50,17 @@ def test_a_resumed_run_ends_as_one_never_stopped(converted, prefix, counter, whe
 
 
 def test_a_module_that_is_built_after_resume_reads_the_restored_rows(client, prefix, job):
-    module = Embedding(client.create_table(prefix, 1, optimizer=SGD(1)), job)
-    module(ONE).backward()
+    def new_tables():
+        return [client.create_table(prefix + name, 1, optimizer=SGD(1)) for name in "ab"]
+
+    tables = new_tables()
+    sum(Embedding(table, job)(ONE) for table in tables).backward()
     saved = job.checkpoint(prefix)
-    module.table.drop()
+    for table in tables:
+        table.drop()
     with Job() as later:
         later.resume(saved)
-        assert Embedding(client.create_table(prefix, 1, optimizer=SGD(1)), later)(ONE) == -1
+        assert [Embedding(table, later)(ONE) for table in new_tables()] == [-1, -1]
 
 
 @pytest.mark.parametrize("place", [{}, {"group": "job", "rank": 0, "world_size": 1}])
@@ -111,6 +115,23 @@ def test_ranks_save_and_resume_at_one_step(converted, client, prefix, determinis
         first, second = ranks.map(run, [1, 0])
     assert first == second
     assert client.table(f"{prefix}0").get([0, 1]).tolist() == [[-2], [-6]]
+
+
+def test_a_run_resumes_on_another_number_of_ranks(counter, prefix):
+    table = counter(deterministic=True)
+    with Job("job", rank=0, world_size=1) as job:
+        Embedding(table, job)(ONE).backward()
+        saved = job.checkpoint(prefix)
+
+    def run(rank):
+        with Job("job", rank=rank, world_size=2, scale=1) as job:
+            module = Embedding(table, job)
+            job.resume(saved)
+            module(ONE).backward()
+
+    with ThreadPoolExecutor() as ranks:
+        list(ranks.map(run, [1, 0]))
+    assert (table.get(1), table.groups()) == (-3, [])
 
 
 def test_ranks_that_do_not_meet_are_told(counter, prefix):

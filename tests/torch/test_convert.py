@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn, tensor
+from torch.distributed.optim import _apply_optimizer_in_backward
 
 from embedserve import SGD, Adam, Table
 from embedserve.torch import Embedding, EmbeddingBag, Job, convert
@@ -87,6 +88,10 @@ def changed(change):
     return module
 
 
+def step_in_backward(module):
+    _apply_optimizer_in_backward(torch.optim.SGD, module.parameters(), {"lr": 1})
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
@@ -97,6 +102,7 @@ def changed(change):
         (lambda: changed(nn.utils.parametrizations.weight_norm), "parametrization"),
         (lambda: changed(lambda m: m.register_forward_hook(print)), "it has hooks"),
         (lambda: changed(lambda m: m.weight.register_hook(print)), "its weight has hooks"),
+        (lambda: changed(step_in_backward), "steps in backward"),
         (lambda: changed(lambda m: nn.init.ones_(m.weight)), "row 0 is not"),
     ],
 )

@@ -9,6 +9,7 @@ import torch
 from torch import nn, tensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
 
 from embedserve import SGD, Adam
 from embedserve.torch import Embedding, EmbeddingBag, EmbeddingBagCollection
@@ -81,6 +82,13 @@ def rate_set_by_hand(side, step):
 def clipping_by_norm(side, _):
     side.backward()
     norm = clip_grad_norm_(side.parameters, 0.01)
+    side.step(), side.zero_grad()
+    return norm
+
+
+def clipping_by_largest_element(side, _):
+    side.backward()
+    norm = clip_grad_norm_(side.parameters, 0.001, norm_type=torch.inf)
     side.step(), side.zero_grad()
     return norm
 
@@ -194,6 +202,17 @@ def hooks(side, _):
         side.backward(), side.step(), side.zero_grad()
 
 
+def activation_checkpointing(side, _):
+    checkpoint(side.model, keys(8, 4), use_reentrant=False).backward()
+    side.step(), side.zero_grad()
+
+
+def compiled_optimizer(side, step):
+    side.compiled = side.compiled if step else torch.compile(side.dense.step, backend="eager")
+    side.backward(), side.compiled(), side.dense.zero_grad()
+    side.sparse.step(), side.sparse.zero_grad()
+
+
 def state_dicts(side, step):
     side.backward(), side.step(), side.zero_grad()
     side.model.load_state_dict(side.model.state_dict())
@@ -210,7 +229,8 @@ def state_dicts(side, step):
         *(grad_scaler, grad_scaler_and_clipping, autocast, accumulation, no_zero_grad, closure),
         *(each_optimizer_in_turn, tables_step_less_often, models_zero_grad, one_modules_zero_grad),
         *(freezing_and_thawing, freezing_by_parameter, training_in_eval, casting, autograd_grad),
-        *(gradient_penalty, hooks, state_dicts),
+        *(gradient_penalty, hooks, state_dicts, clipping_by_largest_element),
+        *(activation_checkpointing, compiled_optimizer),
     ],
 )
 def test_a_script_trains_as_on_a_local_model(as_local, script):
@@ -314,6 +334,79 @@ def test_clipping_that_leaves_the_tables_out_warns(model, job):
     dense.step()
     with pytest.warns(RuntimeWarning, match=r"clipped.*job.parameters\(\)"):
         sparse.step()
+
+
+@pytest.mark.parametrize("habit", ["clipping", "GradScaler"])
+def test_changing_gradients_that_backward_has_pushed_warns(model, habit):
+    dense = torch.optim.SGD(model.parameters(), RATE)
+    scaler = torch.amp.GradScaler("cpu", enabled=habit == "GradScaler")
+    for _ in range(2):
+        model(keys(8, 4)).backward(), dense.step(), dense.zero_grad(set_to_none=False)
+    scaler.scale(model(keys(8, 4))).backward()
+    if habit == "clipping":
+        clip_grad_norm_(model.parameters(), 0.01)
+    with pytest.warns(RuntimeWarning, match=r"scaled.*call job.optimizer\(\)"):
+        scaler.step(dense)
+
+
+@pytest.mark.parametrize(
+    ("habit", "advice"),
+    [
+        (lambda weight: nn.init.normal_(weight).new_zeros(()).detach(), "before convert"),
+        (lambda weight: weight.square().sum(), "weight_decay"),
+        (lambda weight: weight.norm(), "weight_decay"),
+        (lambda weight: weight.register_hook(torch.sign) and 0, "hook on the module's output"),
+    ],
+)
+def test_what_is_done_to_every_parameter_and_cannot_reach_the_rows_warns(model, habit, advice):
+    penalty = sum(map(habit, model.parameters()))
+    with pytest.warns(RuntimeWarning, match=advice) as caught:
+        (model(keys(8, 4)) + penalty).backward()
+    assert len(caught) == 2
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor])
+def test_the_dense_optimizer_may_hold_all_parameters_but_not_the_embeddings_alone(model, kind):
+    model(keys(8, 4)).backward()
+    kind(model.parameters()).step()
+    groups = [{"params": model.items.parameters(), "lr": 1}, {"params": model.top.parameters()}]
+    with pytest.warns(RuntimeWarning, match=r"embeddings alone.*job.optimizer\(\)"):
+        kind(groups).step()
+
+
+def test_a_tables_new_rate_that_the_jobs_optimizer_overrides_warns(model, job):
+    sparse = job.optimizer()
+    model.history.table.alter(weight_decay=0.1), sparse.step()
+    model.items.table.alter(optimizer=Adam(0.001))
+    with pytest.warns(RuntimeWarning, match="goes on with lr 0.1"):
+        sparse.step()
+
+
+def test_modules_built_by_hand_have_no_parameters_and_freeze_all_the_same(counter, job):
+    model = nn.Sequential(nn.Sequential(Embedding(counter(), job)), nn.Linear(1, 1))
+    saved = torch.optim.Adam(model[1].parameters()).state_dict()
+    torch.optim.Adam(model.parameters()).load_state_dict(saved)
+    assert list(dict(model.named_parameters())) == list(model.state_dict()) == ["1.weight", "1.bias"]
+    model.load_state_dict(model.state_dict())
+    assert not model.requires_grad_(False)(tensor([1])).requires_grad
+    assert model.requires_grad_()[0](tensor([1])).requires_grad
+
+    sparse = job.optimizer()
+    for discards in (True, False):
+        model[0](tensor([1])).backward()
+        model.zero_grad() if discards else sparse.step()
+    assert model[0](tensor([1])) == -1
+
+
+def test_a_subclass_may_have_a_weight_of_its_own(counter):
+    class Scaled(Embedding):
+        def __init__(self, table):
+            super().__init__(table)
+            self.weight, self.max_norm = nn.Parameter(torch.ones(1)), 2
+
+    module = Scaled(counter())
+    module.load_state_dict({"weight": tensor([3.0])})
+    assert (module.weight, module.max_norm) == (3, 2)
 
 
 def test_what_the_jobs_optimizer_cannot_do_is_refused(model, job):

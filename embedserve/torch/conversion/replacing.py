@@ -11,9 +11,10 @@ from embedserve.torch.conversion.survey import Local, Survey, members_of
 from embedserve.torch.conversion.tables import check_creatable, existing_table, new_table
 from embedserve.torch.job import Job
 from embedserve.torch.modules.base import TableModule
-from embedserve.torch.modules.collections import EmbeddingBagCollection, EmbeddingCollection
+from embedserve.torch.collections import EmbeddingBagCollection, EmbeddingCollection
 from embedserve.torch.modules.embedding import Embedding
 from embedserve.torch.modules.embedding_bag import EmbeddingBag
+from embedserve.torch.training.placeholders import new_placeholder
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -103,9 +104,8 @@ class _Counterparts:
             kind = EmbeddingBag
             options |= {"mode": module.mode, "include_last_offset": module.include_last_offset}
         made = kind(table, self._job, freeze=True, **options)
-        empty = weight.new_empty(0, device="cpu" if weight.is_meta else weight.device)
-        placeholder = nn.Parameter(empty, weight.requires_grad)
-        made.placeholder = self._placeholders.setdefault(table.name, placeholder)
+        placeholder = new_placeholder(weight.requires_grad, like=weight)
+        made._show_placeholder(self._placeholders.setdefault(table.name, placeholder))
         made.num_embeddings = module.num_embeddings
         if table.definition.optimizer:  # even if frozen, so that it has its group when it thaws
             self._job.enrol(table)

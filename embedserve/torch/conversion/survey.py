@@ -41,6 +41,10 @@ class Survey:
     weights: dict[int, Weight] = field(default_factory=dict)
 
     def visit(self, module: nn.Module, path: str) -> None:
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise _refusal(
+                path, "DistributedDataParallel holds on to its weights; convert it first"
+            )
         if isinstance(module, Local):
             self._add(module, path, Normal())
         elif kind := collection_kind(module):
@@ -120,7 +124,8 @@ def _check_options(module: Local, path: str) -> None:
             path, "it has more state than a weight, such as a parametrization; remove it"
         )
     weight = module.weight
-    if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+    steps_in_backward = hasattr(weight, "_optimizer_classes")  # as TorchRec marks it
+    if weight._backward_hooks or weight._post_accumulate_grad_hooks or steps_in_backward:
         raise _refusal(
             path,
             "its weight has hooks, or an optimizer that steps in backward; remove them, and "

@@ -16,6 +16,7 @@ from embedserve.core.limits import PART_BYTES
 from embedserve.torch.conversion.survey import DTYPES, Weight
 from embedserve.torch.job import Job
 from embedserve.torch.training.checkpoints import WAIT_S, wait_until
+from embedserve.torch.training.place import is_distributed
 
 
 def existing_table(client: Client, weight: Weight, settings: Mapping[str, Any]) -> Table | None:
@@ -91,5 +92,4 @@ def new_table(client: Client, job: Job, weight: Weight, settings: Mapping[str, A
 def _rank(job: Job) -> int:
     if job.rank is not None:
         return job.rank
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.get_rank() if is_distributed else 0
+    return torch.distributed.get_rank() if is_distributed() else 0

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
-from functools import partial
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -19,6 +18,8 @@ from embedserve.torch.job import Job
 from embedserve.torch.modules import tracing
 from embedserve.torch.modules.reader import Reader, Request
 from embedserve.torch.training.backward import watched
+from embedserve.torch.training.other_optimizers import mark_placeholder, report_steps_to
+from embedserve.torch.training.placeholders import is_freezing, new_placeholder
 
 _WEIGHT = "read rows with table.get(keys), and write them with table.set(keys, rows)"
 # What torch's modules have and these lack, and what to do instead.
@@ -33,8 +34,10 @@ _ABSENT = {
 class TableModule(torch.nn.Module):
     """The rows and their optimizer are the table's.
 
-    Its one parameter, `placeholder`, is empty, and is not saved. It stands for the rows among
-    `model.parameters()`, which is how torch freezes a model and clears its gradients.
+    Its `placeholder` stands for them in autograd, and is never saved. It is among
+    `model.parameters()` in a converted model, in a collection, and once the job has an
+    `optimizer()`. Until then only `requires_grad_` finds it: scripts that build these modules
+    themselves may count on their having no parameters, if only to load an optimizer's state.
     """
 
     placeholder: Parameter
@@ -55,16 +58,28 @@ class TableModule(torch.nn.Module):
         self.num_embeddings, self.embedding_dim = table.definition.key_limit, table.dim
         self.padding_idx, self._other_padding = _padding_keys(table, padding_idx)
         self.dtype = dtype
-        self.placeholder = Parameter(torch.empty(0, dtype=torch.float32), not freeze)
+        vars(self)["placeholder"] = new_placeholder(not freeze)
         self._table_name = table.name  # as the job knows it, also after a rename
         self._reader = Reader(self.job)
         self._register()
+        if self.job._optimizer:
+            self._show_placeholder()
         if not freeze:
             self._prepare_to_learn()
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         return f"{self.table.name!r}, {self.embedding_dim}{padding}"
+
+    def named_modules(
+        self,
+        memo: set[torch.nn.Module] | None = None,
+        prefix: str = "",
+        remove_duplicate: bool = True,
+    ) -> Iterator[tuple[str, torch.nn.Module]]:
+        yield from super().named_modules(memo, prefix, remove_duplicate)
+        if "placeholder" not in self._parameters and is_freezing():
+            yield f"{prefix}.placeholder", torch.nn.ParameterList([self.placeholder])
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -75,12 +90,15 @@ class TableModule(torch.nn.Module):
         return (pair for pair in every if recurse or pair[1] is not self.placeholder)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _ABSENT:
-            raise AttributeError(f"{self} has no {name}: {_ABSENT[name]}")
-        return super().__getattr__(name)
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name not in _ABSENT:
+                raise
+        raise AttributeError(f"{self} has no {name}: {_ABSENT[name]}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _ABSENT:
+        if name in _ABSENT and type(self).__module__.startswith(__package__):  # not a subclass
             raise AttributeError(f"{self} takes no {name}: {_ABSENT[name]}")
         super().__setattr__(name, value)
 
@@ -107,44 +125,55 @@ class TableModule(torch.nn.Module):
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
-        del destination[f"{prefix}placeholder"]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.pop(f"{prefix}placeholder", None)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        if f"{prefix}weight" in state_dict:  # with strict=False, torch would not say a word
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        # With strict=False, torch would not say a word.
+        if f"{prefix}weight" in state_dict and not hasattr(self, "weight"):
             warnings.warn(
                 f"{self} does not load {prefix}weight: load it before convert(), or {_WEIGHT}",
                 RuntimeWarning,
                 stacklevel=1,
             )
-        with_placeholder = {**state_dict, f"{prefix}placeholder": self.placeholder}
-        super()._load_from_state_dict(with_placeholder, prefix, *rest)  # type: ignore[no-untyped-call]
+        if "placeholder" in self._parameters:
+            state_dict = {**state_dict, f"{prefix}placeholder": self.placeholder}
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _register(self) -> None:
         self._number = tracing.register(self)
         self._hooked: tuple[Tensor] | None = None  # in a tuple, or torch would take it for its own
         self.job._modules.add(self)
 
+    def _show_placeholder(self, other: Parameter | None = None) -> None:
+        """Make it a parameter, or take an `other` one in its place."""
+        self.placeholder = self.placeholder if other is None else other
+        report_steps_to(self.job._watch)
+
     def _learns(self) -> bool:
         """In `eval()` it does only under `job.optimizer()`, where backward pushes nothing."""
-        placeholder, job = self._parameters["placeholder"], self.job
-        if placeholder is None or not (placeholder.requires_grad and torch.is_grad_enabled()):
+        placeholder, job = self._placeholder(), self.job
+        if not (placeholder.requires_grad and torch.is_grad_enabled()):
             return False
-        return self.training or (job._optimizer is not None and not job._closed)
+        return self.training or (job._optimizer is not None and not job._pusher.is_closed)
+
+    def _placeholder(self) -> Tensor:
+        """Several times as fast as the attribute of a parameter."""
+        shown = self._parameters.get("placeholder")
+        return self.placeholder if shown is None else shown
 
     def _prepare_to_learn(self) -> Tensor:
         """Returns the placeholder. The module may have been frozen until now, or given another."""
-        placeholder = self._parameters["placeholder"]
-        assert placeholder is not None
+        placeholder = self._placeholder()
         if not (self._hooked and self._hooked[0] is placeholder):
             if not self.table.definition.optimizer:
                 raise InvalidArgument(
                     f"{self.table.definition} was created without an optimizer: give it one, or "
                     "pass freeze=True"
                 )
-            self.job._enrol(self._table_name, self.table)
-            hook = partial(self.job._reach, self._table_name)
-            placeholder.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+            self.job.enrol(self.table, self._table_name)
+            self.job._uses.watch(self._table_name, placeholder)
+            mark_placeholder(placeholder)
             self._hooked = (placeholder,)
         return placeholder
 

@@ -58,8 +58,8 @@ class Request:
         if (bags := self.bags) is None:
             return rows.take(places, axis=0)
         weights = None if bags.weights is None else torch.from_numpy(bags.weights)
-        tensors = map(torch.from_numpy, (rows, places, bags.offsets[:-1]))
-        return torch.embedding_bag(*tensors, per_sample_weights=weights)[0].numpy()
+        table, indices, offsets = map(torch.from_numpy, (rows, places, bags.offsets[:-1]))
+        return torch.embedding_bag(table, indices, offsets, per_sample_weights=weights)[0].numpy()
 
     def gradients(self, of_result: Array) -> list[Gradients]:
         """For each table."""

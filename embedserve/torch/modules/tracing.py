@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from embedserve import FailedPrecondition
+from embedserve.torch.training.placeholders import gradient_for
 
 if TYPE_CHECKING:
     from embedserve.torch.modules.base import TableModule
@@ -61,7 +62,7 @@ def read(placeholder: Tensor | None, keys: Tensor, number: int, dim: int) -> Ten
 def _receive(placeholder: Tensor, keys: Tensor, number: int, gradient: Tensor) -> Tensor:
     """Hands the gradient of a `read` to the job, and returns the placeholder's."""
     _modules[number]._receive_from_operator(keys, gradient)
-    return torch.empty_like(placeholder)
+    return gradient_for(placeholder)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -10,9 +10,16 @@ from torch import Tensor
 from torch.autograd import Function, Variable
 
 from embedserve.core.dtypes import Array
+from embedserve.torch.training.placeholders import gradient_for
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 OnGradient: TypeAlias = Callable[[Array], None]
+
+
+def never_compiled(function: F) -> F:
+    """Unlike `torch.compiler.disable`, it does not import the compiler before the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
 def watched(rows: Array, placeholders: Sequence[Tensor], on_gradient: OnGradient) -> Tensor:
@@ -32,7 +39,7 @@ class _Watch(Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         ctx.on_gradient(gradient.contiguous().numpy(force=True))
-        return None, None, *map(torch.empty_like, ctx.placeholders)
+        return None, None, *map(gradient_for, ctx.placeholders)
 
 
 class Collector(Generic[T]):

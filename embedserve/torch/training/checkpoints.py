@@ -6,7 +6,7 @@ The ranks agree through the server alone, so that a job needs no `torch.distribu
 import itertools
 import re
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypedDict
 
@@ -14,17 +14,19 @@ from embedserve import (
     AlreadyExists,
     Client,
     DeadlineExceeded,
-    Error,
     FailedPrecondition,
     InvalidArgument,
     NotFound,
+    PermissionDenied,
     Table,
 )
 from embedserve.client.steps import Place
 from embedserve.core.deadline import Deadline
+from embedserve.core.scalars import as_integer, as_name
 
 WAIT_S = 600
 _POLL_S = 0.02
+_FOR_ALL_RANKS = "for all ranks to call job.resume()"
 
 
 class Checkpoint(TypedDict):
@@ -47,99 +49,128 @@ def as_checkpoint(given: Any) -> Checkpoint:
     return Checkpoint(snapshot=given["snapshot"], step=given["step"], tables=list(given["tables"]))
 
 
-def snapshot_names(client: Client) -> set[str]:
-    with suppress(Error):  # the job may never take a checkpoint, or have the right to
-        return {snapshot.name for snapshot in client.list_snapshots()}
-    return set()
+class Checkpoints:
+    """Those of one rank of a job, or of a job without a `place`, on one server."""
 
+    def __init__(self, client: Client, place: Place | None) -> None:
+        self._client, self._place = client, place
+        self._restored: dict[str, Table] = {}
+        # The snapshots from before this run, which all of its ranks see alike.
+        self._earlier = self._snapshot_names() if place else set()
 
-def save(
-    client: Client,
-    tables: Sequence[Table],
-    place: Place | None,
-    name: str,
-    step: int,
-    earlier: Collection[str],
-    deadline: Deadline,
-) -> Checkpoint:
-    """The caller's steps are all applied. `earlier` are the snapshots from before this run.
+    def save(
+        self, name: str, tables: Sequence[Table], step: int, keep: int | None, timeout_s: float
+    ) -> Checkpoint:
+        """The caller's steps are all applied.
 
-    Every rank that calls this comes to the same name, and the first takes the snapshot. On
-    deterministic tables no step can be applied meanwhile, since each needs the caller's share.
-    """
-    stem = f"{name}-step-{step}"
-    names = itertools.chain([stem], (f"{stem}.{number}" for number in itertools.count(2)))
-    chosen = next(each for each in names if each not in earlier)
-    table_names = [table.name for table in tables]
-    fast = [table for table in tables if not table.definition.deterministic]
+        Every rank that calls this comes to the same name, and the first takes the snapshot. On
+        deterministic tables no step can be applied meanwhile, since each needs the caller's share.
+        """
+        as_name(name, "a checkpoint's name")
+        stem = f"{name}-step-{step}"
+        keep = None if keep is None else as_integer(keep, "keep", 1, 2**31)
+        earlier = self._earlier if self._place else self._snapshot_names()
+        names = itertools.chain([stem], (f"{stem}.{number}" for number in itertools.count(2)))
+        chosen = next(each for each in names if each not in earlier)
+        table_names, place = [table.name for table in tables], self._place
+        fast = [table for table in tables if not table.definition.deterministic]
 
-    def is_saved() -> bool:
-        steps = _next_steps(fast[0], place.group) if place and fast else {}
-        if chosen in snapshot_names(client):  # asked second: a rank that has gone on has taken it
+        def is_saved() -> bool:
+            steps = _next_steps(fast[0], place.group) if place and fast else {}
+            if chosen in self._snapshot_names():  # asked second: a rank that has gone on took it
+                return True
+            if ahead := [rank for rank, next_step in steps.items() if next_step > step]:
+                raise FailedPrecondition(
+                    f"rank {ahead[0]} is past step {step}: on fast tables, every rank must call "
+                    "job.checkpoint() after the same step"
+                )
+            if any(next_step < step for next_step in steps.values()):
+                return False
+            with suppress(AlreadyExists):
+                self._client.snapshot(chosen, tables=table_names, timeout_s=timeout_s)
             return True
-        if ahead := [rank for rank, next_step in steps.items() if next_step > step]:
-            raise FailedPrecondition(
-                f"rank {ahead[0]} is past step {step}: on fast tables, every rank must call "
-                "job.checkpoint() after the same step"
+
+        wait_until(is_saved, Deadline(timeout_s), f"for the other ranks to reach step {step}")
+        if keep:
+            self._prune(name, keep)
+        return Checkpoint(snapshot=chosen, step=step, tables=table_names)
+
+    def restore(self, checkpoint: Checkpoint, timeout_s: float) -> Mapping[str, Table]:
+        """All ranks call it. Returns the checkpoint's tables, by name."""
+        client, place, snapshot = self._client, self._place, checkpoint["snapshot"]
+        if snapshot not in {each.name for each in client.list_snapshots()}:
+            raise NotFound(
+                f"the checkpoint's snapshot {snapshot!r} was dropped, or is on another server"
             )
-        if any(next_step < step for next_step in steps.values()):
-            return False
-        with suppress(AlreadyExists):
-            client.snapshot(chosen, tables=table_names, timeout_s=deadline.timeout_s)
-        return True
+        if place is None:
+            client.restore(snapshot, timeout_s=timeout_s)
+        else:
+            (_await_restore if place.rank else _lead_restore)(client, checkpoint, place, timeout_s)
+        self._earlier = self._snapshot_names()
+        self._restored = {name: client.table(name) for name in checkpoint["tables"]}
+        return self._restored
 
-    wait_until(is_saved, deadline, f"for the other ranks to reach step {step}")
-    return Checkpoint(snapshot=chosen, step=step, tables=table_names)
+    def current(self, table: Table) -> Table:
+        """The table, or the one that the last `restore` has put in its place."""
+        restored = self._restored.get(table.name)
+        if restored and table.definition.version < restored.definition.restored_version:
+            return restored
+        return table
+
+    def _prune(self, name: str, keep: int) -> None:
+        pattern = re.compile(rf"{re.escape(name)}-step-\d+(\.\d+)?")
+        own = [each for each in self._client.list_snapshots() if pattern.fullmatch(each.name)]
+        for snapshot in sorted(own, key=lambda each: each.created_ms)[:-keep]:
+            with suppress(NotFound):  # another rank was first
+                self._client.drop_snapshot(snapshot.name)
+
+    def _snapshot_names(self) -> set[str]:
+        with suppress(FailedPrecondition, PermissionDenied):  # the job may never need a snapshot
+            return {snapshot.name for snapshot in self._client.list_snapshots()}
+        return set()
 
 
-def prune(client: Client, name: str, keep: int) -> None:
-    """Drop all but the `keep` newest checkpoints of that name."""
-    pattern = re.compile(rf"{re.escape(name)}-step-\d+(\.\d+)?")
-    own = [each for each in client.list_snapshots() if pattern.fullmatch(each.name)]
-    for snapshot in sorted(own, key=lambda each: each.created_ms)[:-keep]:
-        with suppress(NotFound):  # another rank was first
-            client.drop_snapshot(snapshot.name)
-
-
-def restore(
-    client: Client, checkpoint: Checkpoint, place: Place | None, deadline: Deadline
-) -> None:
+def _lead_restore(client: Client, checkpoint: Checkpoint, place: Place, timeout_s: float) -> None:
     """Rank 0 restores, once the others have all signed in on a table of its making.
 
-    They wait to see the restore. It cannot come before they have signed, so none mistakes an
-    earlier one for it, and none has a step shut out by it.
+    So none of them mistakes an earlier restore for this one, and none has a step shut out by it.
     """
-    snapshot, step = checkpoint["snapshot"], checkpoint["step"]
-    if snapshot not in {each.name for each in client.list_snapshots()}:
-        raise NotFound(
-            f"the checkpoint's snapshot {snapshot!r} was dropped, or is on another server"
-        )
-    if place is None or place.world_size == 1:
-        client.restore(snapshot, timeout_s=deadline.timeout_s)
-        return
-    meeting, mark = f"{place.group}.resuming", step % 2**31
-    if place.rank:
-        before = _restored_version(client, checkpoint)
-
-        def is_restored() -> bool:
-            with suppress(NotFound):
-                client.table(meeting).set([place.rank], [[mark]])
-            return _restored_version(client, checkpoint) > before
-
-        wait_until(is_restored, deadline, "for all ranks to call job.resume()")
-        return
-    client.drop_table(meeting, missing_ok=True)  # a run that was killed may have left it
-    present = client.create_table(meeting, 1, "int32")
+    name, others = f"{place.group}.resuming", range(1, place.world_size)
+    client.drop_table(name, missing_ok=True)  # a run that was killed may have left it
+    meeting = client.create_table(name, 1, "int32")
     try:
-        others = range(1, place.world_size)
-        wait_until(
-            lambda: present.contains(others).all(), deadline, "for all ranks to call job.resume()"
-        )
-        if (present.get(others) != mark).any():
-            raise InvalidArgument(f"not every rank resumes from step {step}, as rank 0 does")
-        client.restore(snapshot, timeout_s=deadline.timeout_s)
+        wait_until(lambda: meeting.contains(others).all(), Deadline(timeout_s), _FOR_ALL_RANKS)
+        if (meeting.get(others) != checkpoint["step"] % 2**31).any():
+            raise InvalidArgument(
+                f"not every rank resumes from step {checkpoint['step']}, as rank 0 does"
+            )
+        client.restore(checkpoint["snapshot"], timeout_s=timeout_s)
+        for table in checkpoint["tables"]:  # the group begins anew, and may have other ranks
+            with suppress(NotFound):
+                client.table(table).drop_group(place.group)
     finally:
-        present.drop()
+        meeting.drop()
+
+
+def _await_restore(client: Client, checkpoint: Checkpoint, place: Place, timeout_s: float) -> None:
+    """Sign in, and wait until the tables are restored and rank 0 has dropped its table."""
+    name, before = f"{place.group}.resuming", _restored_version(client, checkpoint)
+    signed_id = 0
+
+    def has_ended() -> bool:
+        nonlocal signed_id
+        meeting = None
+        with suppress(NotFound):  # asked first, so that it is not the table of a later resume
+            meeting = client.table(name)
+        if _restored_version(client, checkpoint) > before:
+            return meeting is None or meeting.definition.id != signed_id
+        if meeting and meeting.definition.id != signed_id:
+            with suppress(NotFound):
+                meeting.set([place.rank], [[checkpoint["step"] % 2**31]])
+                signed_id = meeting.definition.id
+        return False
+
+    wait_until(has_ended, Deadline(timeout_s), _FOR_ALL_RANKS)
 
 
 def wait_until(is_done: Callable[[], object], deadline: Deadline, what: str) -> None:

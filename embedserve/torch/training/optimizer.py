@@ -1,18 +1,18 @@
 """`job.optimizer()`: the tables' optimizers, behind the interface that torch's tools expect."""
 
+import warnings
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Any
-from weakref import WeakSet
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from embedserve import InvalidArgument
-from embedserve.client.steps import require
+from embedserve.client.steps import Step, require
+from embedserve.core.definition import TableDefinition
 from embedserve.core.gradients import as_rate
 from embedserve.torch.training.placeholders import PlaceholderWatch
-from embedserve.torch.training.trained import TableParameter, TrainedTable
+from embedserve.torch.training.pusher import Pusher
+from embedserve.torch.training.trained import TrainedTable
 
 _TABLES_SETTINGS = frozenset({"weight_decay", "momentum", "betas", "eps", "maximize"})
 
@@ -20,8 +20,7 @@ _TABLES_SETTINGS = frozenset({"weight_decay", "momentum", "betas", "eps", "maxim
 class TablesOptimizer(torch.optim.Optimizer):
     """It has a group for each table, with that table's `name` and the `lr` of its next step.
 
-    `push` takes a step with rates by table name and a factor for the gradients, and `skip` stands
-    for a step that this rank does not take.
+    `scale` gives the job's factor for the gradients.
     """
 
     # So a GradScaler calls `step` after an overflow too, and other ranks hear of the skipped step.
@@ -30,15 +29,14 @@ class TablesOptimizer(torch.optim.Optimizer):
     def __init__(
         self,
         tables: Mapping[str, TrainedTable],
-        push: Callable[[Mapping[str, float], float], None],
-        skip: Callable[[], None],
+        pusher: Pusher,
+        watch: PlaceholderWatch,
+        scale: Callable[[], float],
     ) -> None:
-        self._tables, self._push, self._skip = tables, push, skip
-        self.watch = PlaceholderWatch()
+        self._tables, self._pusher, self._watch, self._scale = tables, pusher, watch, scale
+        self._definitions: dict[str, TableDefinition] = {}  # as each was last seen
         self.awaits_step = False  # since the last backward pass
-        super().__init__([group_for(*each) for each in tables.items()], {"lr": 0.0})
-        _watch_other_optimizers()
-        _live.add(self)
+        super().__init__([self.group_for(*each) for each in tables.items()], {"lr": 0.0})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Push the gradients. It does not wait for the answer; the next forward does."""
@@ -48,23 +46,28 @@ class TablesOptimizer(torch.optim.Optimizer):
                 loss = closure()
         found_inf, loss_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         rates = self._rates()
-        self.watch.check(may_warn=found_inf is None)
-        self.watch.note_step()
+        self._watch.check(may_warn=found_inf is None)
+        self._watch.note_step()
         self.awaits_step = False
         if found_inf:
-            self._skip()
-        else:
-            self._push(rates, 1 if loss_scale is None else 1 / float(loss_scale))
+            self._pusher.skip()
+            return loss
+        try:
+            steps = self._steps(rates, self._scale() / float(loss_scale or 1))
+        except InvalidArgument:
+            self._pusher.skip()
+            raise
+        self._pusher.push(steps)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients. If no step has taken them, the other ranks go on without them."""
         for trained in self._tables.values():
             trained.clear()
-        self.watch.forget()
+        self._watch.forget()
         if self.awaits_step:
             self.awaits_step = False
-            self._skip()
+            self._pusher.skip()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if param_group.get("name") not in self._tables:
@@ -79,43 +82,41 @@ class TablesOptimizer(torch.optim.Optimizer):
             raise InvalidArgument(f"this state is of the tables {saved}, not {list(self._tables)}")
         super().load_state_dict(state_dict)
 
-    def _rates(self) -> dict[str, float]:
-        rates = {}
+    def group_for(self, name: str, trained: TrainedTable) -> dict[str, Any]:
+        require(trained.table, "lr")
+        table = self._definitions[name] = trained.table.definition
+        return {"params": [trained.parameter], "name": name, "lr": table.check_has_optimizer().lr}
+
+    def _rates(self) -> list[float]:
+        rates = []
         for (name, trained), group in zip(self._tables.items(), self.param_groups, strict=True):
             if not _TABLES_SETTINGS.isdisjoint(group):
                 raise InvalidArgument(
                     f"table {name!r}: of a group's settings only lr reaches the table; "
                     f"change {min(_TABLES_SETTINGS.intersection(group))} with table.alter()"
                 )
-            rates[name] = as_rate(trained.table.definition, float(group["lr"]))
+            table = trained.table.definition
+            rates.append(as_rate(table, float(group["lr"])))
+            if table is not self._definitions[name]:
+                _warn_if_overridden(self._definitions[name], table, rates[-1])
+                self._definitions[name] = table
         return rates
 
-
-def group_for(name: str, trained: TrainedTable) -> dict[str, Any]:
-    require(trained.table, "lr")
-    lr = trained.table.definition.check_has_optimizer().lr
-    return {"params": [trained.parameter], "name": name, "lr": lr}
-
-
-_live: WeakSet[TablesOptimizer] = WeakSet()
-_checked: WeakSet[torch.optim.Optimizer] = WeakSet()
+    def _steps(self, rates: list[float], scale: float) -> dict[str, Step]:
+        """All are checked before any is sent."""
+        return {
+            name: step
+            for (name, trained), lr in zip(self._tables.items(), rates, strict=True)
+            if (step := trained.step(scale, lr))
+        }
 
 
-@cache
-def _watch_other_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-
-
-def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if isinstance(optimizer, TablesOptimizer):
-        return
-    if optimizer not in _checked:
-        groups = optimizer.param_groups
-        if any(isinstance(each, TableParameter) for group in groups for each in group["params"]):
-            raise InvalidArgument(
-                f"{type(optimizer).__name__} cannot step job.parameters(), which hold no rows; "
-                "job.optimizer() steps them, by the rule that each table was created with"
-            )
-        _checked.add(optimizer)
-    for each in _live:
-        each.watch.note_other_step()
+def _warn_if_overridden(earlier: TableDefinition, table: TableDefinition, lr: float) -> None:
+    """To follow the table would not do, since ranks learn of a change at different steps."""
+    if table.check_has_optimizer().lr not in (earlier.check_has_optimizer().lr, lr):
+        warnings.warn(
+            f"{table} now has {table.optimizer}, but job.optimizer() goes on with lr {lr}: "
+            "set the lr of the table's group too",
+            RuntimeWarning,
+            stacklevel=1,
+        )

@@ -5,24 +5,40 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from types import TracebackType
 
-from embedserve import Incomplete, Table
+from embedserve import FailedPrecondition, Incomplete
+from embedserve.client.forks import check_not_forked
 from embedserve.client.steps import Place, Step, StepWriter, step_writers
+from embedserve.torch.training.trained import TrainedTable
 from embedserve.wire.runtime.threads import run
 
 
 class Pusher:
-    """For one set of tables, from `start_step` on. It joins the group with its first step."""
+    """It opens its writers, and joins the group, with its first step: until then, tables may be
+    added to `trained`, or restored."""
 
-    def __init__(self, tables: Mapping[str, Table], place: Place | None, start_step: int) -> None:
-        self._writers = step_writers(tables, place, start_step)
+    def __init__(
+        self, trained: Mapping[str, TrainedTable], place: Place | None, next_step: int
+    ) -> None:
+        self.next_step, self.is_closed = next_step, False
+        self._trained, self._place = trained, place
+        self._writers: list[StepWriter] = []
         self._unsent: deque[tuple[StepWriter, Mapping[str, Step]]] = deque()
 
-    def add(self, steps: Mapping[str, Step]) -> None:
-        """Take the next step, by table name, to be sent."""
-        self._unsent.extend([(writer, steps) for writer in self._writers])
+    def push(self, steps: Mapping[str, Step]) -> None:
+        """Take the next step, by table name. It does not wait for the answer."""
+        self.check_usable()
+        self._unsent.extend([(writer, steps) for writer in self._opened()])
+        self.next_step += 1
+        self.send()
+
+    def skip(self) -> None:
+        """Let the other ranks, if there are any, take a step without this one."""
+        if self._place and not self.is_closed:
+            self.push({})
 
     def send(self) -> None:
         """What a failure leaves unsent goes first next time, which keeps the tables in step."""
+        self.check_usable()
         while self._unsent:
             writer, steps = self._unsent[0]
             try:
@@ -43,11 +59,17 @@ class Pusher:
 
         return flush
 
+    def reopen(self) -> None:
+        """Flush, and take the next step with new writers, for the tables that there are then."""
+        self.flusher()()
+        self._writers = []
+
     def close(self) -> None:
         """Flush, and leave the group."""
         self.flusher()()
-        for writer in self._writers:
+        for writer in self._opened() if self._place else self._writers:
             run(writer.close())
+        self.is_closed = True
 
     def abandon(self, error: BaseException, traceback: TracebackType | None = None) -> None:
         """Stop without leaving the group, as a writer does whose block is left by `error`."""
@@ -55,6 +77,19 @@ class Pusher:
         def leave_block(writer: StepWriter) -> None:
             run(writer.__aexit__(type(error), error, traceback))
 
+        writers, self._writers = self._writers, []
+        self._unsent.clear()
         with ExitStack() as stack:
-            for writer in self._writers:
+            for writer in writers:
                 stack.callback(leave_block, writer)
+
+    def check_usable(self) -> None:
+        check_not_forked()
+        if self.is_closed:
+            raise FailedPrecondition("the job is closed: its modules work in eval() or no_grad()")
+
+    def _opened(self) -> list[StepWriter]:
+        if not self._writers:
+            tables = {name: trained.table for name, trained in self._trained.items()}
+            self._writers = step_writers(tables, self._place, self.next_step)
+        return self._writers

@@ -28,6 +28,7 @@ class TrainedTable:
         self.table = table
         self.parameter = TableParameter(_zeros(0, table.dim))
         self._keys = self._counts = np.empty(0, np.int64)
+        self._counts_keys = table.definition.min_count is not None  # which no table can gain
         self._may_be_stuck = table.definition.initializer is None
 
     @property
@@ -36,6 +37,12 @@ class TrainedTable:
         if grad is None or not len(self._keys):
             return None
         return Gradients(self._keys, np.ascontiguousarray(grad.numpy(force=True)), self._counts)
+
+    @property
+    def was_changed(self) -> bool:
+        """Whether the gradients have been changed in place since backward."""
+        grad = self.parameter.grad
+        return grad is not None and grad._version > 0
 
     def add(self, parts: Sequence[Gradients]) -> None:
         parameter, earlier = self.parameter, self.gradients
@@ -47,9 +54,11 @@ class TrainedTable:
         if not parameter.requires_grad:
             return
         self._keys, values, self._counts = merged([earlier, *parts] if earlier else parts)
+        if not len(values):  # torch cannot take the maximum norm of an empty gradient
+            return
         parameter.data = _zeros(*values.shape)
         parameter.grad = torch.from_numpy(values)
-        if self._may_be_stuck and len(values):
+        if self._may_be_stuck:
             self._warn_if_stuck(values)
 
     def clear(self) -> None:
@@ -69,7 +78,8 @@ class TrainedTable:
                 f"{self.table.definition}: the gradient of key {keys[finite.all(1).argmin()]} is "
                 "not finite, so the step was not taken on any table"
             )
-        if min_count := self.table.definition.min_count:  # each use counts towards admission
+        if self._counts_keys and (min_count := self.table.definition.min_count):
+            # Each use counts towards admission, so the key goes again, with a gradient of zero.
             again = keys.repeat(np.minimum(counts, min_count) - 1)
             keys, values = np.concatenate([keys, again]), np.pad(values, ((0, len(again)), (0, 0)))
         return Step(keys, values, lr)
@@ -91,8 +101,3 @@ class TrainedTable:
 def _zeros(count: int, dim: int) -> Tensor:
     """A gradient must have its parameter's shape. This one takes no memory."""
     return torch.zeros((), dtype=torch.float32, device="cpu").expand(count, dim)
-
-
-def was_changed(grad: Tensor | None) -> bool:
-    """Whether a `TableParameter`'s gradient has been changed in place since backward."""
-    return grad is not None and grad._version > 0
