@@ -38,7 +38,7 @@ def clicks() -> tuple[KeyedJaggedTensor, torch.Tensor]:
 
 def train(client: embedserve.Client) -> None:
     with Job() as job:
-        optimizer = embedserve.RowwiseAdagrad(lr=0.2)
+        optimizer = embedserve.RowwiseAdagrad(lr=0.5)
         model = convert(TwoTowers(), client, job, optimizer=optimizer, prefix="staged.")
         sparse = job.optimizer()
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(sparse, STEPS)

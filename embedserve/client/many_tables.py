@@ -37,15 +37,17 @@ class Joined(NamedTuple):
     bounds: Sequence[int]
 
 
-def get_joined(batches: Sequence[Joined], flush: Callable[[], None], *, fresh: bool) -> list[Array]:
-    """For each, a float32 row for each key, in one round trip. All tables are of one client.
+def get_joined(
+    batches: Sequence[Joined], flush: Callable[[], None], *, fresh: bool
+) -> list[Result]:
+    """For each, float32 rows, in one round trip. All tables are of one client.
 
     `flush` is called as late as can be. A `fresh` read never goes to a follower.
     """
     rows = batches[0].tables[0]._inner._rows
     session, at_once = rows.session, None
     with suppress(Error):  # the general way knows what to retry, and what to say
-        if fresh and session.is_ready and len(session.shard_map.endpoints) > 1:
+        if fresh and session.is_ready and session.shard_map.endpoints:
             at_once = _AtOnce.of(session, batches)
     flush()
     deadline = session.deadline(None)
@@ -58,7 +60,7 @@ def get_joined(batches: Sequence[Joined], flush: Callable[[], None], *, fresh: b
         for table, (start, end) in zip(batch.tables, pairwise(batch.bounds), strict=True)
     }
     results = iter(run(_read(rows, lookups, deadline, fresh)))
-    return [np.concatenate([next(results).rows for _ in b.tables], dtype=FLOAT32) for b in batches]
+    return [Result(_joined([next(results) for _ in batch.tables])) for batch in batches]
 
 
 def pool(table: Table, keys: Keys, bags: Bags, *, fresh: bool) -> Array:
@@ -75,6 +77,10 @@ async def _read(
     return await (Rows.read(rows, lookups, deadline) if fresh else rows.read(lookups, deadline))
 
 
+def _joined(results: Sequence[Result]) -> Array:
+    return np.concatenate([result.rows for result in results], dtype=FLOAT32)
+
+
 def _check_limits(tables: Sequence[TableDefinition], keys: Keys, bounds: Sequence[int]) -> None:
     """An engine in this process relies on its client for this."""
     last = np.array([(table.key_limit or 2**64) - 1 for table in tables], np.uint64)
@@ -87,16 +93,20 @@ class _AtOnce:
 
     def __init__(self, session: Session, batches: Sequence[Joined]) -> None:
         self._session, self._endpoints = session, session.shard_map.endpoints
-        self._batches, self._orders = batches, list[Array]()
+        self._batches, self._places = batches, list[Array | None]()
         self._reads: list[list[Read]] = [[] for _ in self._endpoints]
         count, resolve = len(self._endpoints), session.catalog.resolve
         for tables, keys, bounds in batches:
             definitions = [resolve(table._inner._ref) for table in tables]
             _check_limits(definitions, keys, bounds)
-            by_shard = positions_by_owner(shard_of(keys, count), count)
-            self._orders.append(np.concatenate(by_shard))
-            for reads, positions in zip(self._reads, by_shard, strict=True):
-                own, ends = keys.take(positions), positions.searchsorted(bounds).tolist()
+            shares, places = [(keys, bounds)], None
+            if count > 1:
+                by_shard = positions_by_owner(shard_of(keys, count), count)
+                shares = [(keys.take(own), own.searchsorted(bounds).tolist()) for own in by_shard]
+                places = np.empty(len(keys), np.int64)
+                places[np.concatenate(by_shard)] = np.arange(len(keys))
+            self._places.append(places)
+            for reads, (own, ends) in zip(self._reads, shares, strict=True):
                 reads += map(Read, definitions, [own[start:end] for start, end in pairwise(ends)])
 
     @classmethod
@@ -105,7 +115,7 @@ class _AtOnce:
         size_bytes = sum(len(b.keys) * (4 * b.tables[0].dim + 8) for b in batches)
         return cls(session, batches) if size_bytes <= STREAMED_REPLY_BYTES else None
 
-    async def read(self, deadline: Deadline) -> list[Array]:
+    async def read(self, deadline: Deadline) -> list[Result]:
         runtime, shards = self._session.runtime, range(len(self._endpoints))
         ended = runtime.promise()
         collector = ReplyCollector(len(shards), lambda error: ended.set(error or True), True)
@@ -114,10 +124,8 @@ class _AtOnce:
                 endpoint.look_up(self._reads[shard], deadline.at, partial(collector.add, shard))
         if (outcome := await ended.wait(deadline.at)) is not True:
             raise read_failure(outcome, self._reads[0][0].table)
-        answers, whole = [iter(collector.answers[shard]) for shard in shards], []
-        for batch, order in zip(self._batches, self._orders, strict=True):
-            parts = [next(results).rows for results in answers for _ in batch.tables]
-            places = np.empty_like(order)
-            places[order] = np.arange(len(order))
-            whole.append(np.concatenate(parts, dtype=FLOAT32).take(places, axis=0))
-        return whole
+        answers = [iter(collector.answers[shard]) for shard in shards]
+        return [
+            Result(_joined([next(own) for own in answers for _ in batch.tables]), places=places)
+            for batch, places in zip(self._batches, self._places, strict=True)
+        ]

@@ -12,6 +12,7 @@ from embedserve.core.reads import Read, Result
 from embedserve.core.retrieval import Ranking, Search
 from embedserve.core.tickets import Push
 from embedserve.engine.shard import ShardEngine
+from embedserve.server.shard.lookup_plan import read_in_process
 from embedserve.server.shard.searches import ShardSearches
 from embedserve.wire.runtime.interface import Runtime
 
@@ -41,7 +42,7 @@ class LocalEndpoint:
             with engine.lock:
                 for read in reads:
                     engine.resolve(read.table.ref)
-                results = engine.read(reads)
+                results = read_in_process(engine, reads)
         except Error as error:
             done(error)
         else:

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
+from typing import cast
 
 import numpy as np
 
 from embedserve.core.bags import Bags
-from embedserve.core.dtypes import Positions
+from embedserve.core.dtypes import FLOAT32, Array, Positions
 from embedserve.core.errors import Error, ResourceExhausted
 from embedserve.core.hashing import part_of, positions_by_owner, shard_of
 from embedserve.core.limits import (
@@ -27,6 +29,7 @@ _BATCHES_PER_PART = MAX_BATCHES_PER_MESSAGE // 2
 # matrix's size in rows.
 _ROW_BYTES_PER_MATRIX_BYTE = 8
 _COPIED_GRADIENT_BYTES = 4 * PART_BYTES
+_MANY_TABLES = 8
 
 
 def split_into_parts(updates: Sequence[Update], shard_count: int) -> list[list[Update]]:
@@ -72,6 +75,8 @@ def shares_of(shard_map: ShardMap, push: Push) -> dict[int, Push]:
     updates, ticket = push.updates, push.ticket
     if len(shard_map.endpoints) == 1:
         return {0: push}
+    if ticket and ticket.pipelined and _are_alike_gradients(updates):
+        return dict(enumerate(Push(own, ticket) for own in _split_at_once(shard_map, updates)))
     # Every shard must see each rank's rate, or only some would refuse a step whose rates differ.
     in_step = ticket is not None and ticket.membership is not None
     shares = [
@@ -102,6 +107,35 @@ def send_shares(
     collector = ReplyCollector(len(shares), done, fail_fast=bool(ticket and ticket.membership))
     for shard, share in shares.items():
         shard_map.endpoints[shard].push(share, deadline, partial(collector.add, shard))
+
+
+def _are_alike_gradients(updates: Sequence[Update]) -> bool:
+    """Whether they are a trainer's small step on many tables of one dim."""
+    if len(updates) < _MANY_TABLES:
+        return False
+    first, size_bytes = updates[0], 0
+    for update in updates:
+        values = update.values
+        if update.operation is not first.operation or values is None or update.bags is not None:
+            return False
+        if values.dtype != FLOAT32 or update.table.dim != first.table.dim:
+            return False
+        size_bytes += values.nbytes
+    return first.operation is Operation.GRADIENTS and size_bytes <= PART_BYTES
+
+
+def _split_at_once(shard_map: ShardMap, updates: Sequence[Update]) -> Iterator[list[Update]]:
+    """For each shard, its share of every update, in a few calls of NumPy for all of them."""
+    keys = np.concatenate([update.keys for update in updates])
+    values = np.concatenate([cast(Array, update.values) for update in updates])
+    bounds = list(accumulate([len(update.keys) for update in updates], initial=0))
+    for (positions,) in shard_map.split([keys]):
+        own, rows = keys.take(positions), values.take(positions, axis=0)
+        parts = pairwise(positions.searchsorted(bounds).tolist())
+        yield [
+            Update(update.table, update.operation, own[start:end], rows[start:end], lr=update.lr)
+            for update, (start, end) in zip(updates, parts, strict=True)
+        ]
 
 
 def _has_rate_to_agree_on(update: Update) -> bool:

@@ -3,9 +3,9 @@
 from embedserve.core.installation import advising_to_install
 
 with advising_to_install("embedserve.torch", "run `pip install torch`"):
+    from embedserve.torch.collections import EmbeddingBagCollection, EmbeddingCollection
     from embedserve.torch.conversion import convert
     from embedserve.torch.job import Job
-    from embedserve.torch.collections import EmbeddingBagCollection, EmbeddingCollection
     from embedserve.torch.modules.embedding import Embedding
     from embedserve.torch.modules.embedding_bag import EmbeddingBag
 

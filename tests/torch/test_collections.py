@@ -19,8 +19,8 @@ from tests.torch.twins import DIM, RATE, ROWS, assert_close, keys, rows_of
 FEATURES = ["c", "unused", "a", "b"]
 
 
-def jagged(names=FEATURES, batch=6, **options):
-    lengths = torch.randint(4, (len(names) * batch,), dtype=torch.int32)
+def jagged(names=FEATURES, batch=6, sizes=(0, 4), **options):
+    lengths = torch.randint(*sizes, (len(names) * batch,), dtype=torch.int32)
     return KeyedJaggedTensor(names, keys(int(lengths.sum())), lengths=lengths, **options)
 
 
@@ -45,12 +45,13 @@ def assert_one_step_is_equal(ours, theirs, outputs):
         )
 
 
+@pytest.mark.parametrize("sizes", [(0, 4), (1, 2)])
 @pytest.mark.parametrize("dim", [DIM, 3])
 @pytest.mark.parametrize("how", ["sum", "mean", "weights", "learnt weights", "frozen", "repeats"])
-def test_bags_give_and_learn_what_torchrecs_do(converted, how, dim):
+def test_bags_give_and_learn_what_torchrecs_do(converted, how, dim, sizes):
     configs = bag_configs(PoolingType.MEAN if how == "mean" else PoolingType.SUM, dim)
     theirs = torchrec.EmbeddingBagCollection(configs, is_weighted="weights" in how)
-    ours, given = converted(theirs), jagged()
+    ours, given = converted(theirs), jagged(sizes=sizes)
     weights = [torch.randn(len(given.values()))] * 2
     if how == "learnt weights":
         weights = [each.clone().requires_grad_() for each in weights]
@@ -88,14 +89,16 @@ def test_sequences_give_and_learn_what_torchrecs_do(converted, prefix):
     assert_one_step_is_equal(ours, theirs, outputs)
 
 
+@pytest.mark.routes("embedded", "direct", "gateway")
 def test_dlrm_with_a_schedule_and_clipping_has_the_same_losses_and_rows(converted, job):
-    names = [f"f{number}" for number in range(6)]
+    names = [f"f{number}" for number in range(9)]
     collection = torchrec.EmbeddingBagCollection([EmbeddingBagConfig(ROWS, 8, n) for n in names])
     local = DLRM(collection, 4, [16, 8], [16, 1])
     first = copy.deepcopy(list(collection.parameters()))
     model = converted(local, Adagrad(RATE, eps=1e-4))
     batches = [
-        (torch.randn(16, 4), jagged(names, 16), torch.rand(16, 1).round()) for _ in range(40)
+        (torch.randn(16, 4), jagged(names, 16, sizes), torch.rand(16, 1).round())
+        for sizes in [(0, 4), (1, 2)] * 20
     ]
 
     def train(model, sparse, dense, more):
@@ -127,7 +130,7 @@ def test_dlrm_with_a_schedule_and_clipping_has_the_same_losses_and_rows(converte
 def test_a_forward_and_a_step_are_one_message_for_each_shard(server, counter, monkeypatch, group):
     place, messages = {"rank": 0, "world_size": 1} if group else {}, []
     with Job(group, **place) as job:
-        tables = [counter(deterministic=True) for _ in range(5)]
+        tables = [counter(deterministic=True) for _ in range(8)]
         collection = EmbeddingBagCollection(tables, job)
         given = {table.name: torch.arange(100)[None] for table in tables}
         sum(collection(given).values()).backward()
@@ -141,7 +144,7 @@ def test_a_forward_and_a_step_are_one_message_for_each_shard(server, counter, mo
             monkeypatch.setattr(RemoteEndpoint, method, counted)
         total = sum(collection(given).values())
         total.backward()
-        assert (total, messages) == (-500, ["look_up"] * 3 + ["push"] * 3)
+        assert (total, messages) == (-800, ["look_up"] * 3 + ["push"] * 3)
 
 
 def test_a_collection_of_tables_fits_torchrecs_models(trainable):

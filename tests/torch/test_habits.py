@@ -336,17 +336,19 @@ def test_clipping_that_leaves_the_tables_out_warns(model, job):
         sparse.step()
 
 
-@pytest.mark.parametrize("habit", ["clipping", "GradScaler"])
-def test_changing_gradients_that_backward_has_pushed_warns(model, habit):
+def test_without_the_jobs_optimizer_clipping_warns_and_a_grad_scaler_is_refused(model):
     dense = torch.optim.SGD(model.parameters(), RATE)
-    scaler = torch.amp.GradScaler("cpu", enabled=habit == "GradScaler")
+    scaler = torch.amp.GradScaler("cpu", enabled=False)
     for _ in range(2):
-        model(keys(8, 4)).backward(), dense.step(), dense.zero_grad(set_to_none=False)
-    scaler.scale(model(keys(8, 4))).backward()
-    if habit == "clipping":
-        clip_grad_norm_(model.parameters(), 0.01)
-    with pytest.warns(RuntimeWarning, match=r"scaled.*call job.optimizer\(\)"):
-        scaler.step(dense)
+        model(keys(8, 4)).backward(), scaler.step(dense), dense.zero_grad(set_to_none=False)
+    model(keys(8, 4)).backward(), clip_grad_norm_(model.parameters(), 0.01)
+    with pytest.warns(RuntimeWarning, match=r"clipped.*call job.optimizer\(\)"):
+        dense.step()
+    for fused in (False, True):
+        scaler, dense = torch.amp.GradScaler("cpu"), torch.optim.SGD(model.parameters(), fused=fused)
+        scaler.scale(model(keys(8, 4))).backward()
+        with refused("FAILED_PRECONDITION", r"GradScaler.*call job.optimizer\(\)"):
+            scaler.step(dense)
 
 
 @pytest.mark.parametrize(
@@ -386,7 +388,9 @@ def test_modules_built_by_hand_have_no_parameters_and_freeze_all_the_same(counte
     model = nn.Sequential(nn.Sequential(Embedding(counter(), job)), nn.Linear(1, 1))
     saved = torch.optim.Adam(model[1].parameters()).state_dict()
     torch.optim.Adam(model.parameters()).load_state_dict(saved)
-    assert list(dict(model.named_parameters())) == list(model.state_dict()) == ["1.weight", "1.bias"]
+    assert (
+        list(dict(model.named_parameters())) == list(model.state_dict()) == ["1.weight", "1.bias"]
+    )
     model.load_state_dict(model.state_dict())
     assert not model.requires_grad_(False)(tensor([1])).requires_grad
     assert model.requires_grad_()[0](tensor([1])).requires_grad

@@ -183,7 +183,7 @@ def test_the_output_has_the_modules_type_and_the_inputs_device(new_table, kind):
     class Elsewhere(torch.Tensor):
         device = torch.device("meta")
 
-    table = new_table(2, "bfloat16", optimizer=SGD(1))
+    table = new_table(2, "bfloat16", optimizer=SGD(1), rounding="nearest")
     module = kind(table, dtype=torch.float16)
     output = module(tensor([[1]]))
     assert output.dtype == torch.float16

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from embedserve.core.dtypes import INT64
+from embedserve.core.dtypes import INT64, Array
 from embedserve.core.limits import STREAMED_REPLY_BYTES
-from embedserve.core.reads import Read
+from embedserve.core.reads import Read, Result
 from embedserve.engine.shard import ShardEngine
 from embedserve.engine.table.repeats import FEWEST_SLOTS
 from embedserve.wire.messages.lookups import LookupFields, checked_tensors
 from embedserve.wire.messages.payload import REMEMBERED_BATCHES, Encoded
 from embedserve.wire.messages.replies import around_rows, encode_replies
+from embedserve.wire.messages.stencils import FEWEST_BATCHES
 
 _BYTE = np.dtype(np.uint8)
-_MANY_TABLES = 4
 _NO_KEYS = np.empty(0, INT64)
 
 
@@ -68,12 +68,31 @@ def read_unplanned(
     engine: ShardEngine, request_id: int, reads: list[Read], *, streamed: bool
 ) -> list[Encoded]:
     """The reply for a shape without a plan. With many tables, most shapes never come again."""
-    if len(reads) < _MANY_TABLES or not (_fit_one_reply(reads) and _can_read_into(engine, reads)):
+    if (rows := _read_together(engine, reads)) is None:
         return encode_replies(request_id, reads, engine.read(reads), streamed=streamed)
-    rows = np.empty(sum([read.row_bytes for read in reads]), _BYTE)
-    engine.read_into(reads, rows)
     before, after = around_rows(request_id, reads)
     return [[before, rows.data, after]]
+
+
+def read_in_process(engine: ShardEngine, reads: Sequence[Read]) -> list[Result]:
+    """As `engine.read`, but the rows of many tables are views of one array."""
+    if (rows := _read_together(engine, reads)) is None:
+        return engine.read(reads)
+    results, start = [], 0
+    for read in reads:
+        own: Array = np.ndarray((read.row_count, read.dim), read.dtype, rows.data, start)
+        results.append(Result(own, None, read.projection_version))
+        start += own.nbytes
+    return results
+
+
+def _read_together(engine: ShardEngine, reads: Sequence[Read]) -> Array | None:
+    """The bytes of all their rows, if there are enough reads for that to pay."""
+    if len(reads) < FEWEST_BATCHES or not (_fit_one_reply(reads) and _can_read_into(engine, reads)):
+        return None
+    rows = np.empty(sum([read.row_bytes for read in reads]), _BYTE)
+    engine.read_into(reads, rows)
+    return rows
 
 
 def _fit_one_reply(reads: Sequence[Read]) -> bool:
@@ -85,9 +104,9 @@ def _fit_one_reply(reads: Sequence[Read]) -> bool:
 
 def _can_read_into(engine: ShardEngine, reads: Sequence[Read]) -> bool:
     """Whether the reply is always rows alone, which can be read straight into it, back to back."""
-    return (
-        not engine.store.device.is_remote  # which does better to read all tables in one batch
-        and not any(read.needs_found for read in reads)
-        and not any(read.allows_places and len(read.keys) >= FEWEST_SLOTS for read in reads)
-        and not any(read.row_bytes % 4 for read in reads[:-1])  # or the next is misaligned
-    )
+    for read in reads:
+        if read.needs_found or (read.allows_places and len(read.keys) >= FEWEST_SLOTS):
+            return False
+        if read.dtype.itemsize < 4 and read.row_bytes % 4 and read is not reads[-1]:
+            return False  # the next would be misaligned
+    return not engine.store.device.is_remote  # which does better to read all tables in one batch

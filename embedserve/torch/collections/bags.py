@@ -73,10 +73,8 @@ class EmbeddingBagCollection(Collection):
 
     def _side_by_side(self, batches: list[Batch], pooled: list[Tensor], inverse: Any) -> Tensor:
         """(examples, all outputs' dims). With `inverse`, each feature lacks its repeated bags."""
-        counts, dim = batches[0].bag_counts, pooled[0].shape[1]
-        if inverse is None and len(batches) == len(set(counts)) == 1:  # then it takes one copy
-            by_example = pooled[0].view(len(counts), counts[0], dim).transpose(0, 1)
-            return by_example.reshape(counts[0], len(counts) * dim)
+        if inverse is None and len(batches) == len(set(batches[0].bag_counts)) == 1:
+            return _by_example(batches[0], pooled[0]).flatten(1)  # which takes one copy, or none
         parts = _by_name(batches, pooled)
         if inverse is None:
             return torch.cat([parts[output.name] for output in self._outputs], dim=1)
@@ -85,6 +83,8 @@ class EmbeddingBagCollection(Collection):
 
 
 def _pooled(batch: Batch, rows: Tensor) -> Tensor:
+    if batch.bags is None:
+        return rows
     is_mean = [output.module.mode == "mean" for output in batch.outputs]
     if batch.request.bags is None:
         rows = pool_here(rows, batch.bags, "sum", batch.weights, batch.kept)
@@ -93,8 +93,18 @@ def _pooled(batch: Batch, rows: Tensor) -> Tensor:
     return rows / divisors(batch.bags.sizes * np.repeat(is_mean, batch.bag_counts))
 
 
+def _by_example(batch: Batch, rows: Tensor) -> Tensor:
+    """A view of (examples, outputs, dim), where all outputs have the same examples."""
+    examples, outputs, dim = batch.bag_counts[0], len(batch.outputs), rows.shape[1]
+    if batch.bags is None:
+        return rows.view(examples, outputs, dim)
+    return rows.view(outputs, examples, dim).transpose(0, 1)
+
+
 def _by_name(batches: list[Batch], pooled: list[Tensor]) -> dict[str, Tensor]:
     parts = {}
     for batch, rows in zip(batches, pooled, strict=True):
+        if batch.bags is None:
+            rows = _by_example(batch, rows).transpose(0, 1).flatten(0, 1)
         parts |= by_name(batch.outputs, rows, batch.bag_counts)
     return parts

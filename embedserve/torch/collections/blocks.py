@@ -26,11 +26,14 @@ class Output(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """One call's input to a block. The outputs' keys, and their bags, follow one another."""
+    """One call's input to a block. The outputs' keys, and their bags, follow one another.
+
+    Without `bags`, each has one key, and the keys go by example and then by output.
+    """
 
     outputs: list[Output]
     request: Request
-    bags: Bags  # without padding
+    bags: Bags | None  # without padding
     kept: Positions | None  # the keys that are not padding
     weights: Tensor | None
     key_counts: list[int]  # by output, with padding
@@ -51,12 +54,16 @@ class Block:
 
     def batch(self, features: Features, weights: Tensor | None, *, pooled: bool) -> Batch:
         keys, key_counts, sizes, bag_counts = features.joined(self.features)
+        kept = self._kept(keys, key_counts)
+        if pooled and weights is None and kept is None and _are_single(sizes, bag_counts):
+            keys = keys.reshape(len(bag_counts), -1).T.reshape(-1)
+            request = Request(self._modules, keys, None, np.tile(self._owners, bag_counts[0]))
+            return Batch(self.outputs, request, None, None, None, key_counts, bag_counts)
         bags, owners = Bags(np.concatenate([[0], sizes.cumsum()])), self._owners.repeat(key_counts)
         if weights is not None:
             table = self._modules[0].table.definition
             floats = weights.float()
             bags.weights = as_values(table, floats, keys.shape, stored=False, what="weights")
-        kept = self._kept(keys, key_counts)
         if kept is not None:
             keys, owners, bags = keys[kept], owners[kept], only(bags, kept)
         pools_at_once = pooled and not needs_gradient(weights)
@@ -73,6 +80,11 @@ class Block:
             own = output.module._kept(keys[start : start + count])
             parts.append(start + (np.arange(count) if own is None else own))
         return np.concatenate(parts)
+
+
+def _are_single(sizes: Positions, bag_counts: list[int]) -> bool:
+    """Whether every example has one key for each output, as categorical features do."""
+    return len(set(bag_counts)) == 1 and len(sizes) > 0 and sizes.min() == sizes.max() == 1
 
 
 def blocks_of(outputs: Iterable[Output]) -> list[Block]:

@@ -7,11 +7,11 @@ from torch import nn
 
 from embedserve import Client, InvalidArgument, Table
 from embedserve.core.optimizers import Optimizer
+from embedserve.torch.collections import EmbeddingBagCollection, EmbeddingCollection
 from embedserve.torch.conversion.survey import Local, Survey, members_of
 from embedserve.torch.conversion.tables import check_creatable, existing_table, new_table
 from embedserve.torch.job import Job
 from embedserve.torch.modules.base import TableModule
-from embedserve.torch.collections import EmbeddingBagCollection, EmbeddingCollection
 from embedserve.torch.modules.embedding import Embedding
 from embedserve.torch.modules.embedding_bag import EmbeddingBag
 from embedserve.torch.training.placeholders import new_placeholder

@@ -19,7 +19,7 @@ from embedserve.torch.modules import tracing
 from embedserve.torch.modules.reader import Reader, Request
 from embedserve.torch.training.backward import watched
 from embedserve.torch.training.other_optimizers import mark_placeholder, report_steps_to
-from embedserve.torch.training.placeholders import is_freezing, new_placeholder
+from embedserve.torch.training.placeholders import is_inside, new_placeholder
 
 _WEIGHT = "read rows with table.get(keys), and write them with table.set(keys, rows)"
 # What torch's modules have and these lack, and what to do instead.
@@ -78,16 +78,18 @@ class TableModule(torch.nn.Module):
         remove_duplicate: bool = True,
     ) -> Iterator[tuple[str, torch.nn.Module]]:
         yield from super().named_modules(memo, prefix, remove_duplicate)
-        if "placeholder" not in self._parameters and is_freezing():
+        if "placeholder" not in self._parameters and is_inside("Module.requires_grad_"):
             yield f"{prefix}.placeholder", torch.nn.ParameterList([self.placeholder])
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         # DistributedDataParallel asks without `recurse`, and would then wait in every pass for
-        # the gradient of a placeholder that the batch may not have used.
+        # the gradient of a placeholder that the batch may not have used. But where
+        # torch.distributed.checkpoint names an optimizer's parameters, it must find them all.
         every = super().named_parameters(prefix, recurse, remove_duplicate)
-        return (pair for pair in every if recurse or pair[1] is not self.placeholder)
+        is_listed = recurse or is_inside("_verify_options")
+        return (pair for pair in every if is_listed or pair[1] is not self.placeholder)
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -13,6 +13,7 @@ import torch
 from embedserve.client.many_tables import Joined, get_joined, pool
 from embedserve.core.bags import Bags
 from embedserve.core.dtypes import Array, Keys, Positions
+from embedserve.core.reads import Result
 from embedserve.torch.job import Job
 from embedserve.torch.training.gradients import DistinctKeys, Gradients
 
@@ -52,9 +53,11 @@ class Request:
             [each.table for each in self.modules], self.distinct.keys, self.distinct.bounds
         )
 
-    def result(self, rows: Array) -> Array:
+    def result(self, distinct: Result) -> Array:
         """From the rows of the distinct keys."""
-        places = self.distinct.places
+        rows, places = distinct.rows, self.distinct.places
+        if distinct.places is not None:
+            places = distinct.places.take(places)
         if (bags := self.bags) is None:
             return rows.take(places, axis=0)
         weights = None if bags.weights is None else torch.from_numpy(bags.weights)

@@ -46,7 +46,7 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             _check_group(type(optimizer).__name__, group["params"])
         _checked.add(optimizer)
     for watch in _watches:
-        watch.note_other_step()
+        watch.note_other_step(optimizer)
 
 
 def _check_group(kind: str, parameters: list[Tensor]) -> None:

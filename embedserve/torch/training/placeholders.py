@@ -11,9 +11,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from embedserve import FailedPrecondition
 from embedserve.torch.training.trained import TrainedTable
-
-_FREEZING = torch.nn.Module.requires_grad_.__code__
 
 
 def new_placeholder(requires_grad: bool, like: Tensor | None = None) -> torch.nn.Parameter:
@@ -29,11 +28,11 @@ def gradient_for(placeholder: Tensor) -> Tensor:
     return torch.full_like(placeholder, -0.0)
 
 
-def is_freezing() -> bool:
-    """Whether `requires_grad_` of some module is running. It tells no submodule that it does."""
+def is_inside(function: str) -> bool:
+    """Whether a function of this qualified name is running, for what torch tells no hook of."""
     if torch.compiler.is_compiling():
         return False
-    return any(frame.f_code is _FREEZING for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_code.co_qualname == function for frame, _ in traceback.walk_stack(None))
 
 
 class PlaceholderWatch:
@@ -63,13 +62,18 @@ class PlaceholderWatch:
     def note_step(self) -> None:
         self._is_applied = True
 
-    def note_other_step(self) -> None:
+    def note_other_step(self, optimizer: torch.optim.Optimizer) -> None:
         """An optimizer of torch's is about to step. What happens from now on is its own affair."""
         self._look()
         self._other_has_stepped = True
-        if self._is_pushed:
+        if self._is_pushed and self._seen:
             self._warn_if_left_out("call job.optimizer(), so that backward does not push them")
             self.forget()
+            if hasattr(optimizer, "found_inf") or is_inside("GradScaler._maybe_opt_step"):
+                raise FailedPrecondition(
+                    "backward has pushed gradients that a GradScaler had scaled: call "
+                    "job.optimizer() before training, and give it to scaler.step() too"
+                )
 
     def forget(self) -> None:
         self._seen, self._left_out = {}, None

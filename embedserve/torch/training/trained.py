@@ -36,7 +36,8 @@ class TrainedTable:
         grad = self.parameter.grad
         if grad is None or not len(self._keys):
             return None
-        return Gradients(self._keys, np.ascontiguousarray(grad.numpy(force=True)), self._counts)
+        values = grad.numpy(force=grad.requires_grad)  # `force` alone takes twice as long
+        return Gradients(self._keys, np.ascontiguousarray(values), self._counts)
 
     @property
     def was_changed(self) -> bool:

@@ -22,6 +22,14 @@ from embedserve.wire.messages.payload import (
     parse_fields,
     parser,
 )
+from embedserve.wire.messages.stencils import (
+    FEWEST_BATCHES,
+    KnownStencils,
+    Stencil,
+    back_to_back,
+    is_stencilled,
+    suits_stencil,
+)
 from embedserve.wire.messages.tensors import (
     BagsFields,
     TensorField,
@@ -29,6 +37,7 @@ from embedserve.wire.messages.tensors import (
     check_batch_count,
     decode_bags,
     decode_keys,
+    packed_bytes,
     place_bags,
     tensor_bytes,
     tensor_field,
@@ -80,6 +89,14 @@ def encode_lookup(
     reads: Sequence[Read], timeout_ms: int = 0, max_staleness_s: float = 0.0
 ) -> Encoded:
     """A request without an id."""
+    if len(reads) >= FEWEST_BATCHES and all(read.bags is None for read in reads):
+        keys = [read.keys for read in reads]
+        sizes = [each.nbytes for each in keys]
+        if suits_stencil(len(reads), sum(sizes)):
+            rest = rows_pb2.LookupRequest(timeout_ms=timeout_ms, max_staleness_s=max_staleness_s)
+            offsets, lengths, header, tail = back_to_back(sizes, rest)
+            stencil = _stencil(*[(read.table.ref, read.options) for read in reads])
+            return [b"".join([header, *keys, stencil.fill(offsets, lengths), tail])]  # type: ignore[list-item]
     arrays: list[Array] = []
     return lookup_layout(reads, timeout_ms, arrays, max_staleness_s).pack(arrays)
 
@@ -168,32 +185,63 @@ def _layout(timeout_ms: int, max_staleness_s: float, *shapes: Any) -> PayloadLay
     request = rows_pb2.LookupRequest(timeout_ms=timeout_ms, max_staleness_s=max_staleness_s)
     layout = PayloadLayout()
     for ref, key_count, bag_sizes, options in shapes:
-        missing, projection, with_found, omit_rows, mean, allows_places = options
-        message = request.reads.add(allow_places=allows_places)
-        encode_ref(ref, message.table)
+        message = _add_read(request, ref, options, has_bags=bool(bag_sizes))
         layout.place(8 * key_count, message.packed_keys)
-        if missing != "initial" or projection or with_found or omit_rows:
-            message.missing, message.projection = _TO_WIRE[missing], projection
-            message.with_found, message.omit_rows = with_found, omit_rows
         if bag_sizes:
             place_bags(bag_sizes, message.bags, layout)
-            message.mean = mean
     return layout.finish(request)
 
 
 _known_layout = lru_cache(REMEMBERED_SHAPES)(_layout)
 
 
+@lru_cache(REMEMBERED_SHAPES)
+def _stencil(*shapes: Any) -> Stencil:
+    request = rows_pb2.LookupRequest()
+    reads = [_add_read(request, ref, options, has_bags=False) for ref, options in shapes]
+    return Stencil(request, [read.packed_keys for read in reads])
+
+
+def _add_read(
+    request: rows_pb2.LookupRequest, ref: TableRef, options: tuple[Any, ...], *, has_bags: bool
+) -> rows_pb2.Read:
+    missing, projection, with_found, omit_rows, mean, allows_places = options
+    message = request.reads.add(allow_places=allows_places)
+    encode_ref(ref, message.table)
+    if missing != "initial" or projection or with_found or omit_rows:
+        message.missing, message.projection = _TO_WIRE[missing], projection
+        message.with_found, message.omit_rows = with_found, omit_rows
+    if has_bags:
+        message.mean = mean
+    return message
+
+
+_known_stencils = KnownStencils[Sequence[ReadFields]]()
+
+
 @parser
-def parse_lookup(fields: bytes) -> LookupFields:
-    return lookup_fields(parse_fields(rows_pb2.LookupRequest, fields))
+def parse_lookup(data: bytes) -> LookupFields:
+    if known := _known_stencils.read(data):
+        earlier, spans, _, tail = known
+        if not (rest := lookup_fields(parse_fields(rows_pb2.LookupRequest, tail))).reads:
+            rest.tensor_bytes = packed_bytes(len(earlier), spans)
+            rest.reads = [
+                ReadFields(read.table, TensorField(*span, read.keys.dtype, None), *read[2:])
+                for read, span in zip(earlier, spans, strict=True)
+            ]
+            return rest
+    request = parse_fields(rows_pb2.LookupRequest, data)
+    fields = lookup_fields(request)
+    if is_stencilled(request, len(fields.reads), data) and not any(
+        read.is_plain or read.keys.plain or read.bags for read in fields.reads
+    ):
+        blank = rows_pb2.LookupRequest(reads=request.reads)
+        stencil = Stencil(blank, [read.packed_keys for read in blank.reads])
+        _known_stencils.learn(stencil, fields.reads, data)
+    return fields
 
 
 def _read_fields(message: rows_pb2.Read) -> ReadFields:
-    given = message.ListFields()
-    if len(given) == 2 and (given[0][0].name, given[1][0].name) == ("table", "packed_keys"):
-        table, keys = decode_ref(given[0][1]), tensor_field(given[1][1])
-        return ReadFields(table, keys, False, 0, "", False, False, None, False, False)
     return ReadFields(
         decode_ref(message.table),
         tensor_field(message.packed_keys, message.keys),

@@ -10,7 +10,7 @@ from embedserve.core.definition import TableRef
 from embedserve.core.dtypes import FLOAT32, INT32, INT64
 from embedserve.core.errors import InvalidArgument, ResourceExhausted
 from embedserve.core.gradients import as_rate, checked_gradients
-from embedserve.core.limits import MAX_BATCHES_PER_MESSAGE, MAX_MESSAGE_BYTES
+from embedserve.core.limits import MAX_BATCHES_PER_MESSAGE, MAX_MESSAGE_BYTES, MIB
 from embedserve.core.tickets import Action, Membership, Push, Ticket
 from embedserve.core.updates import BY_ROW, ON_ELEMENTS, Operation, Update, checked_update
 from embedserve.v1 import common_pb2, rows_pb2
@@ -24,6 +24,14 @@ from embedserve.wire.messages.payload import (
     parse_fields,
     split,
 )
+from embedserve.wire.messages.stencils import (
+    FEWEST_BATCHES,
+    KnownStencils,
+    Stencil,
+    back_to_back,
+    is_stencilled,
+    suits_stencil,
+)
 from embedserve.wire.messages.tensors import (
     BagsFields,
     TensorField,
@@ -33,7 +41,7 @@ from embedserve.wire.messages.tensors import (
     decode_keys,
     decode_values,
     in_rows,
-    packed_batch_bytes,
+    packed_bytes,
     place_bags,
     tensor_bytes,
     tensor_field,
@@ -44,9 +52,9 @@ _TO_WIRE: dict[Operation, rows_pb2.Operation] = {
     op: getattr(rows_pb2, f"OPERATION_{op.name}") for op in Operation if op is not Operation.EVICT
 }
 _OPERATIONS = {wire: op for op, wire in _TO_WIRE.items()}
+_GRADIENTS = Operation.GRADIENTS  # an enum's members are slow to look up
 _REMEMBERED_UPDATE_BYTES = 512
-_PACKED_ROWS = frozenset({"table", "packed_keys", "packed_values"})
-_USUAL_FIELDS = _PACKED_ROWS | {"operation", "alpha", "lr"}
+_JOINED_BYTES = MIB  # to copy more would take longer than a stencil saves
 _ACTIONS: dict[int, Action] = {
     rows_pb2.Membership.ACTION_JOIN: "join",
     rows_pb2.Membership.ACTION_STEP: "step",
@@ -70,6 +78,9 @@ class _UpdateFields(NamedTuple):
     integer_bytes: int  # of its repeated integers, which grow when they are decoded
 
 
+_known_stencils = KnownStencils[Sequence[_UpdateFields]]()
+
+
 class PushFields(NamedTuple):
     """A `PushRequest`, as plain values."""
 
@@ -82,6 +93,8 @@ class PushFields(NamedTuple):
 
 def encode_push(push: Push, timeout_ms: int = 0) -> Encoded:
     """A request without an id."""
+    if len(push.updates) >= FEWEST_BATCHES and (encoded := _encode_steps(push, timeout_ms)):
+        return encoded
     arrays, shapes = [], []
     for update in push.updates:
         arrays.append(update.keys)
@@ -105,10 +118,23 @@ def encode_push(push: Push, timeout_ms: int = 0) -> Encoded:
 
 def parse_push(data: Buffer) -> tuple[PushFields, memoryview]:
     payload, fields = split(data)
+    if known := _known_stencils.read(fields):
+        earlier, spans, rates, tail = known
+        rest = parse_fields(rows_pb2.PushRequest, tail)
+        if not (rest.updates or rest.payload):
+            updates = _steps_fields(earlier, spans, rates)
+            size_bytes = packed_bytes(len(updates), spans)
+            return push_fields(rest)._replace(updates=updates, tensor_bytes=size_bytes), payload
     request = parse_fields(rows_pb2.PushRequest, fields)
     if late := request.payload:
         payload = memoryview(late)
-    return push_fields(request, _remembered_update_fields), payload
+    parsed = push_fields(request, _remembered_update_fields)
+    if is_stencilled(request, len(parsed.updates), fields) and all(
+        update.is_usual for update in parsed.updates
+    ):
+        stencil = _stencil_of(rows_pb2.PushRequest(updates=request.updates))
+        _known_stencils.learn(stencil, parsed.updates, fields)
+    return parsed, payload
 
 
 def push_fields(
@@ -174,6 +200,71 @@ def _layout(timeout_ms: int, *shapes: Any) -> PayloadLayout:
     return layout.finish(request)
 
 
+def _encode_steps(push: Push, timeout_ms: int) -> Encoded | None:
+    """With a stencil, if the push is a float32 gradient for each of a few keys of each table."""
+    keys, values, shapes, rates = [], [], [], []
+    for update in push.updates:
+        gradients = update.values
+        if gradients is None or gradients.dtype != FLOAT32 or update.bags is not None:
+            return None
+        if update.operation is not _GRADIENTS:
+            return None
+        keys.append(update.keys)
+        values.append(gradients)
+        shapes.append((update.table.ref, update.lr is not None))
+        if update.lr is not None:
+            rates.append(update.lr)
+    sizes = [array.nbytes for array in keys + values]  # keys first, which keeps them aligned
+    if not suits_stencil(len(keys)) or sum(sizes) > _JOINED_BYTES:
+        return None
+    offsets, lengths, header, tail = back_to_back(
+        sizes, rows_pb2.PushRequest(timeout_ms=timeout_ms)
+    )
+    by_update = (each.reshape(2, -1).T.reshape(-1) for each in (offsets, lengths))
+    fields = _stencil(*shapes).fill(*by_update, rates=rates)
+    ticket = _encode_ticket(push.ticket) if push.ticket else b""
+    return [b"".join([header, *keys, *values, fields, tail, ticket])]  # type: ignore[list-item]
+
+
+@lru_cache(REMEMBERED_SHAPES)
+def _stencil(*shapes: tuple[TableRef, bool]) -> Stencil:
+    request = rows_pb2.PushRequest()
+    for ref, has_rate in shapes:
+        message = request.updates.add(operation=_TO_WIRE[_GRADIENTS], lr=0 if has_rate else None)
+        encode_ref(ref, message.table)
+        message.packed_values.dtype = common_pb2.DATA_TYPE_FLOAT32
+    return _stencil_of(request)
+
+
+def _stencil_of(request: rows_pb2.PushRequest) -> Stencil:
+    updates = request.updates[:]
+    packed = [field for each in updates for field in (each.packed_keys, each.packed_values)]
+    return Stencil(request, packed, [each for each in updates if each.HasField("lr")])
+
+
+def _steps_fields(
+    earlier: Sequence[_UpdateFields], spans: list[list[int]], rates: list[float]
+) -> list[_UpdateFields]:
+    """Those of an `earlier` message of the same stencil, with what its holes hold now."""
+    next_rate = iter(rates).__next__
+    return [
+        _UpdateFields(
+            update.table,
+            update.operation,
+            TensorField(offset, length, 0, None),
+            TensorField(*values, update.values.dtype, None),
+            None,
+            None,
+            update.alpha,
+            None if update.lr is None else next_rate(),
+            not length % 8,
+            0,  # the push's size is taken from the spans
+            0,
+        )
+        for update, (offset, length), values in zip(earlier, spans[::2], spans[1::2], strict=True)
+    ]
+
+
 def _remembered_update_fields(message: rows_pb2.Update) -> _UpdateFields:
     serialized = message.SerializeToString()
     is_small = len(serialized) <= _REMEMBERED_UPDATE_BYTES
@@ -187,24 +278,6 @@ def _known_update_fields(serialized: bytes) -> _UpdateFields:
 
 def _update_fields(message: rows_pb2.Update) -> _UpdateFields:
     operation = _OPERATIONS.get(message.operation)
-    # Protobuf makes an object for each absent field that is asked for, so first see what is there.
-    given = {field.name: value for field, value in message.ListFields()}
-    if operation in BY_ROW and _PACKED_ROWS <= given.keys() <= _USUAL_FIELDS:
-        keys, values = tensor_field(given["packed_keys"]), tensor_field(given["packed_values"])
-        is_float32 = values.dtype == common_pb2.DATA_TYPE_FLOAT32
-        return _UpdateFields(
-            decode_ref(given["table"]),
-            operation,
-            keys,
-            values,
-            None,
-            None,
-            given.get("alpha"),
-            given.get("lr"),
-            is_float32 and not (keys.dtype or keys.length % 8),
-            packed_batch_bytes(keys.length + values.length),
-            0,
-        )
     keys = tensor_field(message.packed_keys, message.keys)
     values = tensor_field(message.packed_values, message.values)
     columns = tensor_field(message.packed_columns, message.columns)

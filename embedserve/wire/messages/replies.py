@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedserve.core.dtypes import INT32, Array
+from embedserve.core.dtypes import INT32, Array, DType
 from embedserve.core.errors import Error
 from embedserve.core.limits import STREAMED_REPLY_BYTES
 from embedserve.core.reads import Read, Result, reply_sized
@@ -22,6 +22,7 @@ from embedserve.wire.messages.payload import (
     parse_fields,
     parser,
 )
+from embedserve.wire.messages.stencils import KnownStencils, Stencil, back_to_back, is_stencilled
 from embedserve.wire.messages.tensors import NO_TENSOR, TensorField, tensor_field
 
 _BOOL = np.dtype(np.bool_)
@@ -104,17 +105,19 @@ def decode_results(reads: Sequence[Read], reply: ReplyFields, payload: memoryvie
 
 def around_rows(request_id: int, reads: Sequence[Read]) -> tuple[bytes, bytes]:
     """What a reply has before and after the rows of these reads, if they lie back to back."""
-    reply, layout = rows_pb2.LookupResponse(id=request_id), PayloadLayout()
-    whole = common_pb2.Packed()
-    layout.place(sum(read.row_bytes for read in reads), whole)
-    start = whole.offset
-    for index, read in enumerate(reads):
-        rows = {"offset": start, "length": read.row_bytes, "dtype": WIRE_DTYPES[read.dtype]}
-        result = reply.results.add(read=index, dim=read.dim, packed_rows=rows)
-        result.projection_version = read.projection_version
-        result.published_version = read.table.published_version
-        start += read.row_bytes
-    return layout.finish(reply).ends
+    sizes, rest = [read.row_bytes for read in reads], rows_pb2.LookupResponse(id=request_id)
+    offsets, lengths, header, tail = back_to_back(sizes, rest)
+    shapes = [(r.dim, r.dtype, r.projection_version, r.table.published_version) for r in reads]
+    return header, _stencil(*shapes).fill(offsets, lengths) + tail
+
+
+@lru_cache(REMEMBERED_SHAPES)
+def _stencil(*shapes: tuple[int, DType, int, int]) -> Stencil:
+    reply = rows_pb2.LookupResponse()
+    for index, (dim, dtype, projection_version, published_version) in enumerate(shapes):
+        result = reply.results.add(read=index, dim=dim, projection_version=projection_version)
+        result.packed_rows.dtype, result.published_version = WIRE_DTYPES[dtype], published_version
+    return Stencil(reply, [result.packed_rows for result in reply.results])
 
 
 @lru_cache(REMEMBERED_SHAPES)
@@ -184,9 +187,31 @@ def _place(shape: tuple[Any, ...], message: rows_pb2.Result, layout: PayloadLayo
         layout.place(places_bytes, message.packed_places)
 
 
+_known_stencils = KnownStencils[Sequence[_ResultFields]]()
+
+
 @parser
-def parse_reply(fields: bytes) -> ReplyFields:
-    reply = parse_fields(rows_pb2.LookupResponse, fields)
+def parse_reply(data: bytes) -> ReplyFields:
+    if known := _known_stencils.read(data):
+        earlier, spans, _, tail = known
+        if not (rest := _reply_fields(parse_fields(rows_pb2.LookupResponse, tail))).results:
+            results = [
+                _ResultFields(TensorField(*span, result.rows.dtype, None), result.found, None)
+                for result, span in zip(earlier, spans, strict=True)
+            ]
+            return rest._replace(results=results)
+    reply = parse_fields(rows_pb2.LookupResponse, data)
+    fields = _reply_fields(reply)
+    if is_stencilled(reply, len(fields.results), data) and not any(
+        result.places for result in fields.results
+    ):
+        blank = rows_pb2.LookupResponse(results=reply.results)
+        stencil = Stencil(blank, [result.packed_rows for result in blank.results])
+        _known_stencils.learn(stencil, fields.results, data)
+    return fields
+
+
+def _reply_fields(reply: rows_pb2.LookupResponse) -> ReplyFields:
     results = [
         _ResultFields(
             tensor_field(result.packed_rows),
