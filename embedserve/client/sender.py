@@ -46,6 +46,7 @@ class Sender:
         self.session, self.table_ids = session, table_ids
         writer = os.urandom(WRITER_BYTES)
         self.delivery = Delivery(writer, session.timeout_s, pipelined=bool(table_ids))
+        self.must_copy = True  # unless its caller never changes an array that it has sent
         self._runtime = session.runtime
         self._waiters: list[Promise[bool]] = []
         self._is_resending = False
@@ -69,7 +70,9 @@ class Sender:
         sent, or was not taken at all.
         """
         delivery = self.delivery
-        batch = split_into_parts(updates, len(self.session.shard_map.endpoints))
+        batch = split_into_parts(
+            updates, len(self.session.shard_map.endpoints), may_change=self.must_copy
+        )
         if not (batch[0] or member):
             return False
         with self._runtime.lock:

@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Checked keys, (n,), and their finite float32 gradients, (n, dim), for one table."""
+    """Checked keys, (n,), and their finite float32 gradients, (n, dim). They must never change."""
 
     keys: Keys
     gradients: Array
@@ -39,6 +39,7 @@ class StepWriter(AsyncWriter):
         member = place and Membership(first.definition, *place, "join", start_step, start_step)
         refs = [other._ref for other in others]
         super().__init__(first._rows, first._ref, DEFAULT_WINDOW, member, refs)
+        self._sender.must_copy = False
 
     async def take_step(self, steps: Mapping[str, Step]) -> None:
         """Push those of `steps` that are for its tables, in one message for each shard."""

@@ -31,7 +31,8 @@ def warm_up(device: Device) -> None:
         table.apply(evictions([table], 0, 1, now_ms=0, at_most=len(keys))[0])
         table.read(Read(definition, keys))
     trained = Table(TableDefinition("warm-up", 4, optimizer=SGD(1)), device)
-    trained.apply(Update(trained.definition, Operation.GRADIENTS, keys, values))
+    for _ in range(2):  # on new rows, and on rows that exist
+        trained.apply(Update(trained.definition, Operation.GRADIENTS, keys, values))
     plain = Table(TableDefinition("warm-up", 4), device)
     plain.slots.keep_feed()
     plain.apply(Update(plain.definition, Operation.ADD, keys, values))

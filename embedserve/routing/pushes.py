@@ -32,8 +32,10 @@ _COPIED_GRADIENT_BYTES = 4 * PART_BYTES
 _MANY_TABLES = 8
 
 
-def split_into_parts(updates: Sequence[Update], shard_count: int) -> list[list[Update]]:
-    """At least one part, in arrays of its own, so that the caller's may change.
+def split_into_parts(
+    updates: Sequence[Update], shard_count: int, *, may_change: bool = True
+) -> list[list[Update]]:
+    """At least one part, in arrays of its own if the caller's `may_change`.
 
     All updates of a key in a batch stay together, so no rounding changes. A part's size counts for
     the shard that gets most of it, since each pays for each message.
@@ -43,7 +45,7 @@ def split_into_parts(updates: Sequence[Update], shard_count: int) -> list[list[U
         total_bytes += update.size_bytes
         has_matrix = has_matrix or update.matrix is not None
     if total_bytes <= PART_BYTES and len(updates) <= _BATCHES_PER_PART and not has_matrix:
-        return [[update.copy() for update in updates if len(update.keys)]]
+        return [[update.copy() if may_change else update for update in updates if len(update.keys)]]
     parts: list[list[Update]] = [[]]
     room = PART_BYTES
     is_shared = shard_count > 1 and total_bytes > PART_BYTES

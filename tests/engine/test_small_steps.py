@@ -13,8 +13,12 @@ def test_a_small_step_gives_the_operators_bytes_and_leaves_its_input(kind, dim):
     optimizer, random = kind(0.1, weight_decay=0.01), np.random.default_rng(0)
     store = store_with(*(defined(name, dim, optimizer=optimizer) for name in "ab"))
     quick, general = store.tables.values()
-    for lr in (None, 0.5, 0.0, None):
-        keys, values = random.permutation(50)[:30], random.normal(size=(30, dim)).astype("f4")
+    for step, lr in enumerate([None, 0.5, 0.0, None] * 4):
+        keys, values = random.permutation(40)[:30], random.normal(size=(30, dim)).astype("f4")
+        if step % 3 != 2:  # as a trainer sends them
+            keys.sort()
+        if step == 15:
+            keys[1] = keys[0]
         values[0] = -0.0
         before = values.tobytes()
         small = checked_gradients(quick.definition, keys, values, lr=lr)

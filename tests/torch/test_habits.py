@@ -345,7 +345,10 @@ def test_without_the_jobs_optimizer_clipping_warns_and_a_grad_scaler_is_refused(
     with pytest.warns(RuntimeWarning, match=r"clipped.*call job.optimizer\(\)"):
         dense.step()
     for fused in (False, True):
-        scaler, dense = torch.amp.GradScaler("cpu"), torch.optim.SGD(model.parameters(), fused=fused)
+        scaler, dense = (
+            torch.amp.GradScaler("cpu"),
+            torch.optim.SGD(model.parameters(), fused=fused),
+        )
         scaler.scale(model(keys(8, 4))).backward()
         with refused("FAILED_PRECONDITION", r"GradScaler.*call job.optimizer\(\)"):
             scaler.step(dense)

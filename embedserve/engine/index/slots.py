@@ -31,6 +31,11 @@ class Slots:
         recency_bytes = bool(self.recency) * _RECENCY_BYTES * self.index.slot_count
         return self.index.size_bytes + recency_bytes + (self.feed.size_bytes if self.feed else 0)
 
+    @property
+    def is_watched(self) -> bool:
+        """Whether `place` must hear of a write, even to rows that exist."""
+        return bool(self._cursors or self.on_change or self.recency or self.feed)
+
     def keep_feed(self, history: History | None = None) -> Feed:
         """Its feed, which begins now if there is none."""
         self.feed = self.feed or Feed(self.index, history or History())

@@ -8,9 +8,10 @@ from functools import lru_cache
 import numpy as np
 
 from embedserve.core.definition import TableDefinition
-from embedserve.core.dtypes import FLOAT32, Array, Positions
+from embedserve.core.dtypes import FLOAT32, Array, Keys, Positions
 from embedserve.core.optimizers import Optimizer
 from embedserve.core.updates import Update
+from embedserve.engine.index import probing
 from embedserve.engine.table.operations import rule_for
 from embedserve_kernels.cpu import formats
 from embedserve_kernels.cpu.apply_gradients import BLOCK_BYTES
@@ -43,6 +44,43 @@ def take_small_step(
     settings = (kind, lr if update.lr is None else float(update.lr), *others)
     state, sums = _NO_STATE if state is None else state, np.empty(update.values.shape, FLOAT32)
     return _step(rows, state, slots, update.values, sums, _COUNTING, settings)  # type: ignore[arg-type]
+
+
+def find_and_step(
+    table: TableDefinition,
+    update: Update,
+    index: tuple[Array, int, int],
+    rows: Array,
+    state: Array | None,
+) -> bool | None:
+    """The same, with the key `index`. None, and no step, unless the keys ascend and have rows."""
+    settings, state = _settings(table.check_has_optimizer()), _NO_STATE if state is None else state
+    if update.lr is not None:
+        settings = (settings[0], float(update.lr), *settings[2:])
+    outcome = _find_and_step(*index, update.keys, rows, state, update.values, settings)
+    return None if outcome < 0 else bool(outcome)
+
+
+@kernel
+def _find_and_step(
+    entries: Array,
+    shift: int,
+    salt: int,
+    keys: Keys,
+    rows: Array,
+    state: Array,
+    values: Array,
+    settings: Settings,
+) -> int:
+    for i in range(1, len(keys)):
+        if keys[i - 1] >= keys[i]:  # keys that ascend are distinct
+            return -1
+    slots = np.empty(len(keys), np.int64)
+    if probing.find(entries, shift, 0, probing.LAST_HASH, keys, salt, slots):
+        return -1
+    return int(
+        _step(rows, state, slots, values, np.empty_like(values), np.arange(len(keys) + 1), settings)
+    )
 
 
 @lru_cache

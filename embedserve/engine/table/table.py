@@ -26,7 +26,7 @@ from embedserve.engine.table.next_state import NextState
 from embedserve.engine.table.overflow import OverflowCounter
 from embedserve.engine.table.projection import ProjectedRows
 from embedserve.engine.table.reading import ReadableTable
-from embedserve.engine.table.small_steps import is_small_step, take_small_step
+from embedserve.engine.table.small_steps import find_and_step, is_small_step, take_small_step
 from embedserve.engine.table.validation import check_array, check_chunk
 
 # A batch up to this size is given room as if all its keys were new.
@@ -133,6 +133,8 @@ class Table(ReadableTable):
 
         `update` is only read. `time_ms` becomes the rows' time of last write.
         """
+        if update.operation is _GRADIENTS and self._step_known_rows(update):
+            return
         if self.definition.padding_key is not None:
             update = update.without_padding()
         if not len(update.keys):
@@ -273,6 +275,27 @@ class Table(ReadableTable):
             self.slot_bytes += 4 * max(0, self.next_state.width - self.definition.state_dim)
         self._reserved_rows = 0  # so many are known to fit
 
+    def _step_known_rows(self, update: Update) -> bool:
+        """A trainer's usual step, in one kernel. False, with nothing done, for any other."""
+        table, index, rows = self.definition, self._index.whole, self._rows.host_bytes
+        if not index or rows is None or self._projections or self.slots.is_watched:
+            return False
+        if not (count := len(update.keys)) or not is_small_step(table, update, count):
+            return False
+        began_s, state = perf_counter(), self._state.host_bytes if self._state else None
+        may_overflow = find_and_step(table, update, index, rows, state)
+        if may_overflow is None:
+            return False
+        self._note_time("apply_gradients", began_s)
+        overflowed = self._count_nonfinite(self._index.find(update.keys)) if may_overflow else 0
+        self.meter.pushed(update, count, overflowed)
+        return True
+
+    def _count_nonfinite(self, slots: Positions) -> int:
+        return self._device.kernels.count_nonfinite_rows(
+            self._rows.tensor, *self._device.stage(slots)
+        )
+
     def _admitted(self, update: Update, admission: AdmissionCounter, time_ms: int) -> Update:
         """The update without the keys that have no row, and have yet to earn one."""
         kept = self._index.find(update.keys) != ABSENT
@@ -316,8 +339,7 @@ class Table(ReadableTable):
         if self._overflows:
             return self._overflows.count(table, update, placement.distinct)
         if may_overflow and table.dtype != "int32":
-            (distinct,) = self._device.stage(placement.distinct)
-            return self._device.kernels.count_nonfinite_rows(self._rows.tensor, distinct)
+            return self._count_nonfinite(placement.distinct)
         return 0
 
     def _steps(self, update: Update, placement: Placement, seeds: tuple[Array, ...]) -> list[Step]:

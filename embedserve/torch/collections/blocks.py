@@ -55,11 +55,15 @@ class Block:
     def batch(self, features: Features, weights: Tensor | None, *, pooled: bool) -> Batch:
         keys, key_counts, sizes, bag_counts = features.joined(self.features)
         kept = self._kept(keys, key_counts)
-        if pooled and weights is None and kept is None and _are_single(sizes, bag_counts):
+        is_even = features.are_single and len(set(bag_counts)) == 1 and bag_counts[0] > 0
+        if pooled and is_even and weights is None and kept is None:
             keys = keys.reshape(len(bag_counts), -1).T.reshape(-1)
             request = Request(self._modules, keys, None, np.tile(self._owners, bag_counts[0]))
             return Batch(self.outputs, request, None, None, None, key_counts, bag_counts)
-        bags, owners = Bags(np.concatenate([[0], sizes.cumsum()])), self._owners.repeat(key_counts)
+        bags, owners = (
+            Bags(np.concatenate([[0], sizes.cumsum(dtype=np.int64)])),
+            self._owners.repeat(key_counts),
+        )
         if weights is not None:
             table = self._modules[0].table.definition
             floats = weights.float()
@@ -80,11 +84,6 @@ class Block:
             own = output.module._kept(keys[start : start + count])
             parts.append(start + (np.arange(count) if own is None else own))
         return np.concatenate(parts)
-
-
-def _are_single(sizes: Positions, bag_counts: list[int]) -> bool:
-    """Whether every example has one key for each output, as categorical features do."""
-    return len(set(bag_counts)) == 1 and len(sizes) > 0 and sizes.min() == sizes.max() == 1
 
 
 def blocks_of(outputs: Iterable[Output]) -> list[Block]:

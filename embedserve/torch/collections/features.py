@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,12 +39,15 @@ class Features:
         self.jagged = given if hasattr(given, "stride_per_key") else None
         self.device = torch.device("cpu")
         self.shapes: dict[str, torch.Size] = {}  # of the keys in a plain mapping
+        self.are_single = False  # whether it is jagged, and has one key in every bag
         self._given, self._pooled = given, pooled
         self._by_name: dict[str, _Feature] = {}
         if self.jagged is not None:
             self._whole, self._bag_counts = self._jagged(given), given.stride_per_key()
-            self._first_bags = list(accumulate(self._bag_counts, initial=0))
-            self._first_keys = np.concatenate([[0], self._whole.sizes.cumsum()])[self._first_bags]
+            self._first_keys = self._first_bags = list(accumulate(self._bag_counts, initial=0))
+            if not self.are_single:
+                ends = np.concatenate([[0], self._whole.sizes.cumsum()])
+                self._first_keys = ends[self._first_bags].tolist()
             self._numbers = {name: number for number, name in enumerate(given.keys())}
         elif not isinstance(given, Mapping):
             raise InvalidArgument(
@@ -59,7 +62,12 @@ class Features:
         """A copy of these features' keys, how many each has, and the same of their bags' sizes."""
         if self.jagged is not None and names == self.jagged.keys():
             keys, sizes, _ = self._whole
-            return keys.copy(), np.diff(self._first_keys).tolist(), sizes, self._bag_counts
+            return (
+                keys.copy(),
+                [end - start for start, end in pairwise(self._first_keys)],
+                sizes,
+                self._bag_counts,
+            )
         key_parts, size_parts, _ = zip(*map(self._feature, names), strict=True)
         key_counts, bag_counts = list(map(len, key_parts)), list(map(len, size_parts))
         return np.concatenate(key_parts), key_counts, np.concatenate(size_parts), bag_counts
@@ -93,8 +101,10 @@ class Features:
         return _Feature(keys[own], sizes[bags], None if weights is None else weights[own])
 
     def _jagged(self, jagged: Any) -> _Feature:
-        values, sizes = jagged.values(), jagged.lengths().numpy(force=True).astype(np.int64)
-        if values.ndim != 1 or sizes.sum() != len(values) or sizes.min(initial=0) < 0:
+        values, sizes = jagged.values(), jagged.lengths().numpy(force=True)
+        if jagged is self.jagged and values.shape == sizes.shape and (sizes == 1).all():
+            self.are_single = True
+        elif values.ndim != 1 or sizes.sum() != len(values) or sizes.min(initial=0) < 0:
             raise InvalidArgument(
                 f"a jagged tensor's lengths do not divide its values, of shape {(*values.shape,)}"
             )

@@ -1,5 +1,6 @@
 """Gradients on their way from autograd to a table: one row for each distinct key."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -16,6 +17,7 @@ class Gradients(NamedTuple):
     keys: Keys
     values: Array
     counts: Array
+    is_finite: bool = False  # whether all values are known to be
 
 
 class DistinctKeys:
@@ -50,15 +52,21 @@ class DistinctKeys:
             torch.from_numpy(self._starts),
             per_sample_weights=None if weights is None else torch.from_numpy(weights.take(order)),
         )[0].numpy()
-        keys, counts = self.keys, np.bincount(self.places)
-        return [Gradients(keys[a:b], sums[a:b], counts[a:b]) for a, b in pairwise(self.bounds)]
+        keys, counts, is_finite = self.keys, np.bincount(self.places), is_surely_finite(sums)
+        parts = pairwise(self.bounds)
+        return [Gradients(keys[a:b], sums[a:b], counts[a:b], is_finite) for a, b in parts]
+
+
+def is_surely_finite(values: Array) -> bool:
+    """A sum of squares is finite only if every value is, and takes one pass."""
+    return math.isfinite(np.vdot(values, values))
 
 
 def merged(parts: Sequence[Gradients]) -> Gradients:
     """Those of one table, summed in the order given."""
     if len(parts) == 1:
         return parts[0]
-    keys, values, counts = map(np.concatenate, zip(*parts, strict=True))
+    keys, values, counts = map(np.concatenate, zip(*[part[:3] for part in parts], strict=True))
     distinct = DistinctKeys(keys)
     (whole,) = distinct.gradients(values)
     return whole._replace(counts=np.bincount(distinct.places, counts).astype(np.int64))
