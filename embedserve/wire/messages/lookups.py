@@ -94,9 +94,9 @@ def encode_lookup(
         sizes = [each.nbytes for each in keys]
         if suits_stencil(len(reads), sum(sizes)):
             rest = rows_pb2.LookupRequest(timeout_ms=timeout_ms, max_staleness_s=max_staleness_s)
-            offsets, lengths, header, tail = back_to_back(sizes, rest)
+            spans, header, tail = back_to_back(sizes, rest)
             stencil = _stencil(*[(read.table.ref, read.options) for read in reads])
-            return [b"".join([header, *keys, stencil.fill(offsets, lengths), tail])]  # type: ignore[list-item]
+            return [b"".join([header, *keys, stencil.fill(spans), tail])]  # type: ignore[list-item]
     arrays: list[Array] = []
     return lookup_layout(reads, timeout_ms, arrays, max_staleness_s).pack(arrays)
 
@@ -226,8 +226,8 @@ def parse_lookup(data: bytes) -> LookupFields:
         if not (rest := lookup_fields(parse_fields(rows_pb2.LookupRequest, tail))).reads:
             rest.tensor_bytes = packed_bytes(len(earlier), spans)
             rest.reads = [
-                ReadFields(read.table, TensorField(*span, read.keys.dtype, None), *read[2:])
-                for read, span in zip(earlier, spans, strict=True)
+                ReadFields(read.table, TensorField(offset, length, read.keys.dtype, None), *read[2:])
+                for read, offset, length in zip(earlier, spans[::2], spans[1::2], strict=True)
             ]
             return rest
     request = parse_fields(rows_pb2.LookupRequest, data)

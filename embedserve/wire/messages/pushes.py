@@ -217,11 +217,11 @@ def _encode_steps(push: Push, timeout_ms: int) -> Encoded | None:
     sizes = [array.nbytes for array in keys + values]  # keys first, which keeps them aligned
     if not suits_stencil(len(keys)) or sum(sizes) > _JOINED_BYTES:
         return None
-    offsets, lengths, header, tail = back_to_back(
-        sizes, rows_pb2.PushRequest(timeout_ms=timeout_ms)
-    )
-    by_update = (each.reshape(2, -1).T.reshape(-1) for each in (offsets, lengths))
-    fields = _stencil(*shapes).fill(*by_update, rates=rates)
+    in_payload, header, tail = back_to_back(sizes, rows_pb2.PushRequest(timeout_ms=timeout_ms))
+    spans, middle = in_payload.copy(), 2 * len(keys)  # each update names its keys, then its values
+    spans[0::4], spans[1::4] = in_payload[0:middle:2], sizes[: len(keys)]
+    spans[2::4], spans[3::4] = in_payload[middle::2], sizes[len(keys) :]
+    fields = _stencil(*shapes).fill(spans, rates)
     ticket = _encode_ticket(push.ticket) if push.ticket else b""
     return [b"".join([header, *keys, *values, fields, tail, ticket])]  # type: ignore[list-item]
 
@@ -243,7 +243,7 @@ def _stencil_of(request: rows_pb2.PushRequest) -> Stencil:
 
 
 def _steps_fields(
-    earlier: Sequence[_UpdateFields], spans: list[list[int]], rates: list[float]
+    earlier: Sequence[_UpdateFields], spans: list[int], rates: list[float]
 ) -> list[_UpdateFields]:
     """Those of an `earlier` message of the same stencil, with what its holes hold now."""
     next_rate = iter(rates).__next__
@@ -251,17 +251,17 @@ def _steps_fields(
         _UpdateFields(
             update.table,
             update.operation,
-            TensorField(offset, length, 0, None),
-            TensorField(*values, update.values.dtype, None),
+            TensorField(spans[at], spans[at + 1], 0, None),
+            TensorField(spans[at + 2], spans[at + 3], update.values.dtype, None),
             None,
             None,
             update.alpha,
             None if update.lr is None else next_rate(),
-            not length % 8,
+            not spans[at + 1] % 8,
             0,  # the push's size is taken from the spans
             0,
         )
-        for update, (offset, length), values in zip(earlier, spans[::2], spans[1::2], strict=True)
+        for update, at in zip(earlier, range(0, len(spans), 4), strict=True)
     ]
 
 

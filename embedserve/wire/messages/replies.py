@@ -106,9 +106,9 @@ def decode_results(reads: Sequence[Read], reply: ReplyFields, payload: memoryvie
 def around_rows(request_id: int, reads: Sequence[Read]) -> tuple[bytes, bytes]:
     """What a reply has before and after the rows of these reads, if they lie back to back."""
     sizes, rest = [read.row_bytes for read in reads], rows_pb2.LookupResponse(id=request_id)
-    offsets, lengths, header, tail = back_to_back(sizes, rest)
+    spans, header, tail = back_to_back(sizes, rest)
     shapes = [(r.dim, r.dtype, r.projection_version, r.table.published_version) for r in reads]
-    return header, _stencil(*shapes).fill(offsets, lengths) + tail
+    return header, _stencil(*shapes).fill(spans) + tail
 
 
 @lru_cache(REMEMBERED_SHAPES)
@@ -196,8 +196,8 @@ def parse_reply(data: bytes) -> ReplyFields:
         earlier, spans, _, tail = known
         if not (rest := _reply_fields(parse_fields(rows_pb2.LookupResponse, tail))).results:
             results = [
-                _ResultFields(TensorField(*span, result.rows.dtype, None), result.found, None)
-                for result, span in zip(earlier, spans, strict=True)
+                _ResultFields(TensorField(offset, length, each.rows.dtype, None), each.found, None)
+                for each, offset, length in zip(earlier, spans[::2], spans[1::2], strict=True)
             ]
             return rest._replace(results=results)
     reply = parse_fields(rows_pb2.LookupResponse, data)

@@ -6,8 +6,10 @@ every offset and length, all these messages are the same apart from some holes. 
 the holes, and the receiver reads them. Any protobuf parser takes such a message as usual.
 """
 
-from collections.abc import Sequence
-from typing import Generic, TypeVar
+import struct
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from google.protobuf.message import Message
@@ -21,11 +23,10 @@ T = TypeVar("T")
 FEWEST_BATCHES = 8
 _LARGEST_PAYLOAD_BYTES = 2**27
 _KNOWN_STENCILS = 8
-_SHIFTS = np.arange(0, 28, 7)
-_CONTINUES = np.array([128, 128, 128, 0])
+_CONTINUES, _TOP_BITS = 0x00808080, 0x80808080  # in the four bytes of a varint
 # Two numbers of four bytes as varints, and two doubles. Each pair differs in every byte.
 _NUMBERS = (2**21, 2**28 - 1)
-_RATES = np.frombuffer(b"\1" * 8 + b"\2" * 8, "<f8").tolist()
+_RATES = struct.unpack("<2d", b"\1" * 8 + b"\2" * 8)
 
 
 class Stencil:
@@ -45,35 +46,47 @@ class Stencil:
             return np.frombuffer(message.SerializeToString(), np.uint8)
 
         blank = serialized(_NUMBERS[0], _RATES[0])
-        self._span_holes = np.flatnonzero(blank != serialized(_NUMBERS[1], _RATES[0]))
-        self._rate_holes = np.flatnonzero(blank != serialized(_NUMBERS[0], _RATES[1]))
-        self._mask = np.full(len(blank), 255, np.uint8)  # of the bits that never change
-        self._mask[self._span_holes], self._mask[self._rate_holes] = 128, 0
-        self._blank = blank & self._mask
-        self._fixed, self._head = self._blank.tobytes(), blank[: self._span_holes[0]].tobytes()
+        spans = np.flatnonzero(blank != serialized(_NUMBERS[1], _RATES[0]))[::4].tolist()
+        rates = np.flatnonzero(blank != serialized(_NUMBERS[0], _RATES[1]))[::8].tolist()
+        holes = sorted([(start, "I") for start in spans] + [(start, "d") for start in rates])
+        data, end, layout = blank.tobytes(), 0, "<"
+        self._fixed = []  # what comes before each hole, and after the last
+        for start, kind in holes:
+            self._fixed.append(data[end:start])
+            layout += f"{start - end}s{kind}"
+            end = start + struct.calcsize(kind)
+        self._fixed.append(data[end:])
+        self._struct = struct.Struct(f"{layout}{len(data) - end}s")
+        # Where each is among the struct's values, in which fixed bytes and holes take turns.
+        self._spans = [2 * at + 1 for at, (_, kind) in enumerate(holes) if kind == "I"]
+        self._rates = [2 * at + 1 for at, (_, kind) in enumerate(holes) if kind == "d"]
+        self._values: list[Any] = [0] * (2 * len(holes) + 1)
+        self._values[::2] = self._fixed
 
     def __len__(self) -> int:
-        return len(self._fixed)
+        return self._struct.size
 
-    def fill(self, offsets: Array, lengths: Array, rates: Sequence[float] = ()) -> bytes:
-        """The message, with an offset and a length for each packed field."""
-        spans = np.empty((len(offsets), 2, 1), np.int64)
-        spans[:, 0, 0], spans[:, 1, 0] = offsets, lengths
-        message = self._blank.copy()
-        message[self._span_holes] = (spans >> _SHIFTS & 127 | _CONTINUES).reshape(-1)
-        if rates:
-            message[self._rate_holes] = np.array(rates, "<f8").view(np.uint8)
-        return message.tobytes()
+    def fill(self, spans: Iterable[int], rates: Iterable[float] = ()) -> bytes:
+        """The message. `spans` are each packed field's offset and length, in turn."""
+        values = self._values.copy()
+        for at, n in zip(self._spans, spans, strict=True):
+            n += n & ~0x7F  # each of these moves all higher bits up by one
+            n += n & ~0x7FFF
+            values[at] = n + (n & ~0x7FFFFF) | _CONTINUES
+        for at, rate in zip(self._rates, rates, strict=True):
+            values[at] = rate
+        return self._struct.pack(*values)
 
-    def read(self, data: bytes) -> tuple[list[list[int]], list[float]] | None:
-        """Each packed field's offset and length, and the rates, if `data` begins with it."""
-        if len(data) < len(self) or not data.startswith(self._head):
+    def read(self, data: bytes) -> tuple[list[int], list[float]] | None:
+        """The spans and the rates, if `data` begins with such a message."""
+        if len(data) < len(self) or not data.startswith(self._fixed[0]):
             return None
-        message = np.frombuffer(data, np.uint8, len(self))
-        if (message & self._mask).tobytes() != self._fixed:
+        values = self._struct.unpack_from(data)
+        varints = [values[at] for at in self._spans]
+        if list(values[::2]) != self._fixed or {n & _TOP_BITS for n in varints} != {_CONTINUES}:
             return None
-        spans = (message.take(self._span_holes) & 127).reshape(-1, 2, 4) @ (1 << _SHIFTS)
-        return spans.tolist(), message.take(self._rate_holes).view("<f8").tolist()
+        spans = [n & 0x7F | n >> 1 & 0x3F80 | n >> 2 & 0x1FC000 | n >> 24 << 21 for n in varints]
+        return spans, [values[at] for at in self._rates]
 
 
 class KnownStencils(Generic[T]):
@@ -82,7 +95,7 @@ class KnownStencils(Generic[T]):
     def __init__(self) -> None:
         self._known: tuple[tuple[Stencil, T], ...] = ()  # replaced whole, so any thread may use it
 
-    def read(self, data: bytes) -> tuple[T, list[list[int]], list[float], bytes] | None:
+    def read(self, data: bytes) -> tuple[T, list[int], list[float], bytes] | None:
         """As `Stencil.read`, followed by the rest of `data`."""
         for stencil, fields in self._known:
             if holes := stencil.read(data):
@@ -104,8 +117,9 @@ def is_stencilled(message: Message, batch_count: int, data: bytes) -> bool:
     return suits_stencil(batch_count) and message.ByteSize() < len(data)
 
 
-def back_to_back(sizes: Sequence[int], rest: Message) -> tuple[Array, Array, bytes, bytes]:
-    """The offsets and lengths of arrays without gaps, the payload's header, and `rest` encoded."""
-    layout, whole, lengths = PayloadLayout(), common_pb2.Packed(), np.array(sizes, np.int64)
+def back_to_back(sizes: Sequence[int], rest: Message) -> tuple[list[int], bytes, bytes]:
+    """The spans of arrays that have no gaps, the payload's header, and `rest` encoded."""
+    layout, whole, spans = PayloadLayout(), common_pb2.Packed(), [0] * (2 * len(sizes))
     layout.place(sum(sizes), whole)
-    return lengths.cumsum() - lengths + whole.offset, lengths, *layout.finish(rest).ends
+    spans[::2], spans[1::2] = accumulate(sizes[:-1], initial=whole.offset), sizes
+    return spans, *layout.finish(rest).ends

@@ -41,9 +41,9 @@ def tensor_field(packed: common_pb2.Packed, plain: Sequence[float] = ()) -> Tens
     return TensorField(packed.offset, packed.length, packed.dtype, plain or None)
 
 
-def packed_bytes(batch_count: int, spans: list[list[int]]) -> int:
+def packed_bytes(batch_count: int, spans: list[int]) -> int:
     """`tensor_bytes`, for batches whose fields are all packed, at these offsets and lengths."""
-    return batch_count * _BATCH_BYTES + sum([length for _, length in spans])
+    return batch_count * _BATCH_BYTES + sum(spans[1::2])
 
 
 def tensor_bytes(bags: BagsFields | None, *fields: TensorField | None) -> int:
