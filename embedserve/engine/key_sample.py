@@ -54,9 +54,9 @@ class KeySample:
 
     def take(self, keys: Keys) -> None:
         self._batches += 1
-        if not self.due + len(keys) <= self.seen < self._run_end:  # unless all of it is in a run
-            keys = self._part_in_runs(keys)
-        self._keys += keys.tobytes()
+        is_within_run = self.due + len(keys) <= self.seen < self._run_end
+        part = keys.tobytes() if is_within_run else self._part_in_runs(keys)
+        self._keys += part  # afterwards, since a full sample is replaced meanwhile
 
     def fade(self) -> None:
         self._faded += (self.seen - self._faded) / 2
@@ -71,7 +71,7 @@ class KeySample:
         keys = np.frombuffer(bytes(self._keys), INT64)
         return SampledKeys(keys, self.seen - self._faded if len(keys) else 0.0)
 
-    def _part_in_runs(self, keys: Keys) -> Keys:
+    def _part_in_runs(self, keys: Keys) -> bytes:
         """As many keys as fall into runs, but from all over the batch, which may be sorted."""
         count, taken = len(keys), 0
         while (
@@ -86,9 +86,12 @@ class KeySample:
                 break
             self._next_run(self._run_end)
         if taken == count:
-            return keys
-        start = _random.randrange(count)
-        return keys.take(np.arange(start, start + taken * count, count) // taken)
+            return keys.tobytes()
+        start = int(_random.random() * count)
+        if count <= 2 * _RUN:  # then a stretch that wraps around will do, and is far quicker
+            whole = keys.tobytes()
+            return (whole + whole)[8 * start : 8 * (start + taken)]
+        return keys.take(np.arange(start, start + taken * count, count) // taken).tobytes()
 
     def _next_run(self, after: int) -> None:
         # Random enough that no rhythm of the traffic lines up with it. More would only add noise.

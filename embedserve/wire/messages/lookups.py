@@ -226,7 +226,9 @@ def parse_lookup(data: bytes) -> LookupFields:
         if not (rest := lookup_fields(parse_fields(rows_pb2.LookupRequest, tail))).reads:
             rest.tensor_bytes = packed_bytes(len(earlier), spans)
             rest.reads = [
-                ReadFields(read.table, TensorField(offset, length, read.keys.dtype, None), *read[2:])
+                ReadFields(
+                    read.table, TensorField(offset, length, read.keys.dtype, None), *read[2:]
+                )
                 for read, offset, length in zip(earlier, spans[::2], spans[1::2], strict=True)
             ]
             return rest
