@@ -18,8 +18,9 @@ from loadtests.bench.pusher import pusher
 from loadtests.report import Report
 
 _ROWS, _DIM, _BATCH = 500_000, 64, 4_096
-_TURNS, _TURN_S = 20, 0.2
-_LOAD_S, _MARKER_PERIOD_S = 30, 0.02
+# Short turns, so that a checkpoint slows both tables alike.
+_TURNS, _TURN_S = 120, 0.04
+_LOAD_S, _MARKER_PERIOD_S = 20, 0.02
 _MARKER = _ROWS  # a key that the load leaves alone
 
 
@@ -71,7 +72,8 @@ def _costs(report: Report, client: Client, batches: Keys, values: Array) -> tupl
                 rates[table.name].append(_push_rate(table, batches[:, :size], values[:size]))
         means = {name: statistics.mean(each) for name, each in rates.items()}
         rows.append({"": f"pushes of {size} rows per second", **means})
-        cost = statistics.median(np.divide(*rates.values())) - 1
+        never, once = rates.values()
+        cost = statistics.median(np.divide(never, once)) - 1
         report.at_most(f"cost to a push of {size} rows, once consumed", cost, 0.05)
     report.table("the feed without a consumer", rows)
     tables[0].drop()

@@ -23,6 +23,7 @@ from embedserve.core.feed import FeedCursor
 from embedserve.core.limits import LEAST_KEPT_DELETIONS
 from embedserve.engine.device.host import HostArray
 from embedserve.engine.index.key_index import ABSENT, KeyIndex
+from embedserve_kernels.cpu.intrinsics import prefetch
 from embedserve_kernels.cpu.jit import kernel
 
 _KEPT_EPOCHS = 1_024
@@ -32,6 +33,7 @@ _LEAST_JOURNAL = 16_384
 _SLOTS_PER_ENTRY = 8
 _EXAMINED_PER_PAGE = 2**18
 _DELETIONS_PER_PAGE = 2**15  # each is a probe of the index
+_AHEAD = 32  # keys, whose stamps are prefetched
 _NONE = np.empty(0, INT64)
 _NO_JOURNAL = np.empty(1, np.uint32)  # takes the writes, and is never read
 
@@ -211,5 +213,7 @@ def _distinct(slots: Positions) -> Positions:
 @kernel
 def _stamp(slots: Positions, position: int, stamps: Array, journal: Array) -> None:
     for i in range(len(slots)):
+        if i + _AHEAD < len(slots):
+            prefetch(stamps.ctypes.data + slots[i + _AHEAD] * stamps.itemsize)
         stamps[slots[i]] = position + i
         journal[(position + i) & (len(journal) - 1)] = slots[i]
