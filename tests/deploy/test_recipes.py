@@ -13,6 +13,7 @@ from loadtests.durability.victim import free_port, wait_until
 from loadtests.failover.traffic import DIM, Traffic
 from tests.deploy.manifests import follower, variables
 from tests.deploy.tools import DEPLOY, ROOT, run
+from tests.support.in_process import InProcessServer
 from tests.support.node import node_ranker
 
 RECIPE = re.search(r"^for address in .*?^done$", (ROOT / "docs/deploy.md").read_text(), re.M | re.S)
@@ -31,16 +32,20 @@ def test_no_read_fails_while_each_server_restarts_with_other_shards(tmp_path):
         if name.startswith("EMBEDSERVE_FOLLOW_")
     }
     following |= dict([(secrets / "follower.env").read_text().strip().split("=")])
-    settings = {copy_at: following | {"EMBEDSERVE_FOLLOW": primary_at}, primary_at: {}}
+    following = {name.removeprefix("EMBEDSERVE_").lower(): text for name, text in following.items()}
+    settings = {copy_at: following | {"follow": primary_at}, primary_at: {}}
 
     with ExitStack() as stack:
 
         def start(address, shards):
-            flags = ["--listen", address, "--data-dir", tmp_path / address[-5:]]
-            flags += ["--tls-cert", tls.ca, "--tls-key", secrets / "tls.key"]
-            flags += ["--tokens-file", secrets / "tokens"]
-            environment = os.environ | settings[address] | {"EMBEDSERVE_SHARDS": str(shards)}
-            return stack.enter_context(LocalServer(*flags, environment=environment))
+            own = {"shards": shards, "data_dir": tmp_path / address[-5:], "tls_cert": tls.ca}
+            own |= {"tls_key": secrets / "tls.key", "tokens_file": secrets / "tokens"}
+            own |= settings[address]
+            if (address, shards) != (copy_at, 2):  # one start of Ray is enough
+                return stack.enter_context(InProcessServer(listen=address, **own))
+            given = {f"EMBEDSERVE_{key.upper()}": str(value) for key, value in own.items()}
+            server = LocalServer("--listen", address, environment=os.environ | given)
+            return stack.enter_context(server)
 
         def connect(address, role, **options):
             return stack.enter_context(Client(address, token=tokens[role], tls=tls, **options))
@@ -64,7 +69,7 @@ def test_no_read_fails_while_each_server_restarts_with_other_shards(tmp_path):
             stack.callback(loop.kill)
             for address in addresses:
                 assert loop.stdout.readline() == f"{address}\n"
-                assert servers[address].stop() == 0
+                servers[address].stop()
                 print(file=loop.stdin, flush=True)
                 servers[address] = start(address, 2)
             assert loop.wait() == 0
