@@ -42,6 +42,7 @@ def _read(dataset: ds.Dataset, shape: Shape) -> Trace:
     names, columns = [table.name for table in shape.tables], dataset.schema.names
     if lacking := [name for name in names if name not in columns]:
         raise InvalidArgument(f"no column is named {lacking[0]!r}; it has {columns!r:.300}")
+    _check_files_agree(dataset, names)
     notes = []
     if unused := [name for name in columns if name not in names]:
         notes.append(f"The shape has no table for the trace's columns {unused!r:.300}.")
@@ -60,6 +61,18 @@ def _read(dataset: ds.Dataset, shape: Shape) -> Trace:
         raise InvalidArgument("the trace has no requests")
     by_table = zip(names, zip(*parts, strict=True), strict=True)
     return Trace({name: _joined(name, cells) for name, cells in by_table}, notes)
+
+
+def _check_files_agree(dataset: ds.Dataset, names: list[str]) -> None:
+    """Arrow would read a column that a later file lacks as nulls, and cast one of another type."""
+    for file in dataset.get_fragments():
+        kinds = {field.name: field.type for field in file.physical_schema}
+        for name in names:
+            if (kind := kinds.get(name, "absent")) != (first := dataset.schema.field(name).type):
+                raise InvalidArgument(
+                    f"column {name!r} is {kind} in {Path(file.path).name}, "
+                    f"and {first} in the first file"
+                )
 
 
 @dataclass(frozen=True)

@@ -200,6 +200,18 @@ def test_a_bad_trace_says_what_is_wrong(saved, content, complaint):
         read_trace(saved(content), Shape("s", 1, (TableShape("a"),)))
 
 
+def test_a_folder_is_read_in_order_and_each_file_must_have_the_columns(tmp_path):
+    shape = Shape("s", 1, (TableShape("a"),))
+    (tmp_path / "_SUCCESS").touch()
+    for number in (1, 0):
+        pq.write_table(pa.table({"a": [number]}), tmp_path / f"part-{number}.parquet")
+    assert read_trace(str(tmp_path), shape).tables["a"].keys.flat.tolist() == [0, 1]
+    for columns, kind in (({"b": [2]}, "absent"), ({"a": [2.0**60]}, "double")):
+        pq.write_table(pa.table(columns), tmp_path / "part-2.parquet")
+        with pytest.raises(InvalidArgument, match=f"'a' is {kind} in part-2.parquet, and int64"):
+            read_trace(str(tmp_path), shape)
+
+
 def test_recorded_keys_get_rows_and_are_pushed_and_verified(client, saved):
     report = run_shape(client, MIXED, replay=saved(RECORDED), concurrency=3)
     assert report.verified and report.scratch_rows == 350 + 4
