@@ -15,6 +15,7 @@ _MOST_STEPS = 5  # in one direction
 _CONFIRMATIONS = 3
 # Queues grow quickly beyond this share of the time.
 _NEARLY_FULL = 0.6
+_SATURATED = 0.9
 # A generator whose requests spend this share of their time waiting for its cores has too few.
 _STARVED = 0.2
 
@@ -32,14 +33,20 @@ class Found:
 
 
 def search(run_trial: Try, p99_ms: float) -> Found:
-    """A rate counts only if it holds in several trials in a row, since one may be lucky."""
+    """One trial may be lucky or unlucky.
+
+    So a rate is given up after two failures, and is the answer after several successes in a row.
+    """
     trials: list[Trial] = []
 
     def holds(rate: float) -> bool:
         trials.append(run_trial(rate))
         return trials[-1].keeps(p99_ms)
 
-    rate = _edge(holds, run_trial(None).total.requests_per_s)
+    def can_hold(rate: float) -> bool:
+        return holds(rate) or (not _is_saturated(trials[-1]) and holds(rate))
+
+    rate = _edge(can_hold, run_trial(None).total.requests_per_s)
     for attempt in range(1, _MOST_STEPS + 2) if rate else ():
         if all(holds(rate) for _ in range(_CONFIRMATIONS)):
             worst = max(trials[-_CONFIRMATIONS:], key=lambda trial: trial.total.p99_ms)
@@ -88,12 +95,17 @@ def explanation(trial: Trial) -> str:
     }[limit_of(trial)]
 
 
+def _is_saturated(trial: Trial) -> bool:
+    """Then its failure was no accident."""
+    return max(trial.generator_cpu_share, trial.server_busy_share or 0) >= _SATURATED
+
+
 def _has_full_core(trial: Trial) -> bool:
     return trial.generator_cpu_share >= max(_NEARLY_FULL, trial.server_busy_share or 0)
 
 
 def _edge(holds: Callable[[float], bool], closed_rate: float) -> float:
-    """About the highest rate that holds in one trial, or 0."""
+    """About the highest rate that can hold, or 0."""
     rates = [_rounded(share * closed_rate) for share in _FIRST_SHARES]
     # All are tried, so that one pause of the machine cannot end the search at a low rate.
     low = max([rate for rate in rates if holds(rate)], default=0.0)

@@ -1,5 +1,6 @@
 """The search, on servers that are formulas."""
 
+import itertools
 from dataclasses import fields
 
 import pytest
@@ -16,12 +17,12 @@ def trial(rate, p99_ms, *, sent=None, unsent=0, generator=0.1, starved=0, worker
     return Trial(rate, 1, unsent, total, {}, generator, starved, workers, processes, {})
 
 
-def searched(p99_ms_at, closed_rate=1000):
+def searched(p99_ms_at, closed_rate=1000, **shares):
     rates = []
 
     def run_trial(rate):
         rates.append(rate)
-        return trial(rate, p99_ms_at(rate) if rate else 1, sent=closed_rate)
+        return trial(rate, p99_ms_at(rate) if rate else 1, sent=closed_rate, **shares)
 
     return search(run_trial, 10), rates[1:]
 
@@ -36,6 +37,15 @@ def test_it_ends_within_a_tenth_below_the_edge(edge):
 def test_one_pause_at_a_low_rate_does_not_end_it():
     found, _ = searched(lambda rate: 50 if rate == 250 or rate > 800 else 5)
     assert found.max_rate > 720
+
+
+def test_a_pause_of_several_trials_does_not_halve_the_answer():
+    clock = itertools.count()
+
+    def paused_at_first(rate):
+        return 50 if next(clock) in (1, 2, 3) or rate > 800 else 5
+
+    assert searched(paused_at_first, server=0.5)[0].max_rate > 720
 
 
 def test_a_rate_that_holds_only_by_luck_is_not_the_answer():
