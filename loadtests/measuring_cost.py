@@ -13,7 +13,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,8 +28,10 @@ from embedserve.core.updates import Operation, Update
 from embedserve.engine.meter import Meter
 from embedserve.engine.settings import EngineSettings
 from embedserve.engine.shard import ShardEngine
+from embedserve.server.metrics.requests import RequestMetrics
 from embedserve.server.rpc.access import Access
 from embedserve.server.rpc.context import ServerContext
+from embedserve.server.rpc.method import Method
 from embedserve.server.rpc.row_service import row_methods
 from embedserve.server.rpc.stream import RowStream
 from embedserve.server.shard.rows import ShardRows
@@ -56,6 +58,12 @@ class _Sink:
         return True
 
 
+class _Shard(NamedTuple):
+    engine: ShardEngine
+    context: ServerContext
+    methods: dict[str, Method]
+
+
 class _PlainMeter(Meter):
     """Counts rows and batches, but no misses, last writes or keys."""
 
@@ -70,6 +78,8 @@ class _PlainMeter(Meter):
 
     def read(self, read: Read, missed_rows: int) -> None:
         rows = len(read.keys)
+        if read.omit_rows:
+            return
         self.rows_read += rows
         self.rows[read.table.id].read_keys.seen += rows
         (self._observe_lookup if read.bags is None else self._observe_pool)(rows)
@@ -79,29 +89,29 @@ class _PlainMeter(Meter):
 
 
 class _Side:
-    def __init__(self, engine: ShardEngine, *, is_plain: bool) -> None:
-        self._engine, self._sink = engine, _Sink()
-        self._meter = _PlainMeter() if is_plain else Meter()
-        self._context = ServerContext("0", Access(), engine.settings.limits)
-        if is_plain:
-            self._context.metrics.seconds = defaultdict(Histogram)
-        self._methods = {m.name: m for m in row_methods(ShardRows(engine, self._context.metrics))}
+    """One way to measure. All sides share the shard, with its plans and buffers."""
+
+    def __init__(self, shard: _Shard, *, is_plain: bool) -> None:
+        self._engine, self._context, self._methods = shard
+        self._sink, self._meter = _Sink(), _PlainMeter() if is_plain else Meter()
+        self._seconds = defaultdict(Histogram) if is_plain else RequestMetrics().seconds
 
     def seconds_each(self, method: str, requests: Sequence[bytes], count: int) -> float:
         sink: Any = self._sink
         stream, replies = RowStream(self._methods[method], self._context, sink, None), sink.replies
         self._engine.store.measure_with(self._meter)
+        self._context.metrics.seconds = self._seconds
         began_s = time.thread_time()
         for request in islice(cycle(requests), count):
             stream.receive_and_advance(request)
         self._meter.count_histograms()
-        self._context.metrics.seconds[method].count()
+        self._seconds[method].count()
         seconds = time.thread_time() - began_s
         assert sink.replies - replies == count
         return seconds / count
 
 
-def _filled_engine() -> ShardEngine:
+def _filled_shard() -> _Shard:
     engine = ShardEngine.open(EngineSettings(), choose_here("cpu").open())
     for number in range(_TABLES):
         engine.install(engine.store.catalog.create(TableDefinition(str(number), _DIM)), {})
@@ -109,7 +119,9 @@ def _filled_engine() -> ShardEngine:
         for keys in np.arange(_ROWS).reshape(10, -1):
             ones = np.ones((len(keys), _DIM), np.float32)
             engine.push(Push([Update(table, Operation.SET, keys, ones)]))
-    return engine
+    context = ServerContext("0", Access(), engine.settings.limits)
+    methods = row_methods(ShardRows(engine, context.metrics))
+    return _Shard(engine, context, {method.name: method for method in methods})
 
 
 def _requests(tables: Sequence[TableDefinition]) -> dict[str, Callable[[], Encoded]]:
@@ -165,10 +177,10 @@ def _compare(plain: _Side, full: _Side, name: str, requests: list[bytes]) -> dic
 
 def main() -> int:
     tune_allocator()
-    report, engine, rows = Report("measuring_cost"), _filled_engine(), []
-    for name, encode in _requests(engine.store.catalog.tables).items():
+    report, shard, rows = Report("measuring_cost"), _filled_shard(), []
+    for name, encode in _requests(shard.engine.store.catalog.tables).items():
         requests = [b"".join(encode()) for _ in range(_DISTINCT_REQUESTS)]
-        plain, full = (_Side(engine, is_plain=is_plain) for is_plain in (True, False))
+        plain, full = (_Side(shard, is_plain=is_plain) for is_plain in (True, False))
         rows.append(_compare(plain, full, name, requests))
     report.table(f"a shard's processor time per request, median of {_ROUNDS} pairs", rows)
     for row in rows:

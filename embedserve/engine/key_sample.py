@@ -14,8 +14,8 @@ from embedserve.core.dtypes import INT64, Array, Keys
 from embedserve.core.limits import KIB
 
 LARGEST_SAMPLE_BYTES = 512 * KIB
-MOST_BATCHES = 2**16
-_RUN = 256  # keys
+MOST_BATCHES = 2**15
+_RUN = 512  # keys
 _random, _generator = random.Random(0), np.random.default_rng(0)
 
 
@@ -53,10 +53,17 @@ class KeySample:
         return not self._keys
 
     def take(self, keys: Keys) -> None:
+        """A batch no longer than a run is taken whole if it ends in a run, and else not at all."""
         self._batches += 1
-        is_within_run = self.due + len(keys) <= self.seen < self._run_end
-        part = keys.tobytes() if is_within_run else self._part_in_runs(keys)
-        self._keys += part  # afterwards, since a full sample is replaced meanwhile
+        if len(keys) > _RUN:
+            self._make_room(len(keys))
+            keys = self._part_in_runs(keys)
+        elif self.seen > self._run_end:
+            self._make_room(_RUN)
+            self._next_run(self._run_end)
+            if self.seen <= self.due:
+                return
+        self._keys += keys.tobytes()
 
     def fade(self) -> None:
         self._faded += (self.seen - self._faded) / 2
@@ -71,27 +78,30 @@ class KeySample:
         keys = np.frombuffer(bytes(self._keys), INT64)
         return SampledKeys(keys, self.seen - self._faded if len(keys) else 0.0)
 
-    def _part_in_runs(self, keys: Keys) -> bytes:
-        """As many keys as fall into runs, but from all over the batch, which may be sorted."""
-        count, taken = len(keys), 0
+    def _make_room(self, count: int) -> None:
         while (
             self._batches > self.most_batches
-            or len(self._keys) + keys.nbytes // self._stride > self.most_bytes
+            or len(self._keys) + 8 * count // self._stride > self.most_bytes
         ):
             self._drop_half()
             self._stride *= 2
+
+    def _part_in_runs(self, keys: Keys) -> Keys:
+        """On average as many keys as fall into runs. They are from all over the batch."""
+        count, in_runs = len(keys), 0
+        if count > 2 * self._stride * _RUN:  # longer than any gap, so such a batch is never skipped
+            self.due, self._run_end = self.due + count, self._run_end + count
+            return keys[_random.randrange(self._stride) :: self._stride]
         while self.due < self.seen:
-            taken += min(self._run_end, self.seen) - max(self.due, self.seen - count)
+            in_runs += min(self._run_end, self.seen) - max(self.due, self.seen - count)
             if self._run_end > self.seen:
                 break
             self._next_run(self._run_end)
-        if taken == count:
-            return keys.tobytes()
-        start = int(_random.random() * count)
-        if count <= 2 * _RUN:  # then a stretch that wraps around will do, and is far quicker
-            whole = keys.tobytes()
-            return (whole + whole)[8 * start : 8 * (start + taken)]
-        return keys.take(np.arange(start, start + taken * count, count) // taken).tobytes()
+        if not in_runs:
+            return keys[:0]
+        # A slice is cheap, but its step is whole. Sometimes taking none makes up for the rounding.
+        start, step = int(_random.random() * count / in_runs), count // in_runs
+        return keys[start::step] if start < step else keys[:0]
 
     def _next_run(self, after: int) -> None:
         # Random enough that no rhythm of the traffic lines up with it. More would only add noise.
