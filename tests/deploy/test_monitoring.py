@@ -109,13 +109,15 @@ def prometheus(server, follower, load, tmp_path_factory):
             wait_until(lambda: "Server is ready" in log.read_text(), "Prometheus is ready")
             address = re.findall(r'"Listening on" address=(\S+)', log.read_text())[0]
             prometheus = Prometheus(address, *targets)
-            rising = 'rate(embedserve_rows_read_total{table="monitored"}[1m]) > 0'
+            rising = (
+                'rate(embedserve_rows_read_total{table="monitored", instance="$instance"}[1m]) > 0'
+            )
 
             def has_a_complete_scrape():
                 load()
                 prometheus.pin_to_latest_scrape()
                 counts = [len(prometheus.query(q)) for q in (rising, "embedserve_shard_up == 1")]
-                return counts == [3, 4]  # the follower has a shard too, which is not read
+                return counts == [3, 4]  # the follower has a shard too
 
             wait_until(has_a_complete_scrape, "all shards have answered, and rates are known")
             yield prometheus
@@ -126,6 +128,25 @@ def prometheus(server, follower, load, tmp_path_factory):
 def test_the_metrics_pass_promtools_lint(server, follower, load):
     for each in (server, follower):
         run("promtool", "check", "metrics", input=Scrape(each).text)
+
+
+def test_the_manual_has_every_metric_and_alert(server, follower, load):
+    page = (DEPLOY.parent / "docs/monitoring.md").read_text()
+    types = re.findall(
+        r"^# TYPE embedserve_(\w+)", Scrape(server).text + Scrape(follower).text, re.M
+    )
+    names = {*types, *(rule["alert"].removeprefix("Embedserve") for rule in RULES)}
+    assert len(names) > 40
+    assert not {name for name in names if f"`{name}`" not in page}
+
+
+def test_of_several_addresses_the_one_that_is_read_tells_what_it_does(server, follower, load):
+    with Client(f"{follower.address},{server.address}") as client:
+        table = client.table("monitored")
+        table.get([777])
+        assert [process.name for process in client.activity().processes] == ["0", "gateway"]
+        assert [each.key for each in table.hot_keys().keys] == [777]
+        assert len(table.hot_keys(pushed=True).shard_shares) == 3
 
 
 def test_the_configuration_and_the_alerts_pass_their_own_tests():

@@ -1,11 +1,15 @@
 import ast
+import socket
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import embedserve
 from embedserve.server.metrics.requests import RequestMetrics
 from embedserve.v1.rows_pb2 import PushRequest
+from embedserve.wire.addresses import Address
+from tests.support import frames
 from tests.support.checks import Scrape
 from tests.support.raw import failure
 
@@ -64,6 +68,22 @@ def test_a_name_stays_text_and_its_series_go_with_the_table(server, client):
     assert "表" not in Scrape(server).text
 
 
+@pytest.mark.parametrize(
+    "sent",
+    [frames.request(1, ("x", "y" * 20_000)), b"".join(map(frames.request, range(1, 19, 2)))],
+    ids=["large headers", "a ninth stream"],
+)
+def test_the_stream_ports_own_limits_count_their_refusals(server, raw, sent):
+    before, received = Scrape(server).total("limit_refusals_total", limit="http2"), b""
+    with raw.shard(0, "stream_port") as port:
+        address = Address.parse(port.address)
+    with socket.create_connection(address, timeout=60) as peer:
+        peer.sendall(frames.OPENING + sent)
+        while not frames.verdicts(received):
+            received += peer.recv(4_096)
+    assert Scrape(server).total("limit_refusals_total", limit="http2") == before + 1
+
+
 def test_every_refusal_in_the_source_names_a_limit_whose_series_starts_at_zero():
     known, unnamed = set(RequestMetrics().refusals), []
     for folder in ("core", "engine", "server", "wire"):
@@ -75,3 +95,10 @@ def test_every_refusal_in_the_source_names_a_limit_whose_series_starts_at_zero()
                     if limit is None or getattr(limit, "value", "") not in known:
                         unnamed += [] if isinstance(limit, ast.Attribute) else [(path, call.lineno)]
     assert not unnamed
+
+
+def test_the_manual_names_every_limit(server, pytestconfig):
+    page = (pytestconfig.rootpath / "docs/monitoring.md").read_text()
+    limits = {sample.labels["limit"] for sample in Scrape(server).samples("limit_refusals_total")}
+    assert "scan_backlog_bytes" in limits
+    assert not {limit for limit in limits if f"`{limit}`" not in page}
