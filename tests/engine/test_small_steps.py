@@ -4,7 +4,7 @@ import pytest
 from embedserve import SGD, Adagrad, Adam, RowwiseAdagrad
 from embedserve.core.gradients import checked_gradients
 from embedserve.engine.table.small_steps import is_small_step
-from tests.engine.helpers import defined, store_with
+from tests.engine.helpers import defined, drain, store_with
 
 
 @pytest.mark.parametrize("dim", [1, 16, 37])
@@ -32,3 +32,23 @@ def test_a_small_step_gives_the_operators_bytes_and_leaves_its_input(kind, dim):
     assert [each.tobytes() for each in ours.arrays.values()] == [
         each.tobytes() for each in theirs.arrays.values()
     ]
+
+
+def test_a_step_on_rows_that_exist_reaches_cursors_feeds_and_the_count_of_overflows():
+    store = store_with(defined("t", 1, optimizer=SGD(1)))
+    (table,) = store.tables.values()
+
+    def step(size):
+        table.apply(checked_gradients(table.definition, [1, 2], np.full((2, 1), size, "f4")))
+
+    step(1)
+    cursor = table.cursor()
+    step(1)
+    assert [chunk.arrays["rows"].tolist() for chunk in drain(cursor)] == [[[-1], [-1]]]
+    for size in (1, 3e38, 3e38):
+        step(size)
+    assert table.meter.rows[table.definition.id].overflowed == 2
+    history = table.slots.keep_feed().history
+    before = history.position
+    step(1)
+    assert history.position == before + 2

@@ -75,6 +75,19 @@ def test_a_prepared_state_counts_grows_with_the_table_and_can_be_given_back(engi
     engine.store.check_integrity()
 
 
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_new_state_is_mapped_ahead_only_if_both_states_fit(engine, is_full):
+    step(engine, np.arange(10_000))
+    if is_full:
+        engine.memory.limit_bytes = engine.store.size_bytes
+    engine.prepare(later := with_optimizer(engine, Adagrad(2)), {}, None)
+    (table,) = engine.store.tables.values()
+    assert (table.next_state._touched_bytes >= 10_000 * 64 * 4) != is_full
+    engine.install(later, {})
+    step(engine, np.arange(10_000))
+    assert (states(engine) == 1).all()
+
+
 def test_a_compaction_does_not_bring_the_earlier_state_back(engine, monkeypatch):
     monkeypatch.setattr(compaction, "CHUNK_BYTES", MIB // 8)
     step(engine, np.arange(4_000))

@@ -48,6 +48,11 @@ def test_a_model_is_converted_before_it_is_wrapped(local, client, job):
         convert(DistributedDataParallel(local), client, job, optimizer=SGD(RATE))
 
 
+def test_data_parallel_is_refused(local, converted):
+    with refused("FAILED_PRECONDITION", "use DistributedDataParallel"):
+        converted(local)[0]._replicate_for_data_parallel()  # its first step, on several GPUs
+
+
 def test_distributed_checkpoints_take_the_dense_part(local, converted):
     model = DistributedDataParallel(converted(local))
     dense = torch.optim.Adam(model.parameters())

@@ -73,6 +73,12 @@ def scheduler(side, step):
     side.backward(), side.step(), side.zero_grad(), side.schedule.step()
 
 
+def one_cycle(side, step):
+    if not step:
+        side.schedule = lr_scheduler.OneCycleLR(side.sparse, 1, 10, cycle_momentum=False)
+    side.backward(), side.step(), side.zero_grad(), side.schedule.step()
+
+
 def rate_set_by_hand(side, step):
     for group in side.sparse.param_groups:
         group["lr"] = tensor(step / 8)
@@ -230,7 +236,7 @@ def state_dicts(side, step):
         *(each_optimizer_in_turn, tables_step_less_often, models_zero_grad, one_modules_zero_grad),
         *(freezing_and_thawing, freezing_by_parameter, training_in_eval, casting, autograd_grad),
         *(gradient_penalty, hooks, state_dicts, clipping_by_largest_element),
-        *(activation_checkpointing, compiled_optimizer),
+        *(activation_checkpointing, compiled_optimizer, one_cycle),
     ],
 )
 def test_a_script_trains_as_on_a_local_model(as_local, script):
@@ -282,6 +288,23 @@ def test_a_collection_is_compiled_around(counter):
 def test_tracers_and_exporters_are_refused(model, tool, use):
     with pytest.raises(Exception, match=f"{tool} cannot follow a read.*local copy"):
         use(model, keys(8, 4))
+
+
+def test_a_gradient_that_is_changed_after_its_step_changes_no_push(counter, job, monkeypatch):
+    module, sent = Embedding(counter(), job), []
+    sparse, (parameter,) = job.optimizer(), job.parameters()
+    monkeypatch.setattr(job._pusher, "push", sent.append)  # as if they had to be sent again
+    for looks_first in (False, True):
+        module(tensor([1])).backward()
+        assert not looks_first or parameter.grad == 1
+        sparse.step(), parameter.grad.zero_(), sparse.zero_grad()
+    assert [step.gradients.item() for steps in sent for step in steps.values()] == [1, 1]
+
+
+def test_the_manuals_first_example_runs(request):
+    page, scope = (request.config.rootpath / "docs/torch.md").read_text(), {}
+    exec(page.split("```python\n")[1].split("```")[0] .replace("range(100)", "range(3)"), scope)
+    assert scope["job"].next_step == 3
 
 
 def test_a_copy_reads_and_trains_the_same_table_and_freezes_alone(counter, job):
@@ -434,6 +457,8 @@ def test_what_the_jobs_optimizer_cannot_do_is_refused(model, job):
     sparse.param_groups[0]["weight_decay"] = 0.1
     with refused("INVALID_ARGUMENT", "change weight_decay with table.alter"):
         sparse.step()
+    with refused("INVALID_ARGUMENT", "one of its own shape"):
+        parameters[0].grad = torch.zeros(ROWS + 1, DIM)
     parameters[0].register_hook(print)
     with refused("FAILED_PRECONDITION", "hooks on job.parameters"):
         model(keys(8, 4)).backward()

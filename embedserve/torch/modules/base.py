@@ -121,6 +121,11 @@ class TableModule(torch.nn.Module):
     def __prepare_scriptable__(self) -> NoReturn:
         tracing.refuse("torch.jit.script")
 
+    def _replicate_for_data_parallel(self) -> Any:
+        if "placeholder" in self._parameters:  # its copies would never tell of their gradients
+            raise FailedPrecondition(f"DataParallel cannot copy {self}: use DistributedDataParallel")
+        return super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """As `to`, `half` and the like ask. The type is the output's; the rows keep theirs."""
         self.dtype = fn(self.placeholder.new_empty(0, dtype=self.dtype)).dtype
