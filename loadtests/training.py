@@ -24,7 +24,7 @@ from loadtests.report import Report
 _TABLES, _DIM, _ROWS, _BATCH, _DENSE = 26, 16, 100_000, 256, 13
 _FEATURES = [f"f{number}" for number in range(_TABLES)]
 _RATE = 0.05
-_ROUNDS, _STEPS_PER_ROUND = 15, 30
+_ROUNDS, _STEPS_PER_ROUND = 31, 20
 
 Train = Callable[[Sequence[Any]], None]
 

@@ -30,7 +30,7 @@ from embedserve.wire.runtime.threads import run
 
 
 class Joined(NamedTuple):
-    """Table i has `keys[bounds[i] : bounds[i + 1]]`. The tables are distinct, and have one dim."""
+    """Distinct tables of one dim. Table i has `keys[bounds[i] : bounds[i + 1]]`, which ascend."""
 
     tables: Sequence[Table]
     keys: Keys
@@ -83,9 +83,10 @@ def _joined(results: Sequence[Result]) -> Array:
 
 def _check_limits(tables: Sequence[TableDefinition], keys: Keys, bounds: Sequence[int]) -> None:
     """An engine in this process relies on its client for this."""
-    last = np.array([(table.key_limit or 2**64) - 1 for table in tables], np.uint64)
-    if (keys.view(np.uint64) > last.repeat(np.diff(bounds))).any():
-        raise InvalidArgument("a key is outside its table's key_limit")
+    for table, (start, end) in zip(tables, pairwise(bounds), strict=True):
+        limit = table.key_limit
+        if limit and start < end and (keys.item(start) < 0 or keys.item(end - 1) >= limit):
+            raise InvalidArgument(f"{table}: a key is outside its key_limit")
 
 
 class _AtOnce:

@@ -54,6 +54,7 @@ def find_and_step(
     state: Array | None,
 ) -> bool | None:
     """The same, with the key `index`. None, and no step, unless the keys ascend and have rows."""
+    assert update.values is not None
     settings, state = _settings(table.check_has_optimizer()), _NO_STATE if state is None else state
     if update.lr is not None:
         settings = (settings[0], float(update.lr), *settings[2:])

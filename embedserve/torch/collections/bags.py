@@ -102,7 +102,7 @@ def _by_example(batch: Batch, rows: Tensor) -> Tensor:
 
 
 def _by_name(batches: list[Batch], pooled: list[Tensor]) -> dict[str, Tensor]:
-    parts = {}
+    parts: dict[str, Tensor] = {}
     for batch, rows in zip(batches, pooled, strict=True):
         if batch.bags is None:
             rows = _by_example(batch, rows).transpose(0, 1).flatten(0, 1)

@@ -56,7 +56,7 @@ class EmbeddingCollection(Collection):
         return [[o.name for o in self._outputs if o.module is member] for member in members]
 
     def _finish(self, features: Features, batches: list[Batch], results: list[Tensor]) -> Any:
-        parts = {}
+        parts: dict[str, Tensor] = {}
         for batch, rows in zip(batches, results, strict=True):
             whole = with_zeros(rows, batch.kept, sum(batch.key_counts)).to(features.device)
             parts |= by_name(batch.outputs, whole, batch.key_counts)

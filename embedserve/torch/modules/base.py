@@ -123,7 +123,9 @@ class TableModule(torch.nn.Module):
 
     def _replicate_for_data_parallel(self) -> Any:
         if "placeholder" in self._parameters:  # its copies would never tell of their gradients
-            raise FailedPrecondition(f"DataParallel cannot copy {self}: use DistributedDataParallel")
+            raise FailedPrecondition(
+                f"DataParallel cannot copy {self}: use DistributedDataParallel"
+            )
         return super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

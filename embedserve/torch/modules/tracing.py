@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from embedserve import FailedPrecondition
-from embedserve.torch.training.placeholders import gradient_for
+from embedserve.torch.training.placeholders import gradients_for
 
 if TYPE_CHECKING:
     from embedserve.torch.modules.base import TableModule
@@ -62,7 +62,7 @@ def read(placeholder: Tensor | None, keys: Tensor, number: int, dim: int) -> Ten
 def _receive(placeholder: Tensor, keys: Tensor, number: int, gradient: Tensor) -> Tensor:
     """Hands the gradient of a `read` to the job, and returns the placeholder's."""
     _modules[number]._receive_from_operator(keys, gradient)
-    return gradient_for(placeholder)
+    return gradients_for([placeholder])[0]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import Function, Variable
 
 from embedserve.core.dtypes import Array
-from embedserve.torch.training.placeholders import gradient_for
+from embedserve.torch.training.placeholders import gradients_for
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -39,7 +39,7 @@ class _Watch(Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         ctx.on_gradient(gradient.contiguous().numpy(force=True))
-        return None, None, *map(gradient_for, ctx.placeholders)
+        return None, None, *gradients_for(ctx.placeholders)
 
 
 class Collector(Generic[T]):

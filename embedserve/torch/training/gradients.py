@@ -30,6 +30,9 @@ class DistinctKeys:
         self._order, is_first = _sort(keys, owners, table_count)
         self._starts = is_first.nonzero()[0]
         firsts = self._order.take(self._starts)
+        self._counts = np.empty_like(self._starts)
+        self._counts[:-1], self._counts[-1:] = self._starts[1:], len(keys)
+        self._counts -= self._starts
         self.places = np.empty(len(keys), np.int64)  # of each key given, among the distinct ones
         self.places[self._order] = is_first.cumsum() - 1
         bounds = [0, len(firsts)]
@@ -52,7 +55,7 @@ class DistinctKeys:
             torch.from_numpy(self._starts),
             per_sample_weights=None if weights is None else torch.from_numpy(weights.take(order)),
         )[0].numpy()
-        keys, counts, is_finite = self.keys, np.bincount(self.places), is_surely_finite(sums)
+        keys, counts, is_finite = self.keys, self._counts, is_surely_finite(sums)
         parts = pairwise(self.bounds)
         return [Gradients(keys[a:b], sums[a:b], counts[a:b], is_finite) for a, b in parts]
 
@@ -80,7 +83,9 @@ def _sort(keys: Keys, owners: Positions | None, table_count: int) -> tuple[Posit
     span, position_bits = high - low + 1, count.bit_length()
     if span * table_count << position_bits < 2**63:
         # Table, key and position fit one number, which sorts many times faster than an order does.
-        packed = keys - low if owners is None else keys - low + owners * span
+        packed = keys - low
+        if owners is not None:
+            packed += owners * span
         packed <<= position_bits
         packed |= np.arange(count)
         packed.sort()

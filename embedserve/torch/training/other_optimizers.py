@@ -17,7 +17,7 @@ from embedserve.torch.training.placeholders import PlaceholderWatch
 from embedserve.torch.training.trained import TableParameter
 
 _watches: WeakSet[PlaceholderWatch] = WeakSet()
-_placeholders = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_placeholders = WeakIdKeyDictionary()
 _checked: WeakSet[torch.optim.Optimizer] = WeakSet()
 
 

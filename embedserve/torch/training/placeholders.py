@@ -6,7 +6,7 @@ a placeholder there is carried over to the table, or else the script is warned.
 
 import traceback
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -23,9 +23,10 @@ def new_placeholder(requires_grad: bool, like: Tensor | None = None) -> torch.nn
     return torch.nn.Parameter(like.new_zeros(1, device=device), requires_grad)
 
 
-def gradient_for(placeholder: Tensor) -> Tensor:
-    """Minus zero, which loses its sign if any other use of the placeholder adds its own zero."""
-    return torch.full_like(placeholder, -0.0)
+def gradients_for(placeholders: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Minus zero, which loses its sign if any other use of a placeholder adds its own zero."""
+    with torch.no_grad():
+        return torch._foreach_mul(list(placeholders), -0.0)
 
 
 def is_inside(function: str) -> bool:
@@ -116,7 +117,7 @@ def _inspect(trained: TrainedTable, placeholder: Tensor, grad: Tensor) -> None:
             f"model.parameters() were written to, which does not reach the rows of {table}: "
             "initialize them before convert(), or write them with table.set(keys, rows)"
         )
-    if placeholder._backward_hooks:
+    elif placeholder._backward_hooks:
         _warn(
             f"hooks on model.parameters() do not see the gradients of {table}: put the hook on "
             "the module's output, or change job.parameters() after backward"
