@@ -303,7 +303,7 @@ def test_a_gradient_that_is_changed_after_its_step_changes_no_push(counter, job,
 
 def test_the_manuals_first_example_runs(request):
     page, scope = (request.config.rootpath / "docs/torch.md").read_text(), {}
-    exec(page.split("```python\n")[1].split("```")[0] .replace("range(100)", "range(3)"), scope)
+    exec(page.split("```python\n")[1].split("```")[0].replace("range(100)", "range(3)"), scope)
     assert scope["job"].next_step == 3
 
 
