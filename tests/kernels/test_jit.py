@@ -1,4 +1,5 @@
-import os
+import importlib
+import multiprocessing
 import subprocess
 import sys
 
@@ -23,25 +24,32 @@ from helper import scale
 def answer(x):
     return scale(x) + OFFSET
 assert not answer.signatures
-print(answer(10), "cached" if answer.stats.cache_hits else "compiled")
+outcome = [str(answer(10)), "cached" if answer.stats.cache_hits else "compiled"]
+print(*outcome)
 """
 
 
-def test_the_cache_is_shared_and_never_stale(tmp_path):
-    folder = tmp_path / "cache"
+def import_main(folder):
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, str(folder))
+    return importlib.import_module("main").outcome
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_the_cache_is_shared_and_never_stale(tmp_path, use_folder):
+    use_folder(tmp_path / "cache")
+    (tmp_path / "main.py").write_text(MAIN)
 
     def run(factor, offset, processes=1):
+        """In forked processes, which need not import torch and Numba again."""
         (tmp_path / "helper.py").write_text(HELPER.format(factor=factor))
         (tmp_path / "constants.py").write_text(f"OFFSET = {offset}")
-        (tmp_path / "main.py").write_text(MAIN)
-        command = [sys.executable, "-B", tmp_path / "main.py"]
-        environment = {**os.environ, cache.FOLDER_VARIABLE: str(folder)}
-        options = {"env": environment, "stdout": subprocess.PIPE, "text": True}
-        started = [subprocess.Popen(command, **options) for _ in range(processes)]
-        return [process.communicate()[0].split() for process in started]
+        with multiprocessing.get_context("fork").Pool(processes, maxtasksperchild=1) as pool:
+            return sorted(pool.map(import_main, [tmp_path] * processes, chunksize=1))
 
     assert [answer for answer, _ in run(2, 1, processes=2)] == ["21", "21"]
-    assert run(2, 1) == [["21", "cached"]]
+    fresh = [sys.executable, "-B", "-c", "import main"]
+    assert subprocess.check_output(fresh, cwd=tmp_path, text=True).split() == ["21", "cached"]
     assert run(3, 1) == [["31", "compiled"]]
     assert run(3, 2) == [["32", "compiled"]]
 
