@@ -1,17 +1,22 @@
 """Checking the public operators' arguments, and putting them in the form that backends take."""
 
-import functools
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import TracebackType
 
 import torch
 from torch import Tensor
 
+from embedserve_kernels.dispatch import shortcuts
+
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 DTYPES = (*FLOATS, torch.int32)
 INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def is_on_cpu(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and tensor.is_cpu
 
 
 def check_tensors(**tensors: Tensor) -> None:
@@ -65,20 +70,12 @@ def check_shape(name: str, tensor: Tensor, expected: Sequence[int]) -> None:
 
 
 def check_range(indices: Tensor, size: int, base: int = 0, name: str = "indices") -> None:
-    if indices.is_cpu and _cpu_range_test()(plain(indices), base, base + size):
+    if indices.is_cpu and shortcuts().are_within(plain(indices), base, base + size):
         return
     wide = indices.long()
     for place in ((wide < base) | (wide >= base + size)).nonzero()[:1].tolist():
         index = int(wide[tuple(place)])
         raise IndexError(f"{name}{place} is {index}, outside [{base}, {base + size})")
-
-
-@functools.cache
-def _cpu_range_test() -> Callable[[Tensor, int, int], bool]:
-    """Several times as fast as torch's reductions, and imported late like the rest of Numba."""
-    from embedserve_kernels.cpu.indices import all_within
-
-    return all_within
 
 
 def check_per_index(
@@ -127,6 +124,11 @@ def plain(tensor: Tensor) -> Tensor:
     """
     dense = tensor.contiguous()
     return dense.resolve_neg() if dense.is_neg() else dense
+
+
+def as_int64(tensor: Tensor) -> Tensor:
+    """`tensor.long()`, without its microseconds where nothing would change."""
+    return tensor if tensor.dtype is torch.int64 else tensor.long()
 
 
 def output(

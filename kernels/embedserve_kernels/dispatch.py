@@ -1,6 +1,8 @@
 """Which backend serves a device."""
 
 import functools
+import importlib
+from types import ModuleType
 
 import torch
 
@@ -11,6 +13,12 @@ from embedserve_kernels.backend import ExtendedBackend
 def backend_for(device: torch.device) -> ExtendedBackend:
     """The backend for tensors on `device`. Its compiler is imported only now."""
     return _backend_of_type(device.type)
+
+
+@functools.cache
+def shortcuts() -> ModuleType:
+    """`cpu.shortcuts`, imported late like the rest of Numba."""
+    return importlib.import_module("embedserve_kernels.cpu.shortcuts")
 
 
 @functools.cache

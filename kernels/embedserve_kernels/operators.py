@@ -18,13 +18,14 @@ from embedserve_kernels.arguments import (
     check_rank,
     check_shape,
     check_tensors,
+    is_on_cpu,
     output,
     resized,
     split_at,
     viewed,
 )
 from embedserve_kernels.backend import Backend, Reduction
-from embedserve_kernels.dispatch import backend_for
+from embedserve_kernels.dispatch import backend_for, shortcuts
 
 
 def index_add_(
@@ -43,6 +44,8 @@ def index_add_(
     batch order, which gives the same bytes on every backend. `unique` promises, unchecked, that no
     index repeats.
     """
+    if is_on_cpu(target) and shortcuts().index_add_(target, indices, values, alpha, dim, unique):
+        return target
     backend = _check_row_update(target, indices, values, dim, arithmetic=True)
     check_alpha(alpha, target.dtype)
     before, rows, after = split_at("target", target, dim)
@@ -228,6 +231,8 @@ def gather_matmul_scatter(
     repeats, and `check_indices=False` that all are in range. With both, an NPU gets one launch and
     is not waited for.
     """
+    if out is not None and is_on_cpu(a) and shortcuts().multiply_rows(a, b, indices, out, unique):
+        return out
     check_tensors(a=a, b=b, indices=indices)
     backend = backend_for(a.device)
     check_dtype("a", a, FLOATS)

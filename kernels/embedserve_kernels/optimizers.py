@@ -1,7 +1,6 @@
 """The public optimizer step."""
 
 import numbers
-from contextlib import ExitStack
 from typing import get_args
 
 import torch
@@ -11,16 +10,19 @@ from embedserve_kernels.arguments import (
     FLOATS,
     INDEX_DTYPES,
     Writing,
+    as_int64,
     check_dtype,
     check_per_index,
     check_range,
     check_rank,
     check_shape,
     check_tensors,
+    is_on_cpu,
 )
 from embedserve_kernels.backend import Optimizer, Rounding, Rule
-from embedserve_kernels.dispatch import backend_for
+from embedserve_kernels.dispatch import backend_for, shortcuts
 
+_KINDS, _ROUNDINGS = get_args(Optimizer), get_args(Rounding)
 _FLOAT32 = torch.finfo(torch.float32)
 # Each setting's least value, and the first that is too large. An eps that is zero in float32 would
 # turn a zero gradient into a NaN.
@@ -55,6 +57,11 @@ def apply_gradients_(
     With stochastic rounding, row `indices[i]` draws as `keys[i]`, by default its index. Give keys
     where a row's index may change; equal indices must have equal keys.
     """
+    _check_rule(rule)
+    is_usual = rule.kind != "sgd" and rule.rounding == "nearest" and scales is None and keys is None
+    operands = (target, state, indices, gradients, rule, sources, unique)
+    if is_usual and is_on_cpu(target) and shortcuts().apply_gradients_(*operands):
+        return target
     check_tensors(target=target, indices=indices, gradients=gradients)
     backend = backend_for(target.device)
     check_dtype("target", target, FLOATS)
@@ -63,56 +70,54 @@ def apply_gradients_(
     check_rank("target", target, 2)
     check_rank("indices", indices, 1)
     check_rank("gradients", gradients, 2)
-    _check_rule(rule)
-    _check_rounding(rule, target)
+    if rule.rounding == "stochastic" and target.dtype == torch.float32:
+        raise ValueError("stochastic rounding is for float16 and bfloat16, and target is float32")
     _check_state(state, target, rule)
     rows, width = target.shape
     check_range(indices, rows)
-    count = indices.numel() if sources is None else len(gradients)
+    count = indices.numel() if sources is None else gradients.shape[0]
     check_shape("gradients", gradients, (count, width))
-    # Optional inputs are small, so they are simply copied out of harm's way.
     if sources is not None:
         check_per_index("sources", sources, INDEX_DTYPES, indices)
         check_range(sources, count, name="sources")
-        sources = sources.to(torch.int64, copy=True).contiguous()
+        sources = as_int64(sources)
     if scales is not None:
         check_per_index("scales", scales, (torch.float32,), indices)
-        scales = scales.clone().contiguous()
     if keys is not None:
         check_per_index("keys", keys, INDEX_DTYPES, indices)
-        keys = keys.to(torch.int64, copy=True).contiguous()
-    with ExitStack() as stack:
-        table, indices, gradients = stack.enter_context(Writing(target, indices, gradients))
-        if state is not None:
-            state, indices, gradients = stack.enter_context(Writing(state, indices, gradients))
-            if -state.nbytes < state.data_ptr() - table.data_ptr() < table.nbytes:
-                raise ValueError("state and target share memory")
-        operands = (table, state, indices, gradients, rule)
-        backend.apply_gradients_(
-            *operands, sources=sources, scales=scales, unique=unique, keys=keys
-        )
+        keys = as_int64(keys)
+    options = {"sources": sources, "scales": scales, "keys": keys}
+    given = {name: tensor for name, tensor in options.items() if tensor is not None}
+
+    def step(table: Tensor, state: Tensor | None, inputs: list[Tensor]) -> None:
+        named = dict(zip(given, inputs[2:], strict=True))
+        backend.apply_gradients_(table, state, inputs[0], inputs[1], rule, unique=unique, **named)
+
+    with Writing(target, indices, gradients, *given.values()) as (table, *inputs):
+        if state is None:
+            step(table, None, inputs)
+        else:
+            with Writing(state, *inputs) as (state, *inputs):
+                if -state.nbytes < state.data_ptr() - table.data_ptr() < table.nbytes:
+                    raise ValueError("state and target share memory")
+                step(table, state, inputs)
     return target
 
 
 def _check_rule(rule: Rule) -> None:
     if not isinstance(rule, Rule):
         raise TypeError(f"rule must be a Rule, got {type(rule).__name__}")
-    if rule.kind not in get_args(Optimizer):
-        raise ValueError(f"rule.kind must be one of {get_args(Optimizer)}, got {rule.kind!r}")
+    if rule.kind not in _KINDS:
+        raise ValueError(f"rule.kind must be one of {_KINDS}, got {rule.kind!r}")
     for name, (least, limit) in _RANGES.items():
         value = getattr(rule, name)
-        if not isinstance(value, numbers.Real):
+        if not isinstance(value, (float, int, numbers.Real)):
             raise TypeError(f"rule.{name} must be a real number, got {type(value).__name__}")
         if not least <= float(value) < limit:
             raise ValueError(f"rule.{name} must be in [{least:.2g}, {limit:.2g}), got {value}")
-
-
-def _check_rounding(rule: Rule, target: Tensor) -> None:
-    if rule.rounding not in (known := get_args(Rounding)):
-        raise ValueError(f"rule.rounding must be one of {known}, got {rule.rounding!r}")
-    if rule.rounding == "stochastic" and target.dtype == torch.float32:
-        raise ValueError("stochastic rounding is for float16 and bfloat16, and target is float32")
-    if not isinstance(rule.seed, numbers.Integral):
+    if rule.rounding not in _ROUNDINGS:
+        raise ValueError(f"rule.rounding must be one of {_ROUNDINGS}, got {rule.rounding!r}")
+    if not isinstance(rule.seed, (int, numbers.Integral)):
         raise TypeError(f"rule.seed must be an integer, got {type(rule.seed).__name__}")
     if not 0 <= int(rule.seed) < 2**64:
         raise ValueError(f"rule.seed must be in [0, 2**64), got {rule.seed}")

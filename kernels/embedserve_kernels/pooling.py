@@ -1,6 +1,6 @@
 """The public pooled lookup."""
 
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
@@ -9,14 +9,16 @@ from embedserve_kernels.arguments import (
     FLOATS,
     INDEX_DTYPES,
     Writing,
+    as_int64,
     check_dtype,
     check_per_index,
     check_range,
     check_rank,
     check_tensors,
+    is_on_cpu,
     output,
 )
-from embedserve_kernels.dispatch import backend_for
+from embedserve_kernels.dispatch import backend_for, shortcuts
 
 
 def pool_rows(
@@ -34,6 +36,10 @@ def pool_rows(
     Bag b starts at `offsets[b]`; with `include_last_offset`, a last entry is `len(indices)`. An
     empty bag gives zeros. A sum runs in bag order, and has the same bytes on every backend.
     """
+    if out is None and mode == "sum" and is_on_cpu(source):
+        found = shortcuts().pool_rows(source, indices, offsets, weights, include_last_offset)
+        if found is not None:
+            return cast(Tensor, found)
     check_tensors(source=source, indices=indices, offsets=offsets)
     backend = backend_for(source.device)
     check_dtype("source", source, FLOATS)
@@ -59,7 +65,13 @@ def pool_rows(
 
 
 def _bounds(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
-    """Where each bag starts and the last one ends, as int64. NumPy checks them the faster."""
+    """Where each bag starts and the last one ends, as int64."""
+    _check_offsets(offsets, count, include_last_offset)
+    bounds = as_int64(offsets)
+    return bounds if include_last_offset else torch.cat((bounds, bounds.new_full((1,), count)))
+
+
+def _check_offsets(offsets: Tensor, count: int, include_last_offset: bool) -> None:
     starts = offsets.numpy(force=True)
     if not len(starts) and (count or include_last_offset):
         raise ValueError("offsets must start with 0, but is empty")
@@ -74,5 +86,3 @@ def _bounds(offsets: Tensor, count: int, include_last_offset: bool) -> Tensor:
             raise ValueError(
                 f"the last offset must be {limit} the number of indices, {count}, got {starts[-1]}"
             )
-    bounds = offsets.long()
-    return bounds if include_last_offset else torch.cat((bounds, bounds.new_full((1,), count)))

@@ -221,7 +221,8 @@ def _draws(seed: int, key: int, count: int, width: int) -> Array:
     stream = np.zeros(1, np.uint32)
     for word in (seed, seed >> 32, key, key >> 32, count):
         stream = _mix(stream ^ np.uint32(word % 2**32))
-    return _mix(stream + np.arange(width, dtype=np.uint32) * np.uint32(0x9E37_79B9)) / 2.0**32
+    words = _mix(stream + np.arange(width, dtype=np.uint32) * np.uint32(0x9E37_79B9))
+    return np.asarray(words / 2.0**32)
 
 
 def _mix(words: Array) -> Array:

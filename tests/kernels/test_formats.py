@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from embedserve_kernels.cpu.formats import FLOAT32, FORMATS, SoftwareFloat16
+from embedserve_kernels.cpu.host import HAS_AVX512
 from embedserve_kernels.cpu.jit import kernel
 from embedserve_kernels.cpu.simd import load, overflows, size_of, store
+from embedserve_kernels.cpu.tile import TILE_COLUMNS
 from embedserve_kernels.reference import as_bits
 
 
@@ -47,21 +49,19 @@ def test_every_value_and_every_rounding_boundary(dtype, form):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the targets are x86")
-@pytest.mark.parametrize("wide_tiles", [False, True], ids=["plain x86-64", "AVX-512's tiles"])
-def test_other_cpus(wide_tiles):
+def test_other_cpus():
+    """Plain x86-64, with the tile that this host does not use."""
     program = f"""
-import torch
+import sys, types, torch
 from embedserve_kernels import conformance
-import sys, types
-if {wide_tiles}:
-    host = types.SimpleNamespace(HAS_AVX512=True, CONVERTS_FLOAT16=False)
-    sys.modules["embedserve_kernels.cpu.host"] = host
+host = types.SimpleNamespace(HAS_AVX512={not HAS_AVX512}, CONVERTS_FLOAT16=False)
+sys.modules["embedserve_kernels.cpu.host"] = host
 from embedserve_kernels.cpu import CpuBackend, formats, tile
 assert isinstance(formats.FORMATS[torch.float16], formats.SoftwareFloat16)
-assert tile.TILE_COLUMNS == {32 if wide_tiles else 16}
-check = {"gather_matmul_scatter" if wide_tiles else "index_add"!r}
+assert tile.TILE_COLUMNS != {TILE_COLUMNS}
 for case in conformance.cases():
-    if case.name.startswith(check + "[float16") and "float32_values" not in case.options:
+    chosen = case.name.startswith(("index_add[float16", "gather_matmul_scatter[float16"))
+    if chosen and "float32_values" not in case.options:
         case.run(CpuBackend(), torch.device("cpu"))
 """
     environment = {**os.environ, "NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}

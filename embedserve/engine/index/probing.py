@@ -35,7 +35,7 @@ def _prefetch_home(entries: Array, shift: int, hashed: int) -> None:
 
 
 @inline
-def _hashes(entries: Array, shift: int, keys: Keys, salt: int) -> Array:
+def hashes_of(entries: Array, shift: int, keys: Keys, salt: int) -> Array:
     """The keys' hashes, padded so that any key can look ahead. The first homes are prefetched."""
     hashes = np.empty(len(keys) + _AHEAD, np.int64)
     for i in range(len(keys)):
@@ -49,10 +49,19 @@ def _hashes(entries: Array, shift: int, keys: Keys, salt: int) -> Array:
 @inline
 def _probe(entries: Array, home: int, key: int) -> int:
     """Where the key is, or the empty entry where it would go."""
-    at, mask = home, len(entries) - 1
-    while entries[at, WORD] != 0 and entries[at, KEY] != key:
-        at = (at + 1) & mask
-    return at
+    at, mask = np.uint64(home), np.uint64(len(entries) - 1)
+    while (entries[at, WORD] != 0) & (entries[at, KEY] != key):
+        at = (at + np.uint64(1)) & mask
+    return int(np.int64(at))
+
+
+@inline
+def slot_of(entries: Array, shift: int, keys: Keys, hashes: Array, i: int) -> int:
+    """The slot of `keys[i]`, or 0, for a kernel that goes through the keys in order."""
+    _prefetch_home(entries, shift, hashes[np.uint64(i + _AHEAD)])
+    at = _probe(entries, hashes[np.uint64(i)] >> shift, keys[np.uint64(i)])
+    slot: int = entries[np.uint64(at), WORD] & SLOT_BITS
+    return slot
 
 
 @kernel
@@ -60,7 +69,7 @@ def find(
     entries: Array, shift: int, low: int, high: int, keys: Keys, salt: int, slots: Array
 ) -> int:
     """Returns how many of its keys have no slot."""
-    hashes, absent_count = _hashes(entries, shift, keys, salt), 0
+    hashes, absent_count = hashes_of(entries, shift, keys, salt), 0
     for i in range(len(keys)):
         _prefetch_home(entries, shift, hashes[i + _AHEAD])
         if low <= hashes[i] <= high:
@@ -92,7 +101,7 @@ def place(
     Fills the rows of `out`, (3, keys): each key's slot, the distinct slots, and the positions at
     which keys were created. Returns how far the last two are filled.
     """
-    hashes = _hashes(entries, shift, keys, salt)
+    hashes = hashes_of(entries, shift, keys, salt)
     for i in range(len(keys)):
         _prefetch_home(entries, shift, hashes[i + _AHEAD])
         if not low <= hashes[i] <= high:
@@ -124,7 +133,7 @@ def remove(
 ) -> None:
     """Remove each key, writing its slot or 0. Later entries move up, so there are no tombstones."""
     mask = len(entries) - 1
-    hashes = _hashes(entries, shift, keys, salt)
+    hashes = hashes_of(entries, shift, keys, salt)
     for i in range(len(keys)):
         _prefetch_home(entries, shift, hashes[i + _AHEAD])
         if not low <= hashes[i] <= high:

@@ -76,7 +76,7 @@ class ReadableTable:
             began_s = perf_counter()
             needs_all = table.initializer is not None and read.missing == "initial"
             if bags is None:
-                missed = find_and_gather(*index, rows, read.keys, needs_all, out)
+                missed = find_and_gather(*index, rows, read.keys, out)
             elif table.dtype == "float32" and not read.mean:
                 weights = UNWEIGHTED if bags.weights is None else bags.weights
                 missed = find_and_pool(

@@ -1,6 +1,6 @@
 """An optimizer step on arrays, for a trainer's small batches, whose time goes to making tensors.
 
-It runs the kernels that the operator runs, and so gives the same bytes.
+It runs the kernel that the operator runs, and so gives the same bytes.
 """
 
 from functools import lru_cache
@@ -9,18 +9,18 @@ import numpy as np
 
 from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import FLOAT32, Array, Keys, Positions
+from embedserve.core.limits import KIB
 from embedserve.core.optimizers import Optimizer
 from embedserve.core.updates import Update
 from embedserve.engine.index import probing
 from embedserve.engine.table.operations import rule_for
 from embedserve_kernels.cpu import formats
-from embedserve_kernels.cpu.apply_gradients import BLOCK_BYTES
 from embedserve_kernels.cpu.jit import inline, kernel
 from embedserve_kernels.cpu.optimizers import Settings, settings_of, step_rows
-from embedserve_kernels.cpu.pool_rows import ABSENT, sum_bags
+from embedserve_kernels.cpu.pool_rows import ABSENT
 
 _NO_STATE = np.empty((0, 0), np.uint8)
-_COUNTING = np.arange(BLOCK_BYTES // FLOAT32.itemsize + 1)
+_MOST_BYTES = 256 * KIB
 
 
 def is_small_step(table: TableDefinition, update: Update, distinct_count: int) -> bool:
@@ -29,7 +29,7 @@ def is_small_step(table: TableDefinition, update: Update, distinct_count: int) -
     return (
         values is not None
         and values.dtype == FLOAT32 == table.numpy_dtype
-        and values.nbytes <= BLOCK_BYTES
+        and values.nbytes <= _MOST_BYTES
         and update.bags is None
         and distinct_count == len(values)
     )
@@ -42,8 +42,8 @@ def take_small_step(
     assert update.values is not None
     kind, lr, *others = _settings(table.check_has_optimizer())
     settings = (kind, lr if update.lr is None else float(update.lr), *others)
-    state, sums = _NO_STATE if state is None else state, np.empty(update.values.shape, FLOAT32)
-    return _step(rows, state, slots, update.values, sums, _COUNTING, settings)  # type: ignore[arg-type]
+    state = _NO_STATE if state is None else state
+    return _step(rows, state, slots, update.values, settings)  # type: ignore[arg-type]
 
 
 def find_and_step(
@@ -79,9 +79,7 @@ def _find_and_step(
     slots = np.empty(len(keys), np.int64)
     if probing.find(entries, shift, 0, probing.LAST_HASH, keys, salt, slots):
         return -1
-    return int(
-        _step(rows, state, slots, values, np.empty_like(values), np.arange(len(keys) + 1), settings)
-    )
+    return int(_step(rows, state, slots, values, settings))
 
 
 @lru_cache
@@ -90,24 +88,11 @@ def _settings(optimizer: Optimizer) -> Settings:
 
 
 @kernel
-def _step(
-    rows: Array,
-    state: Array,
-    slots: Positions,
-    values: Array,
-    sums: Array,
-    counting: Positions,
-    settings: Settings,
-) -> bool:
-    """Each gradient is a bag of one. Its sum is a copy, which the step may overwrite."""
-    (count, width), form = values.shape, formats.FLOAT32
-    bags = (_address(counting), _address(counting), ABSENT, count)
-    sum_bags(form, _address(values), width, bags, 0, count, _address(sums))
-    tables, indices = (
-        (_address(rows), _address(state), width, state.shape[1]),
-        (_address(slots), count),
-    )
-    return step_rows(form, tables, indices, 0, count, _address(sums), settings, (0, 0))
+def _step(rows: Array, state: Array, slots: Positions, values: Array, settings: Settings) -> bool:
+    tables = (_address(rows), _address(state), values.shape[1], state.shape[1])
+    indices, whole = (_address(slots), slots.itemsize, len(slots)), (0, 1, False)
+    gradients, nearest = (_address(values), values.itemsize, ABSENT, ABSENT), (False, ABSENT, 0)
+    return step_rows(formats.FLOAT32, tables, indices, whole, gradients, settings, nearest)
 
 
 @inline

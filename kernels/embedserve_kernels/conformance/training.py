@@ -83,7 +83,7 @@ def a_step_reports_overflow(trial: Trial, on: Setting, kind: Optimizer) -> None:
 def stochastic_steps(trial: Trial, on: Setting, kind: Optimizer, keyed: bool = True) -> None:
     """The draws are defined, so an exact step gives the reference's bits, at any magnitude."""
     rule = Rule(kind, lr=2**-6, eps=0.01, rounding="stochastic", seed=2**63 + on.width)
-    arguments = _step(trial, on, rule) | {"unique": on.unique}
+    arguments: dict[str, Any] = _step(trial, on, rule) | {"unique": on.unique}
     arguments["state"][:, -1] = torch.from_numpy(trial.random.choice(_ROUNDING_COUNTS, ROWS))
     if keyed:
         keys = torch.from_numpy(trial.random.integers(-(2**63), 2**63, ROWS))

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from embedserve_kernels.cpu.fold import ADD, _fold
+from embedserve_kernels.cpu.fold import ADD, fold_rows
 from embedserve_kernels.cpu.formats import FLOAT32
 from embedserve_kernels.cpu.gather_rows import _gather
 from embedserve_kernels.cpu.indices import Indices
@@ -41,7 +41,7 @@ def add_float32(target: Array, indices: Array, values: Array, alpha: float) -> b
     """`target[indices[i]] += alpha * values[i]`, in batch order. True if a result overflowed."""
     sizes, whole, rule = (1, len(target), target.shape[1]), (0, 1, False), (ADD, alpha, True)
     table, updates = _address(target), _address(values)
-    return _fold(FLOAT32, table, sizes, _indices(indices), whole, FLOAT32, updates, rule)
+    return fold_rows(FLOAT32, table, sizes, _indices(indices), whole, FLOAT32, updates, rule)
 
 
 @kernel

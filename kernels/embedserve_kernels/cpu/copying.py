@@ -1,14 +1,15 @@
 """Short copies, which a call to memcpy would take longer to begin than to make."""
 
-from embedserve_kernels.cpu.intrinsics import LINE_BYTES, copy_bytes, prefetch
+from embedserve_kernels.cpu.intrinsics import LINE_BYTES, SEQUENCE_AHEAD_BYTES, copy_bytes, prefetch
 from embedserve_kernels.cpu.jit import inline
 
 
 @inline
-def copy_row(target: int, source: int, size: int, next_row: int) -> None:
-    """Copy an even number of bytes, prefetching `next_row` at the same pace.
+def copy_row(target: int, source: int, size: int, next_row: int, batch_row: int) -> None:
+    """Copy an even number of bytes, prefetching at the same pace.
 
-    A ragged end overlaps the piece before it.
+    `next_row` is in the table. `batch_row` is the target or the source, whichever is followed in
+    memory by the rows to come. A ragged end overlaps the piece before it.
     """
     if size > LINE_BYTES:
         offset = 0
@@ -16,6 +17,7 @@ def copy_row(target: int, source: int, size: int, next_row: int) -> None:
             copy_bytes(target + offset, source + offset, LINE_BYTES)
             offset += LINE_BYTES
             prefetch(next_row + offset)
+            prefetch(batch_row + offset + SEQUENCE_AHEAD_BYTES)
         copy_bytes(target + size - LINE_BYTES, source + size - LINE_BYTES, LINE_BYTES)
     elif size >= 32:
         _copy_both_ends(target, source, size, 32)
@@ -28,6 +30,7 @@ def copy_row(target: int, source: int, size: int, next_row: int) -> None:
     elif size == 2:
         copy_bytes(target, source, 2)
     prefetch(next_row + size - 1)
+    prefetch(batch_row + SEQUENCE_AHEAD_BYTES)
 
 
 @inline

@@ -11,7 +11,12 @@ from torch import Tensor
 
 from embedserve_kernels.cpu.formats import FORMATS, Format
 from embedserve_kernels.cpu.indices import Indices, indices_of
-from embedserve_kernels.cpu.intrinsics import LINE_BYTES, prefetch, read_integer
+from embedserve_kernels.cpu.intrinsics import (
+    LINE_BYTES,
+    SEQUENCE_AHEAD_BYTES,
+    prefetch,
+    read_integer,
+)
 from embedserve_kernels.cpu.jit import inline, kernel, shared
 from embedserve_kernels.cpu.plan import END, make_plan, work_bytes
 from embedserve_kernels.cpu.simd import (
@@ -64,7 +69,7 @@ def fold_(
     def fold_part(part: int) -> bool:
         table, updates = target.data_ptr() - index_base * row_bytes, values.data_ptr()
         sizes, share = (before, rows, width), (part, parts, grouped)
-        return _fold(form, table, sizes, indices_of(indices), share, value_form, updates, rule)
+        return fold_rows(form, table, sizes, indices_of(indices), share, value_form, updates, rule)
 
     return any(run_parts(fold_part, parts))
 
@@ -74,7 +79,7 @@ def _wrap_to_int32(number: int) -> int:
 
 
 @kernel
-def _fold(
+def fold_rows(
     form: Format,
     table: int,
     sizes: tuple[int, int, int],
@@ -119,10 +124,16 @@ def _add_row(
     """The common case, one addition, with nothing left to decide."""
     size, value_size = size_of(form), size_of(value_form)
     end, ahead = row + width * size, soon - row - 1
+    while size == 2 and row + LINE_BYTES <= end:
+        peak = raise_peak(peak, _add_columns(form, row, value_form, value, alpha, 32))
+        row, value = row + LINE_BYTES, value + 32 * value_size
+        prefetch(row + ahead)
+        prefetch(value + SEQUENCE_AHEAD_BYTES)
     while row + 16 * size <= end:
         peak = raise_peak(peak, _add_columns(form, row, value_form, value, alpha, 16))
         row, value = row + 16 * size, value + 16 * value_size
         prefetch(row + ahead)
+        prefetch(value + SEQUENCE_AHEAD_BYTES)
     if row == end:
         return peak
     prefetch(end + ahead)

@@ -63,8 +63,14 @@ class BFloat16(Format):
     def narrow(self, builder: Any, wide: Any) -> Any:
         bits = builder.bitcast(wide, like(wide, I32))
         is_nan = builder.fcmp_unordered("uno", wide, wide)
-        rounded = builder.select(is_nan, bits.type(0x7FC0), _shift_to_even(builder, bits, 16))
-        return builder.trunc(rounded, like(wide, I16))
+        is_odd = builder.icmp_unsigned("!=", builder.and_(bits, bits.type(1 << 16)), bits.type(0))
+        rounded = builder.add(bits, builder.select(is_odd, bits.type(0x8000), bits.type(0x7FFF)))
+        rounded = builder.select(is_nan, bits.type(0x7FC0_0000), rounded)
+        # One shuffle takes the upper halves, where shifting and truncating would take several.
+        count = wide.type.count
+        halves = builder.bitcast(rounded, ir.VectorType(I16, 2 * count))
+        uppers = ir.VectorType(I32, count)(list(range(1, 2 * count, 2)))
+        return builder.shuffle_vector(halves, halves, uppers)
 
 
 class Float16(Format):

@@ -26,4 +26,5 @@ def _gather(table: int, row_bytes: int, indices: Indices, out: int) -> None:
     plan = make_plan(table, row_bytes, indices, 0, 1, False)
     for step in range(len(plan.positions)):
         prefetch(plan.later[step])
-        copy_row(out + step * row_bytes, plan.rows[step], row_bytes, plan.soon[step])
+        found = out + step * row_bytes
+        copy_row(found, plan.rows[step], row_bytes, plan.soon[step], found)

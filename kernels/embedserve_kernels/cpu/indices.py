@@ -5,7 +5,7 @@ from typing import TypeAlias
 import numpy as np
 from torch import Tensor
 
-from embedserve_kernels.cpu.intrinsics import read_integer
+from embedserve_kernels.cpu.intrinsics import read_element
 from embedserve_kernels.cpu.jit import inline, kernel
 
 # Address, bytes per index, count. With the size read at run time, int32 and int64 share one kernel.
@@ -23,22 +23,25 @@ def indices_of(tensor: Tensor, start: int = 0, stop: int | None = None) -> Indic
 def index_at(indices: Indices, position: int) -> int:
     address, size, _ = indices
     index: int = (
-        read_integer(address + 8 * position, 8)
-        if size == 8
-        else read_integer(address + 4 * position, 4)
+        read_element(address, position, 8) if size == 8 else read_element(address, position, 4)
     )
     return index
 
 
-def all_within(tensor: Tensor, start: int, stop: int) -> bool:
-    """`tensor` is contiguous."""
-    return _all_within(indices_of(tensor), start, stop)
+@kernel
+def all_within(indices: Indices, start: int, stop: int) -> bool:
+    greatest = np.uint64(0)  # an index below `start` wraps around
+    for position in range(indices[2]):
+        greatest = max(greatest, np.uint64(index_at(indices, position) - start))
+    return bool(indices[2] == 0 or greatest < np.uint64(stop - start))
 
 
 @kernel
-def _all_within(indices: Indices, start: int, stop: int) -> bool:
-    signs = np.int64(0)
-    for position in range(indices[2]):
-        index = index_at(indices, position)
-        signs |= index | (index - start) | (stop - 1 - index)
-    return bool(signs >= 0)
+def all_ascend(indices: Indices, least_last: int, most_last: int) -> bool:
+    """Whether they start with 0, never fall, and end within these bounds."""
+    if not indices[2] or index_at(indices, 0) != 0:
+        return False
+    falls = 0
+    for position in range(1, indices[2]):
+        falls += index_at(indices, position) < index_at(indices, position - 1)
+    return falls == 0 and least_last <= index_at(indices, indices[2] - 1) <= most_last

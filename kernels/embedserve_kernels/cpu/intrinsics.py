@@ -15,6 +15,8 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 LINE_BYTES = 64
+# How far ahead a sequence is prefetched. The processor's own prefetcher stops at each page's end.
+SEQUENCE_AHEAD_BYTES = 2048
 
 Emitter = Callable[..., Any]
 
@@ -79,8 +81,18 @@ def pointer(builder: Any, address: Any, pointee: Any = I8) -> Any:
 @primitive(types.void)
 def prefetch(builder: Any, address: Any) -> None:
     """Start loading a cache line. Any address is harmless."""
-    for_reading, into_every_level, as_data = I32(0), I32(3), I32(1)
-    hints = (for_reading, into_every_level, as_data)
+    _prefetch(builder, address, locality=3)
+
+
+@primitive(types.void)
+def prefetch_outer(builder: Any, address: Any) -> None:
+    """The same into the second-level cache, which leaves the first to what is being worked on."""
+    _prefetch(builder, address, locality=2)
+
+
+def _prefetch(builder: Any, address: Any, locality: int) -> None:
+    for_reading, as_data = I32(0), I32(1)
+    hints = (for_reading, I32(locality), as_data)
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address), *hints)
 
 
@@ -91,10 +103,28 @@ def read_integer(builder: Any, address: Any, size_bytes: Any) -> Any:
     return builder.sext(builder.load(pointer(builder, address, kind), align=1), I64)
 
 
+@primitive(types.int64)
+def read_element(builder: Any, address: Any, position: Any, size_bytes: Any) -> Any:
+    """The same from an array. Unlike a loop over addresses, one over positions is vectorized."""
+    kind = ir.IntType(8 * size_bytes.constant)
+    place = builder.gep(pointer(builder, address, kind), [position])
+    return builder.sext(builder.load(place, align=1), I64)
+
+
 @primitive(types.void)
 def write_integer(builder: Any, address: Any, number: Any) -> None:
     """As int64."""
     builder.store(number, pointer(builder, address, I64), align=1)
+
+
+@primitive(types.void)
+def write_eight_lines(builder: Any, address: Any, first: Any) -> None:
+    """The int64 addresses of the cache line at `first` and of the next seven."""
+    kind = ir.VectorType(I64, 8)
+    one = builder.insert_element(kind(ir.Undefined), first, I32(0))
+    firsts = builder.shuffle_vector(one, one, ir.VectorType(I32, 8)(None))
+    lines = builder.add(firsts, kind(list(range(0, 8 * LINE_BYTES, LINE_BYTES))))
+    builder.store(lines, pointer(builder, address, kind), align=1)
 
 
 @primitive(types.void)

@@ -1,4 +1,4 @@
-"""One optimizer step for each of a list of distinct rows, given their summed gradients.
+"""One optimizer step for each row that a batch names.
 
 Nothing is fused and every sum has a fixed order, so the bytes do not depend on the host's vectors.
 """
@@ -9,13 +9,18 @@ import numpy as np
 
 from embedserve_kernels.backend import Optimizer, Rule
 from embedserve_kernels.cpu.formats import FLOAT32, Format
-from embedserve_kernels.cpu.intrinsics import LINE_BYTES, prefetch, read_integer
+from embedserve_kernels.cpu.gradient_sums import Gradients, sum_gradients
+from embedserve_kernels.cpu.indices import Indices, index_at
+from embedserve_kernels.cpu.intrinsics import LINE_BYTES, prefetch, read_element
 from embedserve_kernels.cpu.jit import inline, kernel
+from embedserve_kernels.cpu.plan import make_plan
 from embedserve_kernels.cpu.rounding import round_by_draws, stream_of
 from embedserve_kernels.cpu.simd import (
     Vector,
     load,
+    no_peak,
     overflows,
+    raise_peak,
     size_of,
     splat,
     square_root,
@@ -25,6 +30,7 @@ from embedserve_kernels.cpu.simd import (
 from embedserve_kernels.rounding import COUNT_LIMIT
 
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
+_KINDS = get_args(Optimizer)
 LANES = 16
 _LINES_AHEAD = 48
 
@@ -32,43 +38,51 @@ _LINES_AHEAD = 48
 Settings: TypeAlias = tuple[int, float, float, float, float, float]
 # The addresses of the rows and of their states; elements in a row; bytes in a state.
 Tables: TypeAlias = tuple[int, int, int, int]
-# The address of the rows' int64 keys, or 0 to round to nearest; the mixed seed.
-Draws: TypeAlias = tuple[int, int]
+# Whether to round stochastically; the address of the updates' int64 keys, or 0; the mixed seed.
+Draws: TypeAlias = tuple[bool, int, int]
 
 
 def settings_of(rule: Rule) -> Settings:
     kind, lr, decay, eps, beta1, beta2, *_ = rule
-    code = get_args(Optimizer).index(kind)
-    return code, float(lr), float(decay), float(eps), float(beta1), float(beta2)
+    return _KINDS.index(kind), float(lr), float(decay), float(eps), float(beta1), float(beta2)
 
 
 @kernel
 def step_rows(
     form: Format,
     tables: Tables,
-    indices: tuple[int, int],
-    start: int,
-    stop: int,
-    gradient: int,
+    indices: Indices,
+    share: tuple[int, int, bool],
+    gradients: Gradients,
     settings: Settings,
     draws: Draws,
 ) -> bool:
-    """Step the rows from `start` to `stop` of int64 `indices`, given as address and count.
+    """Step the rows of a thread's `share`, as `make_plan` takes it. True if a result overflowed.
 
-    Their float32 gradients lie one after another at `gradient`, and are overwritten. True if a
-    result overflowed.
+    A row's gradients are summed just before its step, so that this too is done while later rows
+    are on their way from memory.
     """
-    (table, states, width, state_bytes), (address, count) = tables, indices
+    (table, states, width, state_bytes), (part, parts, grouped) = tables, share
     row_bytes, whole, decay = width * size_of(form), width & -LANES, settings[2]
+    plan = make_plan(0, row_bytes, indices, part, parts, grouped)
+    firsts, rows, last = plan.positions, plan.rows, len(plan.positions) - 1
+    for step in range(len(firsts)):
+        rows[step] = index_at(indices, firsts[step])
+    links = int(np.int64(plan.links.ctypes.data)) if grouped else 0
+    memory = np.empty(4 * width + LINE_BYTES, np.uint8)
+    gradient = (int(np.int64(memory.ctypes.data)) + LINE_BYTES) & -LINE_BYTES
     ahead = 1 + _LINES_AHEAD // (2 + (row_bytes + state_bytes) // LINE_BYTES)
-    overflowed = False
-    for step in range(start, stop):
-        index = read_integer(address + 8 * step, 8)
-        coming = read_integer(address + 8 * min(step + ahead, count - 1), 8)
+    overflowed, peak = False, no_peak()
+    for step in range(len(firsts)):
+        near, far = np.uint64(min(step + ahead, last)), np.uint64(min(step + 2 * ahead, last))
+        index, coming, later, first = rows[step], rows[near], rows[far], firsts[step]
         row, soon = table + index * row_bytes, table + coming * row_bytes
         # The first lines of a still later row and state get their addresses translated early.
-        later = read_integer(address + 8 * min(step + 2 * ahead, count - 1), 8)
         prefetch(table + later * row_bytes)
+        if size_of(form) == 4 or gradients[1] == 4:
+            sum_gradients(FLOAT32, gradients, width, first, links, firsts[near], gradient)
+        else:
+            sum_gradients(form, gradients, width, first, links, firsts[near], gradient)
         if decay != 0:
             for column in range(0, whole, LANES):
                 _decay(form, row, gradient, decay, column, LANES)
@@ -83,22 +97,23 @@ def step_rows(
         if size_of(form) == 2 and draws[0]:
             prefetch(states + (coming + 1) * state_bytes - 4)
             steps = _count_step(states + (index + 1) * state_bytes - 4)
-            stream = stream_of(draws[1], read_integer(draws[0] + 8 * step, 8), steps)
+            key = read_element(draws[1], first, 8) if draws[1] else index
+            stream = stream_of(draws[2], key, steps)
             for column in range(0, whole, LANES):
                 prefetch(soon + (column + LANES) * size_of(form) - 1)
-                overflowed |= _move_by_draws(form, row, gradient, rate, stream, column, LANES)
+                peak = _move_by_draws(form, row, gradient, rate, stream, column, LANES, peak)
             for column in range(whole, width):
-                overflowed |= _move_by_draws(form, row, gradient, rate, stream, column, 1)
+                peak = _move_by_draws(form, row, gradient, rate, stream, column, 1, peak)
         else:
             for column in range(0, whole, LANES):
                 prefetch(soon + (column + LANES) * size_of(form) - 1)
-                overflowed |= _move(form, row, gradient, rate, column, LANES)
+                peak = _move(form, row, gradient, rate, column, LANES, peak)
             for column in range(whole, width):
-                overflowed |= _move(form, row, gradient, rate, column, 1)
+                peak = _move(form, row, gradient, rate, column, 1, peak)
         if whole < width:
             prefetch(soon + row_bytes - 1)
-        gradient += 4 * width
-    return overflowed
+    memory[0] = 0  # keeps the memory alive until here
+    return overflowed or overflows(form, peak)
 
 
 @inline
@@ -108,21 +123,28 @@ def _decay(form: Format, row: int, gradient: int, decay: float, column: int, lan
 
 
 @inline
-def _move(form: Format, row: int, direction: int, rate: float, column: int, lanes: int) -> bool:
+def _move(
+    form: Format, row: int, direction: int, rate: float, column: int, lanes: int, peak: Vector
+) -> Vector:
     moved = _moved(form, row, direction, rate, column, lanes)
     store(form, row + column * size_of(form), moved)
-    overflowed: bool = overflows(form, moved)
-    return overflowed
+    return raise_peak(peak, moved)
 
 
 @inline
 def _move_by_draws(
-    form: Format, row: int, direction: int, rate: float, stream: int, column: int, lanes: int
-) -> bool:
+    form: Format,
+    row: int,
+    direction: int,
+    rate: float,
+    stream: int,
+    column: int,
+    lanes: int,
+    peak: Vector,
+) -> Vector:
     moved = _moved(form, row, direction, rate, column, lanes)
     store(form, row + column * size_of(form), round_by_draws(form, moved, stream, column))
-    overflowed: bool = overflows(form, moved)
-    return overflowed
+    return raise_peak(peak, moved)
 
 
 @inline

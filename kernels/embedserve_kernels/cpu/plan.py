@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedserve_kernels.cpu.indices import Indices, index_at
-from embedserve_kernels.cpu.intrinsics import LINE_BYTES, prefetch
+from embedserve_kernels.cpu.intrinsics import LINE_BYTES, opaque, prefetch
 from embedserve_kernels.cpu.jit import inline, shared
 
 Integers: TypeAlias = NDArray[np.int64]
@@ -18,6 +18,7 @@ END = -1
 
 _GOLDEN_RATIO = np.uint64(0x9E37_79B9_7F4A_7C15)
 _OWNED_BLOCK_BITS = 10  # narrow neighbours share an owner, so that threads do not share lines
+_MOST_GROUPED = 2**31 - 1
 _NEAR_LINES = 40
 _FAR_FACTOR = 2
 _PADDING = _FAR_FACTOR * _NEAR_LINES
@@ -40,6 +41,12 @@ class Plan(NamedTuple):
 def work_bytes(count: int, row_bytes: int) -> int:
     """Memory traffic of `count` random rows: even the narrowest moves a cache line."""
     return count * max(row_bytes, LINE_BYTES)
+
+
+@inline
+def rows_ahead(row_bytes: int) -> int:
+    """The distance at which whole rows are prefetched: the narrower, the further."""
+    return max(1, _NEAR_LINES * LINE_BYTES // max(row_bytes, LINE_BYTES))
 
 
 @shared
@@ -67,7 +74,7 @@ def make_plan(
             count += int(np.int64(_hash(row >> _OWNED_BLOCK_BITS, 32)) * parts >> 32 == part)
     if grouped:
         count = _group(rows, positions[:count], links)
-    near = max(1, _NEAR_LINES * LINE_BYTES // max(row_bytes, LINE_BYTES))
+    near = rows_ahead(row_bytes)
     far = _FAR_FACTOR * near
     for step in range(far):
         rows[count + step] = table
@@ -79,31 +86,36 @@ def make_plan(
 @inline
 def _group(rows: Integers, positions: Integers, links: Integers) -> int:
     """Keep only each row's first step, chain the others to it, and count the rows."""
-    bits = 4
-    while 1 << bits < 4 * len(positions):
+    count, bits = len(positions), 4
+    if count > _MOST_GROUPED:
+        raise ValueError("one call can group at most 2**31 - 1 updates")
+    while 1 << bits < 4 * count:
         bits += 1
-    memory = np.empty((1 << bits) + len(positions), np.int64)
-    slots, lasts = memory[: 1 << bits], memory[1 << bits :]
+    slots, is_first = np.empty(1 << bits, np.int32), np.empty(count, np.bool_)
     for slot in range(len(slots)):
         slots[slot] = END
-    count = np.uint64(0)
-    for step in range(len(positions)):
-        row, position = rows[step], positions[step]
-        # Whether a row is new cannot be predicted, so no branch asks. It is entered as new, and an
-        # empty slot, the greatest unsigned number, leads to that entry.
-        rows[count], positions[count], lasts[count] = row, position, position
+    # Backwards, so that a row's slot always holds the step of its next update.
+    for back in range(count):
+        step = np.uint64(count - 1 - back)
+        row = rows[step]
         probe = _hash(row, bits)
+        # Whether a row is new cannot be predicted, so no branch asks: an empty slot leads to the
+        # step itself.
         while True:
-            group = min(np.uint64(slots[probe]), count)
-            if rows[group] == row:
+            following = np.uint64(max(np.int64(slots[probe]), np.int64(step)))
+            if rows[following] == row:
                 break
             probe = (probe + np.uint64(1)) & np.uint64(len(slots) - 1)
-        count += np.uint64(slots[probe] == END)
-        slots[probe] = group
-        links[np.uint64(lasts[group])] = position
-        links[np.uint64(position)] = END
-        lasts[group] = position
-    return int(np.int64(count))
+        end_if_new = opaque(np.int64(slots[probe]) >> 63)
+        slots[probe] = step
+        links[np.uint64(positions[step])] = positions[following] | end_if_new
+        is_first[following] = False
+        is_first[step] = True
+    kept = np.uint64(0)
+    for given in range(count):
+        rows[kept], positions[kept] = rows[given], positions[given]
+        kept += np.uint64(is_first[given])
+    return int(np.int64(kept))
 
 
 @inline

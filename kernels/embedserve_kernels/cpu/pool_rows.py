@@ -5,14 +5,16 @@ from typing import Any, TypeAlias
 from numba.core import types
 from torch import Tensor
 
+from embedserve_kernels.arguments import as_int64
 from embedserve_kernels.cpu.formats import FLOAT32, FORMATS, Format
+from embedserve_kernels.cpu.host import HAS_AVX512
 from embedserve_kernels.cpu.intrinsics import (
     I64,
     LINE_BYTES,
     opaque,
     prefetch,
     primitive,
-    read_integer,
+    read_element,
 )
 from embedserve_kernels.cpu.jit import inline, kernel
 from embedserve_kernels.cpu.plan import work_bytes
@@ -20,7 +22,7 @@ from embedserve_kernels.cpu.simd import load, load_one, size_of, splat, store
 from embedserve_kernels.cpu.threads import run_ranges
 
 ABSENT = 0  # the address of a tensor that was not given
-_LINES_AHEAD = 64
+_LINES_AHEAD, _MOST_AHEAD = 64, 32
 
 # The addresses of int64 offsets, int64 indices and float32 weights; the number of indices.
 Bags: TypeAlias = tuple[int, int, int, int]
@@ -33,7 +35,7 @@ def address_of(tensor: Tensor | None) -> int:
 def pool_rows(
     source: Tensor, indices: Tensor, offsets: Tensor, out: Tensor, *, weights: Tensor | None = None
 ) -> None:
-    form, (count, width), indices = FORMATS[source.dtype], out.shape, indices.long()
+    form, (count, width), indices = FORMATS[source.dtype], out.shape, as_int64(indices)
 
     def pool_range(start: int, stop: int) -> None:
         bags = (offsets.data_ptr(), indices.data_ptr(), address_of(weights), indices.numel())
@@ -48,7 +50,9 @@ def sum_bags(
     form: Format, table: int, width: int, bags: Bags, start: int, stop: int, out: int
 ) -> None:
     """Write the float32 sums of the bags from `start` to `stop` one after another at `out`."""
-    if width >= 64:
+    if HAS_AVX512 and size_of(form) == 2 and width >= 128:
+        _sum_bags(form, table, width, bags, start, stop, out, 128)
+    elif width >= 64:
         _sum_bags(form, table, width, bags, start, stop, out, 64)
     elif width >= 32:
         _sum_bags(form, table, width, bags, start, stop, out, 32)
@@ -67,21 +71,22 @@ def _sum_bags(
     """Sum `lanes` columns at a time, in registers. A ragged end overlaps the piece before it."""
     offsets, indices, weights, count = bags
     row_bytes, piece_bytes = width * size_of(form), lanes * size_of(form)
-    ahead = _LINES_AHEAD * LINE_BYTES // max(piece_bytes, LINE_BYTES)
-    lookup, straddles = (indices, count - 1, ahead, row_bytes), (table | row_bytes) % LINE_BYTES > 0
+    ahead = min(_LINES_AHEAD * LINE_BYTES // piece_bytes, _MOST_AHEAD)
+    lookup = (indices, count - 1, ahead, row_bytes)
+    straddles = (table | row_bytes) % min(piece_bytes, LINE_BYTES) > 0
     while start < stop:
-        done, end = 0, read_integer(offsets + 8 * start + 8, 8)
+        done, end = 0, read_element(offsets, start + 1, 8)
         while done < width:
-            column, position = min(done, width - lanes), read_integer(offsets + 8 * start, 8)
+            column, position = min(done, width - lanes), read_element(offsets, start, 8)
             piece, total = table + column * size_of(form), splat(FLOAT32, 0.0, lanes)
             while position < end and weights == ABSENT:
                 row, coming = _locate(piece, lookup, position)
-                _prefetch_piece(form, coming, lanes, straddles)
+                _prefetch_rest(form, coming, lanes, straddles)
                 total = total + load(form, row, lanes)
                 position += 1
             while position < end:
                 row, coming = _locate(piece, lookup, position)
-                _prefetch_piece(form, coming, lanes, straddles)
+                _prefetch_rest(form, coming, lanes, straddles)
                 weight = load_one(FLOAT32, weights + 4 * position, lanes)
                 total = total + weight * load(form, row, lanes)
                 position += 1
@@ -92,19 +97,23 @@ def _sum_bags(
 
 @inline
 def _locate(piece: int, lookup: tuple[int, int, int, int], position: int) -> tuple[int, int]:
-    """The addresses of a piece of the row at `position`, and of the same piece of a later row."""
+    """The addresses of a piece of the row at `position`, and of the same piece of a later row.
+
+    The start of a still later one is prefetched, which gets its address translated early.
+    """
     indices, last, ahead, row_bytes = lookup
     # `opaque` keeps the loop from being unrolled, which spills the sums and slows compilation.
-    later = opaque(min(position + ahead, last))
-    row = piece + read_integer(indices + 8 * position, 8) * row_bytes
-    return row, piece + read_integer(indices + 8 * later, 8) * row_bytes
+    soon, later = opaque(min(position + ahead, last)), min(position + 2 * ahead, last)
+    prefetch(piece + read_element(indices, later, 8) * row_bytes)
+    row = piece + read_element(indices, position, 8) * row_bytes
+    return row, piece + read_element(indices, soon, 8) * row_bytes
 
 
 @primitive(types.void)
-def _prefetch_piece(builder: Any, form: Format, address: Any, lanes: Any, straddles: Any) -> None:
-    """An instruction a cache line, with no loop, and one more if pieces may start inside lines."""
+def _prefetch_rest(builder: Any, form: Format, address: Any, lanes: Any, straddles: Any) -> None:
+    """A piece's further cache lines, with no loop, and one more if pieces may cross lines."""
     size_bytes = lanes.constant * form.size_bytes
-    for offset in range(0, size_bytes, LINE_BYTES):
+    for offset in range(LINE_BYTES, size_bytes, LINE_BYTES):
         prefetch(builder, builder.add(address, I64(offset)))
     with builder.if_then(straddles):
         prefetch(builder, builder.add(address, I64(size_bytes - 1)))

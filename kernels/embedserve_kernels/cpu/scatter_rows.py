@@ -37,4 +37,4 @@ def _scatter(
     for step in range(len(plan.positions)):
         prefetch(plan.later[step])
         value = values + plan.positions[step] * row_bytes
-        copy_row(plan.rows[step], value, row_bytes, plan.soon[step])
+        copy_row(plan.rows[step], value, row_bytes, plan.soon[step], value)

@@ -13,6 +13,7 @@ from torch import Tensor
 from embedserve_kernels.backend import SCORE_BLOCK
 from embedserve_kernels.cpu.arrays import Array
 from embedserve_kernels.cpu.formats import FLOAT32, FORMATS, Format
+from embedserve_kernels.cpu.host import HAS_AVX512
 from embedserve_kernels.cpu.intrinsics import LINE_BYTES, copy_bytes, prefetch
 from embedserve_kernels.cpu.jit import inline, kernel
 from embedserve_kernels.cpu.pool_rows import ABSENT
@@ -30,9 +31,10 @@ from embedserve_kernels.cpu.simd import (
     transpose_four,
     where_less,
 )
-from embedserve_kernels.cpu.tile import TILE_COLUMNS as LANES
-from embedserve_kernels.cpu.tile import TILE_ROW_BYTES, TILE_ROWS, add_products
+from embedserve_kernels.cpu.tile import TILE_ROWS, add_products, zero_tile
 
+LANES = 32 if HAS_AVX512 else 16  # two registers
+_PANEL_ROW_BYTES = 4 * LANES
 # Memory delivers several sequential streams at once faster than it does one.
 _STREAMS, _STREAM_BYTES = 4, 4096
 _STRETCH_BYTES = _STREAMS * _STREAM_BYTES
@@ -84,12 +86,14 @@ def _score(
     form: Format, source: Matrix, queries: Matrix, width: int, normalize: bool, sink: Sink
 ) -> None:
     (address, count), row_bytes = source, width * size_of(form)
-    memory = np.zeros(TILE_ROWS + (LINE_BYTES + (2 * width + 1) * TILE_ROW_BYTES) // 8, np.int64)
-    spare = (int(np.int64(memory.ctypes.data)) + 8 * TILE_ROWS + LINE_BYTES - 1) & -LINE_BYTES
-    panel = spare + TILE_ROW_BYTES
-    last_rows = panel + width * TILE_ROW_BYTES
-    six, no_lines = memory[:TILE_ROWS], memory[:0]
-    zero, one = splat(FLOAT32, 0.0, LANES), splat(FLOAT32, 1.0, LANES)
+    query_bytes, whole = 4 * width, queries[1] - queries[1] % TILE_ROWS
+    area_bytes = (2 * width + 1) * _PANEL_ROW_BYTES + TILE_ROWS * query_bytes
+    memory = np.zeros((LINE_BYTES + area_bytes) // 8, np.int64)
+    spare = (int(np.int64(memory.ctypes.data)) + LINE_BYTES - 1) & -LINE_BYTES
+    panel = spare + _PANEL_ROW_BYTES
+    last_rows, last_queries = panel + width * _PANEL_ROW_BYTES, panel + 2 * width * _PANEL_ROW_BYTES
+    copy_bytes(last_queries, queries[0] + whole * query_bytes, (queries[1] - whole) * query_bytes)
+    one = splat(FLOAT32, 1.0, LANES)
     for top in range(0, count, LANES):
         rows, span = address + top * row_bytes, (top, min(top + LANES, count))
         if top + LANES > count:  # the rows that would follow may not be readable
@@ -101,10 +105,9 @@ def _score(
             _emit(products * scale / length, 0, 1, span, spare, sink)
             continue
         for first in range(0, queries[1], TILE_ROWS):
-            for i in range(TILE_ROWS):  # a ragged tile repeats the last query
-                six[i] = queries[0] + 4 * width * min(first + i, queries[1] - 1)
-            tile = (zero, zero, zero, zero, zero, zero)
-            tile = add_products(tile, six, panel, width, no_lines, 0)
+            six = queries[0] + first * query_bytes if first < whole else last_queries
+            tile = zero_tile(LANES)
+            tile = add_products(tile, six, query_bytes, panel, width, (0, 0), 0)
             for i in range(TILE_ROWS):
                 if first + i < queries[1]:
                     scores = tile[i] * scale / length if normalize else tile[i]
@@ -126,12 +129,12 @@ def _fill_panel(
             _prefetch_streams(soon + column * LANES * size + ahead)
         four = transpose_four(form, rows + column * size, row_bytes, LANES)
         for i in range(4):
-            store(FLOAT32, panel + (column + i) * TILE_ROW_BYTES, four[i])
+            store(FLOAT32, panel + (column + i) * _PANEL_ROW_BYTES, four[i])
             weight = load_one(FLOAT32, query + 4 * (column + i), LANES)
             products = multiply_add(weight, four[i], products)
             squares = multiply_add(four[i], four[i], squares)
     for column in range(whole, width):
-        place = panel + column * TILE_ROW_BYTES
+        place = panel + column * _PANEL_ROW_BYTES
         _prefetch_streams(soon + column * LANES * size)
         for lane in range(LANES):
             store(FLOAT32, place + 4 * lane, load(form, rows + lane * row_bytes + column * size, 1))
@@ -159,7 +162,7 @@ def _measure(panel: int, width: int, squares: Vector) -> tuple[Vector, Vector]:
     if any_at_least(least, squares) or any_at_least(squares, most):
         squares = zero
         for column in range(width):
-            scaled = load(FLOAT32, panel + column * TILE_ROW_BYTES, LANES) * scale
+            scaled = load(FLOAT32, panel + column * _PANEL_ROW_BYTES, LANES) * scale
             squares = multiply_add(scaled, scaled, squares)
     return scale, where_less(zero, squares, square_root(squares), one)
 

@@ -9,9 +9,11 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.containers import UniTuple
 from numba.extending import models, register_model
 
 from embedserve_kernels.cpu.formats import F32, Format, magnitude_bits
+from embedserve_kernels.cpu.host import HAS_AVX512
 from embedserve_kernels.cpu.intrinsics import (
     I32,
     I64,
@@ -23,28 +25,28 @@ from embedserve_kernels.cpu.intrinsics import (
 
 Vector: TypeAlias = Any
 
-_PEAK_LANES = 8
+_PEAK_LANES = 16 if HAS_AVX512 else 8
 
 
-class _VectorType(CompileTimeType):
+class VectorKind(CompileTimeType):
     def __init__(self, lanes: int, is_float: bool) -> None:
         self.lanes, self.is_float = lanes, is_float
         super().__init__(f"{'float' if is_float else 'int'}32x{lanes}")
 
 
-@register_model(_VectorType)
+@register_model(VectorKind)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: _VectorType) -> None:
+    def __init__(self, manager: Any, kind: VectorKind) -> None:
         super().__init__(manager, kind, ir.VectorType(F32 if kind.is_float else I32, kind.lanes))
 
 
-def _new_vector(form: Format, _source: Any, lanes: Any) -> _VectorType | None:
+def _new_vector(form: Format, _source: Any, lanes: Any) -> VectorKind | None:
     known = isinstance(lanes, types.IntegerLiteral)
-    return _VectorType(lanes.literal_value, form.is_float) if known else None
+    return VectorKind(lanes.literal_value, form.is_float) if known else None
 
 
-def _same_vector(first: Any, *others: Any) -> _VectorType | None:
-    alike = isinstance(first, _VectorType) and all(other == first for other in others)
+def _same_vector(first: Any, *others: Any) -> VectorKind | None:
+    alike = isinstance(first, VectorKind) and all(other == first for other in others)
     return first if alike else None
 
 
@@ -78,7 +80,7 @@ def load_one(builder: Any, form: Format, address: Any, lanes: Any) -> Vector:
 
 def _four_vectors(form: Format, _address: Any, stride: Any, lanes: Any) -> Any:
     vector = _new_vector(form, stride, lanes)
-    return vector and types.UniTuple(vector, 4)
+    return vector and UniTuple(vector, 4)
 
 
 @primitive(_four_vectors)
@@ -136,7 +138,7 @@ def overflows(builder: Any, form: Format, vector: Vector) -> Any:
     return call_llvm(builder, name, ir.IntType(1), beyond)
 
 
-@primitive(_VectorType(_PEAK_LANES, True))
+@primitive(VectorKind(_PEAK_LANES, True))
 def no_peak(builder: Any) -> Vector:
     return ir.VectorType(F32, _PEAK_LANES)(None)
 

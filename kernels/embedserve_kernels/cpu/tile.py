@@ -1,107 +1,156 @@
-"""The register tile of a matrix product, and the float32 layouts that feed it."""
+"""The register tile of a matrix product, and the float32 layouts that feed it.
 
-from typing import TypeAlias
+A tile is a tuple with one vector of sums for each of its rows. It is multiplied by a panel:
+as many columns of a matrix as the tile has lanes, with their rows one after another.
+"""
 
-from embedserve_kernels.cpu.formats import FLOAT32, Format
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.types.containers import UniTuple
+
+from embedserve_kernels.cpu.formats import F32, FLOAT32, Format
 from embedserve_kernels.cpu.host import HAS_AVX512
-from embedserve_kernels.cpu.intrinsics import copy_bytes, opaque, prefetch
+from embedserve_kernels.cpu.intrinsics import (
+    I64,
+    opaque,
+    prefetch,
+    prefetch_outer,
+    primitive,
+    read_integer,
+)
 from embedserve_kernels.cpu.jit import inline, shared
-from embedserve_kernels.cpu.plan import Integers
-from embedserve_kernels.cpu.simd import Vector, load, load_one, multiply_add, size_of, splat, store
+from embedserve_kernels.cpu.simd import (
+    Vector,
+    VectorKind,
+    load,
+    load_one,
+    multiply_add,
+    size_of,
+    splat,
+    store,
+)
 
-# Six rows of two registers: twelve sums, with room for the operands in AVX2's sixteen registers.
+# The sums take three quarters of the registers: 24 of AVX-512's 32, or 12 of AVX2's 16.
 TILE_ROWS = 6
-TILE_COLUMNS = 32 if HAS_AVX512 else 16
-TILE_ROW_BYTES = 4 * TILE_COLUMNS
-TILE_BYTES = TILE_ROWS * TILE_ROW_BYTES
+TILE_COLUMNS = 64 if HAS_AVX512 else 16
+TILE_BYTES = 4 * TILE_ROWS * TILE_COLUMNS
+# The last columns of a matrix get a narrower tile and panel, if one is enough.
+HALF, QUARTER = TILE_COLUMNS // 2, TILE_COLUMNS // 4
 
 _BAND = 8  # rows of `b` packed together: few enough streams for the hardware prefetcher
 
-Tile: TypeAlias = tuple[Vector, Vector, Vector, Vector, Vector, Vector]
+Tile: TypeAlias = tuple[Vector, ...]
+
+
+@inline
+def lanes_for(columns: int) -> int:
+    """The width of the next panel, when so many columns are left."""
+    return TILE_COLUMNS if columns > HALF else HALF if columns > QUARTER else QUARTER
 
 
 @shared
 def pack(form: Format, packed: int, source: int, stride: int, depth: int, width: int) -> None:
-    """Copy a matrix to float32 panels of (depth, TILE_COLUMNS), the last padded with zeros."""
+    """Copy a matrix to float32 panels, the last padded with zeros."""
     size = size_of(form)
     for band in range(0, depth, _BAND):
         for column in range(0, width, TILE_COLUMNS):
-            panel = packed + 4 * column * depth
+            panel, lanes = packed + 4 * column * depth, lanes_for(width - column)
             for k in range(band, min(band + _BAND, depth)):
-                piece, target = source + k * stride + column * size, panel + k * TILE_ROW_BYTES
+                piece, target = source + k * stride + column * size, panel + 4 * k * lanes
                 prefetch(piece + _BAND * stride)
                 if column + TILE_COLUMNS <= width:
                     store(FLOAT32, target, load(form, piece, TILE_COLUMNS))
-                else:
-                    store(FLOAT32, target, splat(FLOAT32, 0.0, TILE_COLUMNS))
-                    widen(form, target, piece, width - column)
+                    continue
+                for lane in range(0, lanes, QUARTER):
+                    store(FLOAT32, opaque(target + 4 * lane), splat(FLOAT32, 0.0, QUARTER))
+                widen(form, target, piece, width - column)
 
 
 @inline
 def widen(form: Format, target: int, source: int, count: int) -> None:
     done = 0
-    while done + 8 <= count:
-        store(FLOAT32, target + 4 * done, load(form, source + done * size_of(form), 8))
-        done += 8
+    while done + 16 <= count:
+        store(FLOAT32, target + 4 * done, load(form, source + done * size_of(form), 16))
+        done = opaque(done + 16)  # or LLVM calls memcpy, which is slow to begin
     while done < count:
         store(FLOAT32, target + 4 * done, load(form, source + done * size_of(form), 1))
-        done += 1
-
-
-@inline
-def load_tile(address: int) -> Tile:
-    return (
-        load(FLOAT32, address, TILE_COLUMNS),
-        load(FLOAT32, address + TILE_ROW_BYTES, TILE_COLUMNS),
-        load(FLOAT32, address + 2 * TILE_ROW_BYTES, TILE_COLUMNS),
-        load(FLOAT32, address + 3 * TILE_ROW_BYTES, TILE_COLUMNS),
-        load(FLOAT32, address + 4 * TILE_ROW_BYTES, TILE_COLUMNS),
-        load(FLOAT32, address + 5 * TILE_ROW_BYTES, TILE_COLUMNS),
-    )
-
-
-@inline
-def save_tile(address: int, tile: Tile) -> None:
-    for row in range(TILE_ROWS):
-        store(FLOAT32, address + row * TILE_ROW_BYTES, tile[row])
+        done = opaque(done + 1)
 
 
 @inline
 def add_products(
-    tile: Tile, rows: Integers, panel: int, depth: int, lines: Integers, pace: int
+    tile: Tile, rows: int, stride: int, panel: int, depth: int, lines: tuple[int, int], pace: int
 ) -> Tile:
-    """`tile + rows @ panel`, in order of k. One of `lines` is prefetched each `pace` steps."""
-    s0, s1, s2, s3, s4, s5 = tile
-    a0, a1, a2, a3, a4, a5 = rows[0], rows[1], rows[2], rows[3], rows[4], rows[5]
-    k = 0
-    for line in range(len(lines) + 1):
+    """`tile + rows @ panel`, in order of k, for float32 rows that lie `stride` bytes apart.
+
+    `lines` are the start and end of a list of addresses. One is prefetched each `pace` steps.
+    """
+    k, (line, end) = 0, lines
+    while line <= end:
         stop = depth
-        if line < len(lines):
-            prefetch(lines[line])
+        if line < end:
+            prefetch_outer(read_integer(line, 8))
             stop = k + pace
+        line += 8
         while k < stop:
-            weights = load(FLOAT32, panel + k * TILE_ROW_BYTES, TILE_COLUMNS)
-            s0 = multiply_add(load_one(FLOAT32, a0 + 4 * k, TILE_COLUMNS), weights, s0)
-            s1 = multiply_add(load_one(FLOAT32, a1 + 4 * k, TILE_COLUMNS), weights, s1)
-            s2 = multiply_add(load_one(FLOAT32, a2 + 4 * k, TILE_COLUMNS), weights, s2)
-            s3 = multiply_add(load_one(FLOAT32, a3 + 4 * k, TILE_COLUMNS), weights, s3)
-            s4 = multiply_add(load_one(FLOAT32, a4 + 4 * k, TILE_COLUMNS), weights, s4)
-            s5 = multiply_add(load_one(FLOAT32, a5 + 4 * k, TILE_COLUMNS), weights, s5)
+            tile = _add_outer_product(tile, rows + 4 * k, stride, panel, k)
             k = opaque(k + 1)  # or LLVM unrolls the loop, and runs out of registers
-    return s0, s1, s2, s3, s4, s5
+    return tile
 
 
-@inline
-def scatter_tile(
-    form: Format, rows: Integers, column: int, columns_left: int, tile: Tile, spare: int
-) -> None:
-    """Round a tile into six rows. A ragged one goes by way of `spare`."""
-    size = size_of(form)
-    if columns_left >= TILE_COLUMNS:
-        for row in range(TILE_ROWS):
-            store(form, rows[row] + column * size, tile[row])
-        return
-    for row in range(TILE_ROWS):
-        store(form, spare + row * TILE_ROW_BYTES, tile[row])
-    for row in range(TILE_ROWS):
-        copy_bytes(rows[row] + column * size, spare + row * TILE_ROW_BYTES, columns_left * size)
+def _new_tile(lanes: Any) -> Any:
+    known = isinstance(lanes, types.IntegerLiteral)
+    return UniTuple(VectorKind(lanes.literal_value, True), TILE_ROWS) if known else None
+
+
+@primitive(_new_tile)
+def zero_tile(builder: Any, lanes: Any) -> Any:
+    return ir.ArrayType(ir.VectorType(F32, lanes.constant), TILE_ROWS)(None)
+
+
+@primitive(lambda tile, _address: tile)
+def load_like(builder: Any, tile: Any, address: Any) -> Any:
+    """A tile of that shape, from where `save_tile` put it."""
+    lanes, rows = _lanes(tile), _row_addresses(builder, address, I64(4 * _lanes(tile).constant))
+    return cgutils.pack_array(builder, [load(builder, FLOAT32, row, lanes) for row in rows])
+
+
+@primitive(types.void)
+def save_tile(builder: Any, form: Format, address: Any, tile: Any) -> None:
+    """Round its rows to places that would each hold one as float32."""
+    rows = _row_addresses(builder, address, I64(4 * _lanes(tile).constant))
+    for row, sums in zip(rows, cgutils.unpack_tuple(builder, tile), strict=True):
+        store(builder, form, row, sums)
+
+
+@primitive(types.void)
+def scatter_tile(builder: Any, form: Format, targets: Any, offset: Any, tile: Any) -> None:
+    """Round its rows to `offset` bytes past the int64 addresses that are listed at `targets`."""
+    places = _row_addresses(builder, targets, I64(8))
+    for place, sums in zip(places, cgutils.unpack_tuple(builder, tile), strict=True):
+        store(builder, form, builder.add(read_integer(builder, place, I64(8)), offset), sums)
+
+
+@primitive(lambda tile, *_: tile)
+def _add_outer_product(
+    builder: Any, tile: Any, column: Any, stride: Any, panel: Any, k: Any
+) -> Any:
+    """Add the product of a `column` of the tile's rows and row `k` of the panel."""
+    lanes, elements = _lanes(tile), _row_addresses(builder, column, stride)
+    panel_row = builder.add(panel, builder.mul(k, I64(4 * lanes.constant)))
+    weights = load(builder, FLOAT32, panel_row, lanes)
+    rows = [
+        multiply_add(builder, load_one(builder, FLOAT32, element, lanes), weights, sums)
+        for element, sums in zip(elements, cgutils.unpack_tuple(builder, tile), strict=True)
+    ]
+    return cgutils.pack_array(builder, rows)
+
+
+def _lanes(tile: Any) -> Any:
+    return I64(tile.type.element.count)
+
+
+def _row_addresses(builder: Any, first: Any, stride: Any) -> list[Any]:
+    return [builder.add(first, builder.mul(stride, I64(row))) for row in range(TILE_ROWS)]
