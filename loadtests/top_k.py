@@ -2,8 +2,8 @@
 
 python -m loadtests.top_k [--shards N] [--dtype TYPE]
 
-The peers have one thread and float32 rows, and a shard has one thread. faiss-cpu is in
-requirements-bench.txt. All take turns, each call has new queries, and results are checked first.
+The peers have one thread and float32 rows, and a shard has one thread. `pip install --group bench`
+installs faiss. All take turns, each call has new queries, and results are checked first.
 """
 
 import argparse
@@ -42,7 +42,7 @@ def main() -> int:
     try:
         faiss = importlib.import_module("faiss")
     except ImportError as error:
-        parser.error(f"{error}: run pip install -r requirements-bench.txt")
+        parser.error(f"{error}: run pip install --group bench")
     torch.set_num_threads(1)
     faiss.omp_set_num_threads(1)
     report = Report("top_k", **vars(options), torch=torch.__version__, faiss=faiss.__version__)

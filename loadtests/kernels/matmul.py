@@ -24,10 +24,10 @@ DTYPES = (torch.float32, torch.float16)
 def run(rig: Rig, report: Report, dtype: torch.dtype, grid: Grid, label: str) -> None:
     what = f"gather_matmul_scatter, {short(dtype)}, {label}"
     rows = [_measure(rig, dtype, *shape) for shape in itertools.product(*grid)]
-    report.table(f"{what}: microseconds a call", rows)
+    report.table(f"{what}: microseconds per call", rows)
     speed_ups = [row["speed-up"] for row in rows]
     on_cpu = rig.device.type == "cpu"
-    report.at_least(f"{what}: speed-up", geometric_mean(speed_ups), 1.5 if on_cpu else 1.2)
+    report.at_least(f"{what}: speed-up", geometric_mean(speed_ups), 1.7 if on_cpu else 1.2)
     if on_cpu:
         report.at_least(f"{what}: worst shape", min(speed_ups), 1.0)
 

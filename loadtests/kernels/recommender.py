@@ -56,10 +56,13 @@ def _rowwise_adagrad(rig: Rig, table: Tensor, sample: Tensor, form: str) -> Rout
     sources = torch.arange(len(sample)) // bag if bag > 1 else None
     gradients = rig.numbers(torch.float32, len(sample) // bag, table.shape[1])
     state = rig.table("state", torch.float32, len(table), 1).fill_(1)
-    peer, lr = fbgemm.Table(table), torch.tensor(RULE.lr)
+    peer, lr, backend = fbgemm.Table(table), torch.tensor(RULE.lr), kernels.backend_for(rig.device)
 
     def ours(keys: Tensor) -> None:
         kernels.apply_gradients_(table, state, keys, gradients, RULE, sources=sources)
+
+    def unchecked(keys: Tensor) -> None:
+        backend.apply_gradients_(table, state, keys, gradients, RULE, sources=sources)
 
     def theirs(keys: Tensor) -> None:
         peer.rowwise_adagrad(state, keys, offsets, gradients, lr, RULE.eps)
@@ -70,7 +73,7 @@ def _rowwise_adagrad(rig: Rig, table: Tensor, sample: Tensor, form: str) -> Rout
         results.append((table[sample], state[sample]))
         table[sample], state[sample] = before
     torch.testing.assert_close(*results)
-    return {"ours": ours}, {"fbgemm": theirs}
+    return {"ours": ours, "unchecked": unchecked}, {"fbgemm": theirs}
 
 
 # How to check an operator and list its routes; keys a call; its forms; the speed-up to reach.
@@ -86,7 +89,7 @@ def run(rig: Rig, report: Report, operator: str, dims: Sequence[int], label: str
     _, _, forms, target = OPERATORS[operator]
     shapes = itertools.product(DTYPES, forms, dims, ("uniform", "zipf"))
     rows = [_measure(rig, operator, *shape) for shape in shapes]
-    report.table(f"{operator}, {label}: ns a key", rows)
+    report.table(f"{operator}, {label}: ns per key", rows)
     if torch.get_num_threads() > 1:
         return
     for dtype, pattern in itertools.product(map(short, DTYPES), ("uniform", "zipf")):

@@ -1,8 +1,10 @@
 """What all kernel benchmarks share: memory, keys and the clock."""
 
+import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,12 +15,14 @@ from embedserve_kernels.cpu.memory import HugePages
 from loadtests.keys import uniform, zipf
 
 TABLE_BYTES = 512 << 20
+LARGE_BATCH = 131_072
 
 # One way to do an operator's work, given a batch of indices.
 Route = Callable[[Tensor], object]
 
 _TURN_S = 0.012
 _DRAWN_AHEAD = 16
+_LARGE_CALLS = 3  # in one turn
 _HOPELESS = 4  # a route this many times slower than the best of its side is timed only once
 
 
@@ -53,7 +57,7 @@ class Rig:
     def race(
         self, ours: Mapping[str, Route], theirs: Mapping[str, Route], draw: Callable[[], Tensor]
     ) -> tuple[dict[str, float], str]:
-        """Median seconds a call by route, and which of `theirs` was the fastest.
+        """Median seconds per call by route, and which of `theirs` was the fastest.
 
         Every call gets new indices, so none finds its rows in cache. Routes take turns of many
         calls: call by call, each side's idle threads would still be spinning on the other's cores.
@@ -69,10 +73,18 @@ class Rig:
         medians = {name: statistics.median(samples) for name, samples in times.items()}
         return medians, min(theirs, key=medians.__getitem__)
 
-    def copy_bytes_per_s(self) -> float:
-        """Bytes read plus bytes written a second, copying one half of a table to the other."""
-        source, target = self.table("rows", torch.float32, 2, TABLE_BYTES // 8)
-        return TABLE_BYTES / min(self._time(target.copy_, source) for _ in range(5))
+    def race_threads(
+        self, routes: Mapping[str, Route], draw: Callable[[], Tensor], threads: Sequence[int]
+    ) -> dict[int, dict[str, float]]:
+        """Median seconds per call, by number of threads and by route."""
+        times: dict[tuple[int, str], list[float]] = defaultdict(list)
+        for _, name, count in itertools.product(range(self.rounds), routes, threads):
+            torch.set_num_threads(count)
+            times[count, name] += [self._time(routes[name], draw()) for _ in range(_LARGE_CALLS)]
+        return {
+            count: {name: statistics.median(times[count, name]) for name in routes}
+            for count in threads
+        }
 
     def _turn(self, route: Route, draw: Callable[[], Tensor]) -> list[float]:
         times: list[float] = []

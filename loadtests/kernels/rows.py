@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import embedserve_kernels as kernels
+from loadtests.kernels import limits
 from loadtests.kernels.rig import TABLE_BYTES, Rig, Route, short
 from loadtests.report import Report
 
@@ -54,28 +55,27 @@ def _scatter_rows(table: Tensor, values: Tensor, sample: Tensor) -> Routes:
     }
 
 
-# How to check an operator and list its routes; how often a table's row crosses the memory bus;
-# the speed-up to reach on a CPU.
-OPERATORS: dict[str, tuple[Callable[[Tensor, Tensor, Tensor], Routes], int, float]] = {
-    "index_add_": (_index_add, 2, 3.0),
-    "gather_rows": (_gather_rows, 1, 1.5),
-    "scatter_rows_": (_scatter_rows, 1, 1.5),
+# How to check an operator and list its routes; whether it writes to the table; the speed-up to
+# reach on a CPU.
+OPERATORS: dict[str, tuple[Callable[[Tensor, Tensor, Tensor], Routes], bool, float]] = {
+    "index_add_": (_index_add, True, 3.0),
+    "gather_rows": (_gather_rows, False, 1.5),
+    "scatter_rows_": (_scatter_rows, True, 1.5),
 }
 
 
 def run(rig: Rig, report: Report, operator: str, dims: Sequence[int], label: str) -> None:
-    bandwidth = rig.copy_bytes_per_s()
     shapes = itertools.product(DTYPES, dims, ("uniform", "zipf"))
-    rows = [_measure(rig, operator, *shape, bandwidth) for shape in shapes]
-    report.table(f"{operator}, {label}: ns a row; a copy moves {bandwidth / 1e9:.1f} GB/s", rows)
+    rows, what = [_measure(rig, operator, *shape) for shape in shapes], f"{operator}, {label}"
+    report.table(f"{what}: ns per row", rows)
     by_dtype = [
         _summarize(short(dtype), [row for row in rows if row["dtype"] == short(dtype)])
         for dtype in DTYPES
     ]
     overall = _summarize("all", rows)
-    report.table(f"{operator}, {label}: geometric means", [*by_dtype, overall])
+    report.table(f"{what}: geometric means", [*by_dtype, overall])
 
-    on_cpu, what = rig.device.type == "cpu", f"{operator}, {label}"
+    on_cpu = rig.device.type == "cpu"
     if on_cpu:
         report.at_least(f"{what}: speed-up", overall["speed-up"], OPERATORS[operator][2])
     if operator != "index_add_":
@@ -89,20 +89,17 @@ def run(rig: Rig, report: Report, operator: str, dims: Sequence[int], label: str
         report.at_least(f"{what}: speed-up in float32 alone", by_dtype[0]["speed-up"], 2.5)
 
 
-def _measure(
-    rig: Rig, operator: str, dtype: torch.dtype, dim: int, pattern: str, bandwidth: float
-) -> dict[str, Any]:
-    prepare, crossings, _ = OPERATORS[operator]
-    row_bytes = dim * dtype.itemsize
-    table = rig.table("rows", dtype, TABLE_BYTES // row_bytes, dim)
+def _measure(rig: Rig, operator: str, dtype: torch.dtype, dim: int, pattern: str) -> dict[str, Any]:
+    prepare, updates, _ = OPERATORS[operator]
+    table = rig.table("rows", dtype, TABLE_BYTES // (dim * dtype.itemsize), dim)
 
     def draw() -> Tensor:
         return rig.keys(pattern, len(table), BATCH)
 
     ours, theirs = prepare(table, rig.numbers(dtype, BATCH, dim), draw())
-    seconds, best = rig.race(ours, theirs, draw)
-    share = crossings * BATCH * row_bytes / seconds["ours"] / bandwidth
-    return {
+    bare = limits.visits(table, updates=updates) if table.is_cpu else {}
+    seconds, best = rig.race(ours | bare, theirs, draw)
+    row = {
         "dtype": short(dtype),
         "dim": dim,
         "keys": pattern,
@@ -110,14 +107,17 @@ def _measure(
         "torch": seconds[best] / BATCH * 1e9,
         "torch route": best,
         "speed-up": seconds[best] / seconds["ours"],
-        "share of copy": share if pattern == "uniform" else None,  # Zipf's hot rows are cached
     }
+    if bare:
+        limit_s = limits.fastest(seconds)
+        row |= {"limit": limit_s / BATCH * 1e9, "share of limit": limit_s / seconds["ours"]}
+    return row
 
 
 def _summarize(dtype: str, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    means = (name for name in ("speed-up", "share of limit") if name in rows[0])
     return {
         "dtype": dtype,
-        "speed-up": geometric_mean(row["speed-up"] for row in rows),
+        **{name: geometric_mean(row[name] for row in rows) for name in means},
         "worst": min(row["speed-up"] for row in rows),
-        "share of copy": geometric_mean(filter(None, (row["share of copy"] for row in rows))),
     }
