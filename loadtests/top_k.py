@@ -68,11 +68,15 @@ def main() -> int:
             **_torch_routes(rows),
         }
         for count, calls in _CALLS.items():
-            draw = partial(random.standard_normal, (count, DIM), np.float32)
+            draw = partial(_queries, random, count)
             _check(routes, rows.numpy(), draw())
             _compare(report, count, _race(routes, draw, calls))
         report.table("a lookup of 128 keys, one after another", _lookups(served, random))
     return report.finish()
+
+
+def _queries(random: np.random.Generator, count: int) -> Array:
+    return random.standard_normal((count, DIM), np.float32)
 
 
 def _torch_routes(rows: torch.Tensor) -> dict[str, Route]:

@@ -91,7 +91,11 @@ def apply_gradients_(
 
     def step(table: Tensor, state: Tensor | None, inputs: list[Tensor]) -> None:
         named = dict(zip(given, inputs[2:], strict=True))
-        backend.apply_gradients_(table, state, inputs[0], inputs[1], rule, unique=unique, **named)
+        sources, scales, keys = map(named.get, options)
+        operands = (table, state, inputs[0], inputs[1], rule)
+        backend.apply_gradients_(
+            *operands, sources=sources, scales=scales, unique=unique, keys=keys
+        )
 
     with Writing(target, indices, gradients, *given.values()) as (table, *inputs):
         if state is None:

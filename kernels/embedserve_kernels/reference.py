@@ -228,7 +228,7 @@ def _draws(seed: int, key: int, count: int, width: int) -> Array:
 def _mix(words: Array) -> Array:
     words = (words ^ words >> 16) * np.uint32(0x85EB_CA6B)
     words = (words ^ words >> 13) * np.uint32(0xC2B2_AE35)
-    return words ^ words >> 16
+    return np.asarray(words ^ words >> 16)
 
 
 def _round_by_draws(row: Array, draws: Array, half: torch.finfo) -> Array:

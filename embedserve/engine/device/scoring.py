@@ -64,7 +64,8 @@ class Scorer:
     def offer_at(self, source: Tensor, slots: Positions, keys: Keys, query: int | None) -> None:
         """`offer` the rows at `slots`."""
         rows = source.new_empty((len(slots), source.shape[1]))
-        self._device.kernels.gather_rows(source, *self._device.stage(slots), rows)
+        (staged_slots,) = self._device.stage(slots)
+        self._device.kernels.gather_rows(source, staged_slots, rows)
         self.offer(rows, keys, np.ones(len(keys), bool), query)
 
     def offer_copies(self, rows: Array, keys: Keys) -> None:

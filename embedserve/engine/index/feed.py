@@ -207,7 +207,7 @@ class Feed:
 def _distinct(slots: Positions) -> Positions:
     """Sorted, which is also the quickest order to gather them in."""
     slots.sort()
-    return slots[np.diff(slots, prepend=ABSENT) != 0]
+    return slots.compress(np.diff(slots, prepend=ABSENT) != 0)
 
 
 @kernel
