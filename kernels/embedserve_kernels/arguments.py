@@ -70,7 +70,7 @@ def check_shape(name: str, tensor: Tensor, expected: Sequence[int]) -> None:
 
 
 def check_range(indices: Tensor, size: int, base: int = 0, name: str = "indices") -> None:
-    if indices.is_cpu and shortcuts().are_within(plain(indices), base, base + size):
+    if is_on_cpu(indices) and shortcuts().are_within(plain(indices), base, base + size):
         return
     wide = indices.long()
     for place in ((wide < base) | (wide >= base + size)).nonzero()[:1].tolist():

@@ -16,7 +16,8 @@ INDICES = torch.tensor([7, 0, 4], dtype=torch.int32)
 def as_on_an_npu(backend, monkeypatch):
     for module in ("operators", "optimizers", "pooling"):
         monkeypatch.setattr(f"embedserve_kernels.{module}.backend_for", lambda device: backend)
-    monkeypatch.setattr("embedserve_kernels.arguments._cpu_range_test", lambda: lambda *_: False)
+    for module in ("arguments", "operators", "optimizers", "pooling"):
+        monkeypatch.setattr(f"embedserve_kernels.{module}.is_on_cpu", lambda tensor: False)
 
 
 def test_with_unique_valid_indices_the_fused_operator_is_one_launch_and_no_wait():
