@@ -41,7 +41,7 @@ def test_light_traffic_is_counted_exactly():
 
 
 @pytest.mark.parametrize(
-    "sizes", [(1, 1, 1), (1, 7, 24), (16, 16, 32), (3, 100, 5000), (300, 600, 40_000)]
+    "sizes", [(1, 1, 1), (1, 7, 24), (16, 16, 32), (3, 100, 5000), (500, 1500, 10_000)]
 )
 def test_a_key_counts_the_same_in_a_batch_of_any_size(sizes):
     """Each size of batch has its own key, and they come in a fixed rhythm.
