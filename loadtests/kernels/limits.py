@@ -28,7 +28,7 @@ from embedserve_kernels.cpu.threads import run_parts
 from loadtests.kernels.rig import LARGE_BATCH, TABLE_BYTES, Rig, Route
 from loadtests.report import Report
 
-LINES_AHEAD = (16, 48, 128)
+LINES_AHEAD = (16, 48, 128, 256)
 _ROW_BYTES = (32, 64, 128, 256, 512, 1024)
 _LANES = 64 if HAS_AVX512 else 32  # four registers; three such keep the multipliers busy
 _STEPS = 1_000_000
@@ -38,15 +38,19 @@ def visits(table: Tensor, *, updates: bool) -> dict[str, Route]:
     """The bare loops over `table`, on as many threads as torch has. No row changes."""
     address, row_bytes = table.data_ptr(), table[0].nbytes
 
-    def visit(lines: int, staggers: bool, keys: Tensor) -> None:
+    def visit(lines: int, lead: int, staggers: bool, keys: Tensor) -> None:
         rows, parts = keys.numpy(), torch.get_num_threads()
         share, ahead = -(-len(rows) // parts), rows_ahead(lines, row_bytes)
         shares = [rows[part * share : (part + 1) * share] for part in range(parts)]
-        way = (ahead, staggers, updates)
+        way = (ahead, lead * ahead, staggers, updates)
         run_parts(lambda part: _visit_rows(address, row_bytes, shares[part], *way), parts)
 
-    routes: dict[str, Route] = {f"limit {n}": partial(visit, n, False) for n in LINES_AHEAD}
-    return routes | {"limit, staggered": partial(visit, 64, True)}
+    routes: dict[str, Route] = {
+        f"limit {lines}, {lead}": partial(visit, lines, lead, False)
+        for lines in LINES_AHEAD
+        for lead in (1, 2)
+    }
+    return routes | {"limit, staggered": partial(visit, 64, 6, True)}
 
 
 def rows_ahead(lines: int, row_bytes: int) -> int:
@@ -91,15 +95,16 @@ def run(rig: Rig, report: Report, threads: Sequence[int]) -> None:
 
 @kernel
 def _visit_rows(
-    table: int, row_bytes: int, rows: Array, ahead: int, staggers: bool, updates: bool
+    table: int, row_bytes: int, rows: Array, ahead: int, far: int, staggers: bool, updates: bool
 ) -> int:
-    """A row's first line is prefetched early. If it `staggers`, so is each quarter by degrees."""
+    """A row's first line is prefetched `far` rows early, and its others `ahead` rows early.
+
+    If it `staggers`, the row's earlier quarters go further ahead than its later ones.
+    """
     total, at, last = 0, rows.ctypes.data, len(rows) - 1
     quarter_shift = int(np.log2(row_bytes)) - 2
     for i in range(len(rows)):
-        prefetch(
-            table + read_element(at, min(i + (6 if staggers else 2) * ahead, last), 8) * row_bytes
-        )
+        prefetch(table + read_element(at, min(i + far, last), 8) * row_bytes)
         row, offset = table + rows[i] * row_bytes, 0
         soon = table + read_element(at, min(i + ahead, last), 8) * row_bytes
         while offset < row_bytes:

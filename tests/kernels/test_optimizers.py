@@ -176,3 +176,21 @@ def test_the_start_up_check_catches(backend, name):
     for case in chosen:
         with pytest.raises(conformance.ConformanceError, match="elements are wrong"):
             case.run(backend, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("in_bags", [False, True])
+def test_row_wise_adagrads_own_loop_gives_the_general_loops_bytes(dtype, in_bags):
+    """Scales of 1 change no number, but only the general loop takes them."""
+    random, rule = torch.Generator().manual_seed(0), Rule("rowwise_adagrad", lr=0.1)
+    start, gradients = (torch.randn(200, 48, generator=random) for _ in range(2))
+    start[:, 0] = gradients[:, 0] = -0.0
+    indices = torch.randint(200, (200,), generator=random)
+    sources, results = torch.arange(200) // 7 if in_bags else None, []
+    for scales in (None, torch.ones(200)):
+        table, state = start.to(dtype, copy=True), start[:, 1:2].abs()
+        operands = (table, state, indices, gradients, rule)
+        apply_gradients_(*operands, sources=sources, scales=scales)
+        results.append([tensor.view(torch.uint8).numpy().tobytes() for tensor in (table, state)])
+        assert not torch.equal(table, start.to(dtype))
+    assert results[0] == results[1]

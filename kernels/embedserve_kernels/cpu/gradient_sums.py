@@ -8,8 +8,18 @@ from embedserve_kernels.cpu.jit import inline
 from embedserve_kernels.cpu.plan import END
 from embedserve_kernels.cpu.simd import load, load_one, size_of, splat, store
 
+LANES = 16
+
 # Their address; bytes per element; the addresses of int64 sources and of float32 scales, or 0.
 Gradients: TypeAlias = tuple[int, int, int, int]
+
+
+@inline
+def gradient_at(gradients: Gradients, position: int, row_bytes: int) -> int:
+    """The address of the gradient that the update at `position` takes."""
+    address, _, sources, _ = gradients
+    source: int = read_element(sources, position, 8) if sources else position
+    return address + source * row_bytes
 
 
 @inline
@@ -20,18 +30,17 @@ def sum_gradients(
 
     `links` is 0 if there are none. The gradient of the update at `coming` is prefetched.
     """
-    address, _, sources, scales = gradients
-    row_bytes, is_first = width * size_of(form), True
+    scales, row_bytes, is_first = gradients[3], width * size_of(form), True
     while position != END:
         following = read_element(links, position, 8) if links else END
         coming = coming if is_first else max(position, following)
-        row = address + (read_element(sources, position, 8) if sources else position) * row_bytes
-        soon = address + (read_element(sources, coming, 8) if sources else coming) * row_bytes
+        row = gradient_at(gradients, position, row_bytes)
+        soon = gradient_at(gradients, coming, row_bytes)
         scale, column = scales + 4 * position if scales else 0, 0
-        while column + 16 <= width:
+        while column + LANES <= width:
             prefetch(soon + column * size_of(form))
-            _add_columns(form, out, row, scale, is_first, column, 16)
-            column = opaque(column + 16)
+            _add_columns(form, out, row, scale, is_first, column, LANES)
+            column = opaque(column + LANES)
         while column < width:
             _add_columns(form, out, row, scale, is_first, column, 1)
             column = opaque(column + 1)

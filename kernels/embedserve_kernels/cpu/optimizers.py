@@ -9,12 +9,13 @@ import numpy as np
 
 from embedserve_kernels.backend import Optimizer, Rule
 from embedserve_kernels.cpu.formats import FLOAT32, Format
-from embedserve_kernels.cpu.gradient_sums import Gradients, sum_gradients
+from embedserve_kernels.cpu.gradient_sums import LANES, Gradients, sum_gradients
 from embedserve_kernels.cpu.indices import Indices, index_at
 from embedserve_kernels.cpu.intrinsics import LINE_BYTES, prefetch, read_element
 from embedserve_kernels.cpu.jit import inline, kernel
 from embedserve_kernels.cpu.plan import make_plan
 from embedserve_kernels.cpu.rounding import round_by_draws, stream_of
+from embedserve_kernels.cpu.rowwise_adagrad import step_rowwise
 from embedserve_kernels.cpu.simd import (
     Vector,
     load,
@@ -31,8 +32,7 @@ from embedserve_kernels.rounding import COUNT_LIMIT
 
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
 _KINDS = get_args(Optimizer)
-LANES = 16
-_LINES_AHEAD = 48
+_LINES_AHEAD = 80
 
 # A `Rule` with a number for its kind.
 Settings: TypeAlias = tuple[int, float, float, float, float, float]
@@ -72,6 +72,12 @@ def step_rows(
     memory = np.empty(4 * width + LINE_BYTES, np.uint8)
     gradient = (int(np.int64(memory.ctypes.data)) + LINE_BYTES) & -LINE_BYTES
     ahead = 1 + _LINES_AHEAD // (2 + (row_bytes + state_bytes) // LINE_BYTES)
+    is_plain = gradients[1] == 4 and not (gradients[3] or decay or draws[0] or whole < width)
+    if settings[0] == ROWWISE_ADAGRAD and is_plain:
+        lr, eps = settings[1], settings[3]
+        overflowed = step_rowwise(form, tables, plan, ahead, gradients, gradient, lr, eps)
+        memory[0] = 0  # keeps the memory alive until here
+        return overflowed
     overflowed, peak = False, no_peak()
     for step in range(len(firsts)):
         near, far = np.uint64(min(step + ahead, last)), np.uint64(min(step + 2 * ahead, last))
@@ -112,7 +118,7 @@ def step_rows(
                 peak = _move(form, row, gradient, rate, column, 1, peak)
         if whole < width:
             prefetch(soon + row_bytes - 1)
-    memory[0] = 0  # keeps the memory alive until here
+    memory[0] = 0  # as above
     return overflowed or overflows(form, peak)
 
 

@@ -22,7 +22,7 @@ from embedserve_kernels.cpu.simd import load, load_one, size_of, splat, store
 from embedserve_kernels.cpu.threads import run_ranges
 
 ABSENT = 0  # the address of a tensor that was not given
-_LINES_AHEAD, _MOST_AHEAD = 64, 32
+_ROWS_AHEAD = 24
 
 # The addresses of int64 offsets, int64 indices and float32 weights; the number of indices.
 Bags: TypeAlias = tuple[int, int, int, int]
@@ -50,7 +50,9 @@ def sum_bags(
     form: Format, table: int, width: int, bags: Bags, start: int, stop: int, out: int
 ) -> None:
     """Write the float32 sums of the bags from `start` to `stop` one after another at `out`."""
-    if HAS_AVX512 and size_of(form) == 2 and width >= 128:
+    if HAS_AVX512 and width >= 256:
+        _sum_bags(form, table, width, bags, start, stop, out, 256)
+    elif HAS_AVX512 and width >= 128:
         _sum_bags(form, table, width, bags, start, stop, out, 128)
     elif width >= 64:
         _sum_bags(form, table, width, bags, start, stop, out, 64)
@@ -71,8 +73,7 @@ def _sum_bags(
     """Sum `lanes` columns at a time, in registers. A ragged end overlaps the piece before it."""
     offsets, indices, weights, count = bags
     row_bytes, piece_bytes = width * size_of(form), lanes * size_of(form)
-    ahead = min(_LINES_AHEAD * LINE_BYTES // piece_bytes, _MOST_AHEAD)
-    lookup = (indices, count - 1, ahead, row_bytes)
+    lookup = (indices, count - 1, row_bytes)
     straddles = (table | row_bytes) % min(piece_bytes, LINE_BYTES) > 0
     while start < stop:
         done, end = 0, read_element(offsets, start + 1, 8)
@@ -96,14 +97,14 @@ def _sum_bags(
 
 
 @inline
-def _locate(piece: int, lookup: tuple[int, int, int, int], position: int) -> tuple[int, int]:
+def _locate(piece: int, lookup: tuple[int, int, int], position: int) -> tuple[int, int]:
     """The addresses of a piece of the row at `position`, and of the same piece of a later row.
 
     The start of a still later one is prefetched, which gets its address translated early.
     """
-    indices, last, ahead, row_bytes = lookup
+    indices, last, row_bytes = lookup
     # `opaque` keeps the loop from being unrolled, which spills the sums and slows compilation.
-    soon, later = opaque(min(position + ahead, last)), min(position + 2 * ahead, last)
+    soon, later = opaque(min(position + _ROWS_AHEAD, last)), min(position + 2 * _ROWS_AHEAD, last)
     prefetch(piece + read_element(indices, later, 8) * row_bytes)
     row = piece + read_element(indices, position, 8) * row_bytes
     return row, piece + read_element(indices, soon, 8) * row_bytes
