@@ -4,6 +4,7 @@ A bare loop touches one word of each cache line. It runs with several ways to pr
 fastest is the limit.
 """
 
+import timeit
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -61,16 +62,6 @@ def fastest(seconds: Mapping[str, float], prefix: str = "limit") -> float:
     return min(call_s for name, call_s in seconds.items() if name.startswith(prefix))
 
 
-def multiply_adds(_keys: object = None) -> None:
-    """`PEAK_FLOPS` operations on each of torch's threads, all in registers."""
-    run_parts(
-        lambda _: _multiply_add(np.ones(3 * _LANES, np.float32), 0.5), torch.get_num_threads()
-    )
-
-
-PEAK_FLOPS = 2 * 3 * _LANES * _STEPS
-
-
 def run(rig: Rig, report: Report, threads: Sequence[int]) -> None:
     rows = []
     for row_bytes in _ROW_BYTES:
@@ -83,13 +74,20 @@ def run(rig: Rig, report: Report, threads: Sequence[int]) -> None:
                 row[f"{action} on {count}"] = fastest(seconds) / LARGE_BATCH * 1e9
         rows.append(row)
     report.table("the limit for random rows, by threads: ns per row", rows)
-    peaks = rig.race_threads({"limit": multiply_adds}, lambda: torch.empty(0), threads)
     report.table(
         "the limit for float32 multiply-adds",
-        [
-            {"threads": count, "GFLOP/s": count * PEAK_FLOPS / fastest(seconds) / 1e9}
-            for count, seconds in peaks.items()
-        ],
+        [{"threads": count, "GFLOP/s": _peak_flops(count) / 1e9} for count in threads],
+    )
+
+
+def _peak_flops(threads: int) -> float:
+    """The best of many short runs, with all numbers in registers."""
+
+    def multiply_adds() -> None:
+        run_parts(lambda _: _multiply_add(np.ones(3 * _LANES, np.float32), 0.5), threads)
+
+    return (
+        threads * 2 * 3 * _LANES * _STEPS / min(timeit.repeat(multiply_adds, number=1, repeat=50))
     )
 
 

@@ -53,6 +53,7 @@ def _pool_rows(rig: Rig, table: Tensor, sample: Tensor, form: str) -> Routes:
 def _rowwise_adagrad(rig: Rig, table: Tensor, sample: Tensor, form: str) -> Routes:
     bag = BAG if form == "a bag" else 1
     offsets = torch.arange(0, len(sample) + 1, bag)
+    narrow_offsets = offsets.int()
     sources = torch.arange(len(sample)) // bag if bag > 1 else None
     gradients = rig.numbers(torch.float32, len(sample) // bag, table.shape[1])
     state = rig.table("state", torch.float32, len(table), 1).fill_(1)
@@ -67,13 +68,16 @@ def _rowwise_adagrad(rig: Rig, table: Tensor, sample: Tensor, form: str) -> Rout
     def theirs(keys: Tensor) -> None:
         peer.rowwise_adagrad(state, keys, offsets, gradients, lr, RULE.eps)
 
+    def theirs_narrow(keys: Tensor) -> None:
+        peer.rowwise_adagrad(state, keys.int(), narrow_offsets, gradients, lr, RULE.eps)
+
     before, results = (table[sample], state[sample]), []
-    for route in (ours, theirs):
+    for route in (ours, theirs, theirs_narrow):
         route(sample)
         results.append((table[sample], state[sample]))
         table[sample], state[sample] = before
-    torch.testing.assert_close(*results)
-    return {"ours": ours, "unchecked": unchecked}, {"fbgemm": theirs}
+    torch.testing.assert_close(results[1:], [results[0]] * 2)
+    return {"ours": ours, "unchecked": unchecked}, {"fbgemm": theirs, "fbgemm int32": theirs_narrow}
 
 
 # How to check an operator and list its routes; keys a call; its forms; the speed-up to reach.
