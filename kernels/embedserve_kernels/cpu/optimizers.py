@@ -72,6 +72,10 @@ def step_rows(
     memory = np.empty(4 * width + LINE_BYTES, np.uint8)
     gradient = (int(np.int64(memory.ctypes.data)) + LINE_BYTES) & -LINE_BYTES
     ahead = 1 + _LINES_AHEAD // (2 + (row_bytes + state_bytes) // LINE_BYTES)
+    for step in range(min(2 * ahead, len(firsts))):  # which may be most of a small batch
+        prefetch(table + rows[step] * row_bytes)
+        if settings[0] != SGD:
+            prefetch(states + rows[step] * state_bytes)
     is_plain = gradients[1] == 4 and not (gradients[3] or decay or draws[0] or whole < width)
     if settings[0] == ROWWISE_ADAGRAD and is_plain:
         lr, eps = settings[1], settings[3]
