@@ -84,7 +84,8 @@ def _sweep(table: Table, projection: str, column: Column, scorer: Scorer) -> Ite
             slots, owed = cursor.pass_over(scorer.piece_rows())
             if owed.any():
                 scorer.offer(column.tensor[slots], index.keys_in(slots), owed)
-            yield
+            if not cursor.finished:
+                yield
     finally:
         cursor.abandon()
 

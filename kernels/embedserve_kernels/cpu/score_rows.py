@@ -36,7 +36,7 @@ from embedserve_kernels.cpu.tile import TILE_ROWS, add_products, zero_tile
 LANES = 32 if HAS_AVX512 else 16  # two registers
 _PANEL_ROW_BYTES = 4 * LANES
 # Memory delivers several sequential streams at once faster than it does one.
-_STREAMS, _STREAM_BYTES = 4, 4096
+_STREAMS, _STREAM_BYTES = 2, 4096
 _STRETCH_BYTES = _STREAMS * _STREAM_BYTES
 # A sum of squares outside these has lost digits or may overflow, and is made again of scaled rows.
 _LEAST_SQUARES, _MOST_SQUARES = 2.0**-60, 2.0**100
