@@ -22,7 +22,7 @@ from embedserve_kernels.cpu.simd import load, load_one, size_of, splat, store
 from embedserve_kernels.cpu.threads import run_ranges
 
 ABSENT = 0  # the address of a tensor that was not given
-_ROWS_AHEAD = 24
+_ROWS_AHEAD = 48
 
 # The addresses of int64 offsets, int64 indices and float32 weights; the number of indices.
 Bags: TypeAlias = tuple[int, int, int, int]
@@ -74,6 +74,10 @@ def _sum_bags(
     offsets, indices, weights, count = bags
     row_bytes, piece_bytes = width * size_of(form), lanes * size_of(form)
     lookup = (indices, count - 1, row_bytes)
+    if start < stop:  # the first rows have no earlier ones to prefetch them
+        first = read_element(offsets, start, 8)
+        for position in range(first, min(first + _ROWS_AHEAD, count)):
+            prefetch(table + read_element(indices, position, 8) * row_bytes)
     straddles = (table | row_bytes) % min(piece_bytes, LINE_BYTES) > 0
     while start < stop:
         done, end = 0, read_element(offsets, start + 1, 8)
@@ -82,12 +86,12 @@ def _sum_bags(
             piece, total = table + column * size_of(form), splat(FLOAT32, 0.0, lanes)
             while position < end and weights == ABSENT:
                 row, coming = _locate(piece, lookup, position)
-                _prefetch_rest(form, coming, lanes, straddles)
+                _prefetch_piece(form, coming, lanes, straddles)
                 total = total + load(form, row, lanes)
                 position += 1
             while position < end:
                 row, coming = _locate(piece, lookup, position)
-                _prefetch_rest(form, coming, lanes, straddles)
+                _prefetch_piece(form, coming, lanes, straddles)
                 weight = load_one(FLOAT32, weights + 4 * position, lanes)
                 total = total + weight * load(form, row, lanes)
                 position += 1
@@ -98,23 +102,19 @@ def _sum_bags(
 
 @inline
 def _locate(piece: int, lookup: tuple[int, int, int], position: int) -> tuple[int, int]:
-    """The addresses of a piece of the row at `position`, and of the same piece of a later row.
-
-    The start of a still later one is prefetched, which gets its address translated early.
-    """
+    """The addresses of a piece of the row at `position`, and of the same piece of a later row."""
     indices, last, row_bytes = lookup
     # `opaque` keeps the loop from being unrolled, which spills the sums and slows compilation.
-    soon, later = opaque(min(position + _ROWS_AHEAD, last)), min(position + 2 * _ROWS_AHEAD, last)
-    prefetch(piece + read_element(indices, later, 8) * row_bytes)
+    soon = opaque(min(position + _ROWS_AHEAD, last))
     row = piece + read_element(indices, position, 8) * row_bytes
     return row, piece + read_element(indices, soon, 8) * row_bytes
 
 
 @primitive(types.void)
-def _prefetch_rest(builder: Any, form: Format, address: Any, lanes: Any, straddles: Any) -> None:
-    """A piece's further cache lines, with no loop, and one more if pieces may cross lines."""
+def _prefetch_piece(builder: Any, form: Format, address: Any, lanes: Any, straddles: Any) -> None:
+    """A piece's cache lines, with no loop, and one more if pieces may cross lines."""
     size_bytes = lanes.constant * form.size_bytes
-    for offset in range(LINE_BYTES, size_bytes, LINE_BYTES):
+    for offset in range(0, size_bytes, LINE_BYTES):
         prefetch(builder, builder.add(address, I64(offset)))
     with builder.if_then(straddles):
         prefetch(builder, builder.add(address, I64(size_bytes - 1)))
