@@ -28,29 +28,51 @@ _SHARING_S = (0.000_5, 0.000_5)
 _KEYS_PER_PIECE = 4_096  # each is a probe of the index, and a row from anywhere in memory
 
 
-def run_search(engine: ShardEngine, search: Search, check_wanted: Callable[[], None]) -> Ranking:
-    """Call it without the engine's lock. `check_wanted` may raise, before each step, to end it."""
-    store, is_cosine = engine.store, search.metric == "cosine"
-    scorer = Scorer(store.device, search.queries, search.k, search.exclude, cosine=is_cosine)
-    pieces = _pieces(engine, search, scorer, search.among and search.among.distinct())
-    is_done = False
-    try:
-        while not is_done:
-            check_wanted()
-            step_s, pause_s = _SHARING_S if scorer.is_sharing else _ALONE_S
-            with engine.lock:
-                began_s = time.perf_counter()
-                is_done = all(time.perf_counter() - began_s < step_s for _ in pieces)
-                seconds = store.meter.kernel_seconds[search.table.mode]["top_k"]
-                seconds.observe(time.perf_counter() - began_s)
-                traffic = _traffic(store.meter)
-            if not is_done:
-                time.sleep(pause_s)
-                scorer.is_sharing = _traffic(store.meter) != traffic
-    finally:
-        with engine.lock:
-            pieces.close()
-    return scorer.finish()
+class RunningSearch:
+    """Its methods take the engine's lock, and any thread may call them."""
+
+    def __init__(self, engine: ShardEngine, search: Search) -> None:
+        self._engine, self._mode = engine, search.table.mode
+        device, is_cosine = engine.store.device, search.metric == "cosine"
+        self._scorer = Scorer(device, search.queries, search.k, search.exclude, cosine=is_cosine)
+        among = search.among and search.among.distinct()
+        self._pieces = _pieces(engine, search, self._scorer, among)
+        self._traffic: int | None = None  # at the end of the last step
+        self.is_done = False
+
+    @property
+    def is_sharing(self) -> bool:
+        """Whether the shard has served other requests since the last step."""
+        return self._traffic not in (None, _traffic(self._engine.store.meter))
+
+    def step(self) -> None:
+        with self._engine.lock:
+            meter, self._scorer.is_sharing = self._engine.store.meter, self.is_sharing
+            step_s, began_s = self._pace_s[0], time.perf_counter()
+            self.is_done = all(time.perf_counter() - began_s < step_s for _ in self._pieces)
+            meter.kernel_seconds[self._mode]["top_k"].observe(time.perf_counter() - began_s)
+            self._traffic = _traffic(meter)
+
+    def finish(self, check_wanted: Callable[[], None]) -> Ranking:
+        """Take the steps that are left. `check_wanted` may raise, before each one, to end it."""
+        try:
+            while not self.is_done:
+                check_wanted()
+                self.step()
+                if not self.is_done:
+                    time.sleep(self._pace_s[1])
+        except BaseException:
+            self.abandon()
+            raise
+        return self._scorer.finish()
+
+    def abandon(self) -> None:
+        with self._engine.lock:
+            self._pieces.close()
+
+    @property
+    def _pace_s(self) -> tuple[float, float]:
+        return _SHARING_S if self._scorer.is_sharing else _ALONE_S
 
 
 def _traffic(meter: Meter) -> int:

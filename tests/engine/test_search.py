@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import threading
 import time
 
 import numpy as np
@@ -12,10 +13,11 @@ from embedserve.core.retrieval import KeyLists, Search
 from embedserve.core.tickets import Push
 from embedserve.engine import search as searching
 from embedserve.engine.device import scoring
-from embedserve.engine.search import run_search
+from embedserve.engine.search import RunningSearch
 from embedserve.engine.settings import EngineSettings
 from embedserve.engine.shard import ShardEngine
 from embedserve.server.shard import searches
+from loadtests.durability.victim import wait_until
 from tests.engine.helpers import DEVICE, defined, update
 from tests.support.ranking import best, pairs_of, small_rows
 
@@ -58,7 +60,9 @@ def found(engine, between_steps, k=KEYS.size, **options):
         if step := next(steps):
             between_steps(step)
 
-    ranking = run_search(engine, Search(items(engine), QUERIES, k, **options), check_wanted)
+    ranking = RunningSearch(engine, Search(items(engine), QUERIES, k, **options)).finish(
+        check_wanted
+    )
     assert next(steps) > 10
     return list(map(pairs_of, *ranking))
 
@@ -109,7 +113,7 @@ def test_an_earlier_version_of_the_table_is_refused(engine):
     search = Search(items(engine), QUERIES, 1)
     set_matrix(engine, -MATRIX)
     with pytest.raises(StaleTable):
-        run_search(engine, search, lambda: None)
+        RunningSearch(engine, search).finish(lambda: None)
 
 
 def test_a_search_that_is_given_up_leaves_no_cursor(engine):
@@ -122,9 +126,11 @@ def test_a_search_that_is_given_up_leaves_no_cursor(engine):
     assert not engine.store.table(items(engine)).slots._open_cursors()
 
 
-def test_a_shard_refuses_too_many_searches_and_ends_late_ones(engine, monkeypatch):
+@pytest.mark.parametrize("owns_loop", [False, True])
+def test_a_shard_refuses_too_many_searches_and_ends_late_ones(engine, monkeypatch, owns_loop):
     monkeypatch.setattr(searches, "MAX_SEARCHES", 2)
-    shard, search = searches.ShardSearches(engine), Search(items(engine), QUERIES, 5)
+    shard = searches.ShardSearches(engine, owns_loop=owns_loop)
+    search = Search(items(engine), QUERIES, 5)
 
     async def three_at_once():
         deadlines = (None, time.monotonic() - 1, None)
@@ -136,3 +142,53 @@ def test_a_shard_refuses_too_many_searches_and_ends_late_ones(engine, monkeypatc
         assert list(map(pairs_of, *ranking)) == as_it_was(5)
         assert isinstance(late, DeadlineExceeded)
         assert isinstance(refused, Overloaded)
+
+
+async def begun_on_the_loop(engine):
+    shard = searches.ShardSearches(engine, owns_loop=True)
+    task = asyncio.create_task(shard.rank(Search(items(engine), QUERIES, KEYS.size), None))
+    await asyncio.sleep(0)
+    return task
+
+
+def test_a_search_that_leaves_the_loop_still_sees_the_table_of_its_first_step(engine):
+    async def main():
+        task = await begun_on_the_loop(engine)
+        push(engine, "set", KEYS, -ROWS)
+        return await task
+
+    assert list(map(pairs_of, *asyncio.run(main()))) == as_it_was()
+
+
+def test_a_search_that_is_cancelled_on_the_loop_leaves_no_cursor(engine):
+    open_cursors = engine.store.table(items(engine)).slots._open_cursors
+
+    async def main():
+        task = await begun_on_the_loop(engine)
+        assert open_cursors()
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError) as caught:
+            await task
+        wait_until(lambda: not open_cursors(), "the cursor is given up")
+        assert caught.traceback, "its frames are still alive"
+
+    asyncio.run(main())
+
+
+def test_the_loop_does_not_wait_for_a_lock_that_a_thread_holds(engine):
+    has_lock, may_release, released_when_told = threading.Event(), threading.Event(), []
+
+    def hold():
+        with engine.lock:
+            has_lock.set()
+            released_when_told.append(may_release.wait(30))
+
+    async def main():
+        task = await begun_on_the_loop(engine)
+        may_release.set()
+        return await task
+
+    threading.Thread(target=hold).start()
+    has_lock.wait()
+    assert list(map(pairs_of, *asyncio.run(main()))) == as_it_was()
+    assert released_when_told == [True]

@@ -35,7 +35,7 @@ class ShardServer(ShardControl):
         name, instance = str(settings.engine.shard), secrets.token_hex(8)
         self.context = ServerContext(name, settings.access, settings.engine.limits, instance)
         methods = row_methods(ShardRows(engine, self.context.metrics))
-        searches = ShardSearches(engine, self.context.metrics)
+        searches = ShardSearches(engine, self.context.metrics, owns_loop=True)
         methods += retrieval_methods(searches, settings.engine.limits)
         methods += methods_of(ShardFeedService(engine).handlers())
         if primary := settings.engine.primary:

@@ -8,7 +8,7 @@ from embedserve.core.tickets import Push
 from embedserve.core.updates import Operation, Update
 from embedserve.engine import search as searching
 from embedserve.engine.device import scoring
-from embedserve.engine.search import run_search
+from embedserve.engine.search import RunningSearch
 from tests.support.ranking import best, pairs_of, small_rows
 
 from .test_requests import DIM, UNIQUE, Shard
@@ -39,7 +39,9 @@ def test_it_finds_what_the_cpu_does(dtype):
     each = KeyLists(KEYS[:90], np.array([0, 0, 40, 90]))
     for options in ({}, {"exclude": each}, {"among": each}, {"metric": "cosine"}):
         search = Search(table, QUERIES, 9, **options)
-        got, expected = (run_search(e, search, lambda: None) for e in (shard.engine, shard.on_cpu))
+        got, expected = (
+            RunningSearch(e, search).finish(lambda: None) for e in (shard.engine, shard.on_cpu)
+        )
         np.testing.assert_array_equal(got.keys, expected.keys)
         np.testing.assert_allclose(got.scores, expected.scores, rtol=1e-6 * ("metric" in options))
 
@@ -52,7 +54,7 @@ def test_it_sees_the_table_of_its_first_step():
         if update := next(changes, None):
             shard.engine.push(Push([update]))
 
-    ranking = run_search(shard.engine, Search(table, QUERIES, 600), change)
+    ranking = RunningSearch(shard.engine, Search(table, QUERIES, 600)).finish(change)
     expected = [best(KEYS[:600], ROWS[:600], query, 600) for query in QUERIES]
     assert list(map(pairs_of, *ranking)) == expected
 
@@ -60,7 +62,9 @@ def test_it_sees_the_table_of_its_first_step():
 def test_rows_are_read_once_and_few_scores_come_to_the_host():
     shard, table = filled(4000, np.random.default_rng(0).normal(size=ROWS.shape).astype("f4"))
     search = Search(table, QUERIES, 1)
-    cost, _ = shard.cost_of(lambda each: run_search(shard.engine, each, lambda: None), search)
+    cost, _ = shard.cost_of(
+        lambda each: RunningSearch(shard.engine, each).finish(lambda: None), search
+    )
     scorings = [launch for launch in shard.kernels if launch.kernel == "score_blocks"]
     gathers = [launch for launch in shard.kernels if launch not in scorings]
     assert len(scorings) == 5, "each piece is as large as all before it"
