@@ -21,7 +21,7 @@ from embedserve.server.metrics.requests import RequestMetrics
 _THREADS = 4
 _RETRY_AFTER_S = 0.05
 _STEPS_ON_LOOP = 10  # few, since threads that want the lock may not get it between them
-_SMALL = 8_192  # numbers in the queries, results and lists of keys together
+_SMALL = 8_192  # numbers in the queries, the results and the longer list of keys
 
 
 class ShardSearches:
