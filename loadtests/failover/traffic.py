@@ -4,12 +4,13 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
-from embedserve import Error, Table
+from embedserve import Error, OutcomeUnknown, Table
 from loadtests.durability.victim import PATIENCE_S, wait_until
 
 DIM = 8
@@ -74,8 +75,10 @@ class Traffic:
     def _writer(self, table: Table) -> Callable[[], None]:
         def write() -> None:
             rows = np.full((len(self._keys), DIM), self.step + 1, np.float32)
-            table.set(self._keys, rows, timeout_s=PATIENCE_S)
-            self.step += 1
+            # A change of shard count leaves the push in flight in doubt. It is simply set again.
+            with suppress(OutcomeUnknown):
+                table.set(self._keys, rows, timeout_s=PATIENCE_S)
+                self.step += 1
 
         return write
 
