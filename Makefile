@@ -10,17 +10,19 @@ REDIS := $(or $(shell command -v redis-server || command -v valkey-server),$(TOO
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: demo bench lint stubs check-stubs
-.PHONY: test test-faults test-local test-served test-ascend test-ascend-rest test-ascend-interpreted
+.PHONY: test test-faults test-local test-served test-deploy
+.PHONY: test-ascend test-ascend-rest test-ascend-interpreted
 
 demo: $(VENV)/.ready
 	$(BIN)/embedserve demo
 
 # Side by side, since most of the suites spend much of their time waiting for a process.
 test: $(VENV)/.ready
-	@$(MAKE) --no-print-directory -k -O -j4 test-faults test-served test-ascend test-local
+	@$(MAKE) --no-print-directory -k -O -j4 test-faults test-served test-ascend test-local test-deploy
 
 FAULTS := tests/cluster tests/faults tests/compatibility
 LOCAL := tests/core tests/kernels tests/storage tests/engine tests/wire tests/simulation tests/test_bench.py tests/test_fuzz.py
+DEPLOY := tests/deploy tests/examples
 
 test-faults: $(VENV)/.ready
 	$(BIN)/python $(PYTEST) $(FAULTS)
@@ -29,7 +31,10 @@ test-local: $(VENV)/.ready
 	$(BIN)/python $(PYTEST) $(LOCAL) --ignore tests/kernels/ascend
 
 test-served: $(VENV)/.ready
-	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(FAULTS) $(LOCAL))
+	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(FAULTS) $(LOCAL) $(DEPLOY))
+
+test-deploy: $(VENV)/.ready
+	$(BIN)/python $(PYTEST) $(DEPLOY)
 
 # A process that has installed Triton's interpreter cannot compile, so there are two.
 test-ascend: test-ascend-rest test-ascend-interpreted

@@ -119,7 +119,8 @@ def test_one_lost_push_fails_the_run(client, monkeypatch, saved, is_replayed, op
             push_many(self, batches, kind)
 
     monkeypatch.setattr(Client, "push_many", losing)
-    report = run_shape(client, MIXED, replay=saved(RECORDED) if is_replayed else None)
+    replay = saved(RECORDED) if is_replayed else None
+    report = run_shape(client, MIXED, replay=replay, concurrency=1)  # so that one push is the first
     assert {difference.split(":")[0] for difference in report.differences} == {table}
 
 
