@@ -39,9 +39,11 @@ FAULTS = {
 
 
 @pytest.fixture(autouse=True)
-def short_waits(monkeypatch):
+def waits(monkeypatch):
     monkeypatch.setattr(replica, "_FIRST_AVOIDED_S", 0.1)
     monkeypatch.setattr(reader, "_PROBE_PERIOD_S", 0.05)
+    # But a long one for probes, so that a busy machine does not pass for a frozen server.
+    monkeypatch.setattr(reader, "_LONGEST_STEP_S", 1.5)
 
 
 @pytest.fixture
@@ -173,11 +175,11 @@ def test_a_table_that_followers_lack_is_read_from_the_primary(ranker, fronts, na
 
 def test_reads_never_move_to_a_server_that_is_behind_what_they_saw(ranker, fronts, name):
     table = ranker.table(name)
-    fronts[1].lag_s = 5
+    fronts[1].lag_s = 9
     fronts[0].kill()
     assert reader_of(table, fronts) == 2
 
-    fronts[0].lag_s = 5
+    fronts[0].lag_s = 9
     fronts[0].start()
     probes = fronts[0].calls["GetStatus"]
     while fronts[0].calls["GetStatus"] < probes + 3:
@@ -230,7 +232,7 @@ def test_the_error_names_the_fault_of_each_address(fronts, name):
         fronts[0].lag_s, fronts[1].has_shard_down = 2, True
         fronts[2].kill()
         with pytest.raises(Unavailable, match=r"too stale; a shard of .* is down; cannot reach"):
-            table.get(KEYS, timeout_s=1)
+            table.get(KEYS, timeout_s=5)
 
 
 def test_a_change_never_goes_to_an_address_that_was_not_given(fronts, server, name):

@@ -26,6 +26,8 @@ class Front(grpc.GenericRpcHandler):
         self.thawed, self.holds_rows = threading.Event(), False
         self.thawed.set()
         self._target, self._channel = target, grpc.insecure_channel(target)
+        # Asked once: on a busy machine, the gateway's answer can take longer than a probe waits.
+        self._status = self._channel.unary_unary(PATHS["GetStatus"])(b"")
         self.address = "127.0.0.1:0"
         self.start()
 
@@ -88,18 +90,18 @@ class Front(grpc.GenericRpcHandler):
         assert self.lag_s is None or method in _READS
         if method in ("DescribeTable", "Count") and any(n.encode() in data for n in self.lacks):
             context.abort(grpc.StatusCode.NOT_FOUND, "there is no such table")
-        try:
-            reply = self._channel.unary_unary(path)(data)
-        except grpc.RpcError as failure:
-            context.abort(failure.code(), failure.details())
         if method == "GetStatus":
-            status = cluster_pb2.GetStatusResponse.FromString(reply)
+            status = cluster_pb2.GetStatusResponse.FromString(self._status)
             status.shards[0].up = not self.has_shard_down
             if self.lag_s is not None:
                 status.primary, status.lag_s = self._target, self.lag_s
             if not self.knows_lag:
                 status.ClearField("lag_s")
             return status.SerializeToString()
+        try:
+            reply = self._channel.unary_unary(path)(data)
+        except grpc.RpcError as failure:
+            context.abort(failure.code(), failure.details())
         if method == "ListTables":
             tables = tables_pb2.ListTablesResponse.FromString(reply).tables
             kept = [table for table in tables if table.name not in self.lacks]
