@@ -131,7 +131,9 @@ def test_a_scan_stays_with_the_server_that_began_it(ranker, fronts, name):
     assert fronts[0].calls["Scan"] > 1 and not fronts[1].calls["Scan"]
 
 
-def test_an_async_client_moves_all_its_callers(fronts, name):
+def test_an_async_client_moves_all_its_callers(fronts, name, monkeypatch):
+    monkeypatch.setattr(reader, "_PROBE_PERIOD_S", 60)  # or slow reads add probes as time passes
+
     async def main():
         async with AsyncClient([front.address for front in fronts], direct=False) as ranker:
             table = await ranker.table(name)
