@@ -214,7 +214,8 @@ def test_a_folder_is_read_in_order_and_each_file_must_have_the_columns(tmp_path)
 
 
 def test_recorded_keys_get_rows_and_are_pushed_and_verified(client, saved):
-    report = run_shape(client, MIXED, replay=saved(RECORDED), concurrency=3)
+    # Either worker may get all the turns, so each must have a request with keys. A third would not.
+    report = run_shape(client, MIXED, replay=saved(RECORDED), concurrency=2)
     assert report.verified and report.scratch_rows == 350 + 4
     assert report.operations["push"].rows > 0
     assert {process.missed_share for process in report.curve[0].server} - {None} == {0}
