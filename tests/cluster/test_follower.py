@@ -1,4 +1,4 @@
-"""A follower of the shared server. tests/deploy/test_recipes.py runs one by `serve --follow`."""
+"""A follower of a real server. tests/deploy/test_recipes.py runs one by `serve --follow`."""
 
 import json
 import time
@@ -10,6 +10,7 @@ import pytest
 import embedserve
 from embedserve import SGD, Client, FailedPrecondition, Normal, NotFound, Unavailable
 from embedserve.cli.app import run
+from embedserve.cluster.local import LocalServer
 from tests.support.in_process import InProcessServer
 
 KEYS = np.arange(200)
@@ -46,6 +47,15 @@ def is_equal(primary, follower):
 
 
 @pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """The shared one would idle through all other tests of faults, which start their own."""
+    with LocalServer("--shards", "3", "--data-dir", tmp_path_factory.mktemp("primary")) as server:
+        yield server
+        assert server.stop() == 0
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="module")
 def primary(server):
     with Client(server.address, timeout_s=60) as client:
         client.create_table("unfollowed", 1)
@@ -56,9 +66,6 @@ def primary(server):
         table.add([7], np.full((1, 4), 60_000))  # which overflows
         table.set_projection("sum", np.full((4, 1), 0.125))
         yield client
-        for table in client.list_tables():
-            if "followed" in table.name:
-                client.drop_table(table.name)
 
 
 @pytest.fixture(scope="module")

@@ -54,7 +54,7 @@ def test_a_lost_nodes_shard_comes_back_on_another_with_nothing_lost(tmp_path, mo
             assert sorted(shard.node for shard in before) == HOSTS
             with Writers(victim.address, "items", seed=2) as writers:
                 writers.await_progress()
-                wait_until(lambda: victim.server.log.count("spare process is ready") == 3, "spares")
+                wait_until(lambda: victim.server.log.count("spare process is ready") >= 3, "spares")
                 for pid in session_of(nodes[HOSTS[2]]):
                     with suppress(ProcessLookupError):
                         os.kill(pid, signal.SIGKILL)

@@ -32,6 +32,8 @@ def require(holds, what):
 def isolated(test):
     """Run the test in a pytest of its own, with its own mounts and no network but loopback."""
 
+    # The inner pytest keeps the time limit, so that its report shows where a test hangs.
+    @pytest.mark.timeout(None if os.environ.get(_INSIDE) else 0)
     @functools.wraps(test)
     def run(*arguments, **fixtures):
         if os.environ.get(_INSIDE):
