@@ -2,6 +2,7 @@ import importlib
 import multiprocessing
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numba
 import numpy as np
@@ -77,6 +78,20 @@ def test_a_damaged_file_is_replaced(tmp_path, use_folder):
         again = kernel(total)
         assert again(np.ones(2)) == 2
         assert len(again.stats.cache_hits) == hits
+
+
+def test_only_those_who_need_the_same_code_wait_for_a_compiler(tmp_path, use_folder, monkeypatch):
+    use_folder(tmp_path)
+    kernel(total)(np.ones(2))
+    pauses, compiler = [], kernel(total)
+    monkeypatch.setattr(cache, "time", SimpleNamespace(sleep=pauses.append))
+    under_way = np.ones(2, np.int8)
+    with compiler._cache.turn((numba.typeof(under_way),), compiler.targetctx.codegen()):
+        cached, other = np.ones(2), np.ones(2, np.int16)
+        assert kernel(total)(cached) == kernel(total)(other) == 2
+        assert not pauses
+        assert kernel(total)(under_way) == 2  # after all of its patience
+        assert pauses
 
 
 def test_nowhere_to_write(tmp_path, use_folder):

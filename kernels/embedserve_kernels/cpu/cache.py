@@ -64,12 +64,15 @@ class KernelCache(NullCache):  # type: ignore[misc]
             draft.replace(path)
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """Lets one process compile, while those that started with it wait and then load."""
+    def turn(self, signature: Any, codegen: Any) -> Iterator[None]:
+        """Lets one process compile, while those that need the same code wait and then load it.
+
+        Code that is on disk, or is for another signature, waits for no compiler.
+        """
         with contextlib.ExitStack() as stack:
-            if folder := cache_folder():
-                lock = folder / f"{self._function.__module__}.{self._function.__name__}.lock"
-                with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):
+                if (path := self._path(signature, codegen)) and not path.exists():
+                    lock = path.with_name(f"{path.name}.lock")
                     _lock_patiently(stack.enter_context(lock.open("w")).fileno())
                     # Removing it is a race, whose loser only compiles as well.
                     stack.callback(lock.unlink, missing_ok=True)

@@ -48,7 +48,7 @@ class _Kernel(CPUDispatcher):  # type: ignore[misc]
         """Numba calls this for argument types that it has no code for."""
         given = tuple(self.typeof_pyval(argument) for argument in arguments)
         shared = tuple(_writable(kind) for kind in given)
-        with self._cache.turn():
+        with self._cache.turn(shared, self.targetctx.codegen()):
             entry_point = self.compile(shared)
         if given != shared:
             self._insert([kind._code for kind in given], entry_point, False)
