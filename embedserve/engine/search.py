@@ -29,7 +29,7 @@ _KEYS_PER_PIECE = 4_096  # each is a probe of the index, and a row from anywhere
 
 
 class RunningSearch:
-    """Its methods take the engine's lock, and any thread may call them."""
+    """Any thread may call it. It takes the engine's lock for each step, and to `abandon`."""
 
     def __init__(self, engine: ShardEngine, search: Search) -> None:
         self._engine, self._mode = engine, search.table.mode

@@ -96,6 +96,11 @@ def _prefetch(builder: Any, address: Any, locality: int) -> None:
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address), *hints)
 
 
+@primitive(types.float32)
+def read_float(builder: Any, address: Any) -> Any:
+    return builder.load(pointer(builder, address, ir.FloatType()), align=1)
+
+
 @primitive(types.int64)
 def read_integer(builder: Any, address: Any, size_bytes: Any) -> Any:
     """A signed integer of a constant size."""

@@ -11,7 +11,7 @@ from embedserve_kernels.backend import Optimizer, Rule
 from embedserve_kernels.cpu.formats import FLOAT32, Format
 from embedserve_kernels.cpu.gradient_sums import LANES, Gradients, sum_gradients
 from embedserve_kernels.cpu.indices import Indices, index_at
-from embedserve_kernels.cpu.intrinsics import LINE_BYTES, prefetch, read_element
+from embedserve_kernels.cpu.intrinsics import LINE_BYTES, prefetch, read_element, read_float
 from embedserve_kernels.cpu.jit import inline, kernel
 from embedserve_kernels.cpu.plan import make_plan
 from embedserve_kernels.cpu.rounding import round_by_draws, stream_of
@@ -232,12 +232,6 @@ def _sum_of_squares(address: int, count: int) -> np.float32:
         element = read_float(address + 4 * column)
         total += element * element
     return total
-
-
-@inline
-def read_float(address: int) -> np.float32:
-    value: np.float32 = sum_lanes(load(FLOAT32, address, 1))
-    return value
 
 
 @inline

@@ -8,7 +8,7 @@ import numpy as np
 
 from embedserve_kernels.cpu.formats import FLOAT32, Format
 from embedserve_kernels.cpu.gradient_sums import LANES, Gradients, gradient_at, sum_gradients
-from embedserve_kernels.cpu.intrinsics import opaque, prefetch, read_element
+from embedserve_kernels.cpu.intrinsics import opaque, prefetch, read_element, read_float
 from embedserve_kernels.cpu.jit import inline
 from embedserve_kernels.cpu.plan import END, Plan
 from embedserve_kernels.cpu.simd import (
@@ -57,7 +57,7 @@ def step_rowwise(
             prefetch(soon + (column + LANES) * size - 1)
             column = opaque(column + LANES)
         state = states + rows[step] * state_bytes
-        total = sum_lanes(load(FLOAT32, state, 1)) + sum_lanes(squares) / np.float32(width)
+        total = read_float(state) + sum_lanes(squares) / np.float32(width)
         store(FLOAT32, state, splat(FLOAT32, total, 1))
         overflowed |= not total < np.inf
         rate, column = splat(FLOAT32, np.float32(lr) / (np.sqrt(total) + np.float32(eps)), LANES), 0

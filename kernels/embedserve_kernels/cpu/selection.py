@@ -10,9 +10,8 @@ import numpy as np
 
 from embedserve_kernels.cpu.arrays import Array
 from embedserve_kernels.cpu.formats import FLOAT32
-from embedserve_kernels.cpu.intrinsics import read_integer, write_integer
+from embedserve_kernels.cpu.intrinsics import read_float, read_integer, write_integer
 from embedserve_kernels.cpu.jit import inline, kernel, shared
-from embedserve_kernels.cpu.optimizers import read_float
 from embedserve_kernels.cpu.simd import splat, store
 
 # `k`; the addresses of a `Selection`'s scores, keys, excluded keys and their bounds.
