@@ -24,7 +24,7 @@ def publish(
     ],
     keep: Keep = 1,
     same_shape: Annotated[
-        bool, Option("--same-shape/--any-shape", help="Whether dim and type must stay.")
+        bool, Option("--same-shape/--any-shape", help="Whether dim, type and padding must stay.")
     ] = True,
     as_json: AsJson = False,
 ) -> None:

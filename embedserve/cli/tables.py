@@ -278,7 +278,8 @@ def _show(table: TableDefinition, as_json: bool, **counts: int) -> None:
 def _as_json(table: TableDefinition) -> dict[str, Any]:
     """Numbers that may need 64 bits are strings, since many JSON readers would round them."""
     described = asdict(table)
-    for servers_own in ("restored_version", "adopted_id", "state_epoch", "created_as", "kept"):
+    history = ("restored_version", "adopted_id", "former_ids", "state_epoch", "created_as", "kept")
+    for servers_own in history:
         del described[servers_own]
     described["rounding"] = table.rounding or "nearest"
     if table.optimizer:

@@ -15,6 +15,7 @@ from embedserve.core.errors import (
     Unavailable,
 )
 from embedserve.core.limits import MAX_PROJECTIONS
+from embedserve.core.lineage import descended
 
 SHAPE = ("dim", "dtype")
 FIXED_SETTINGS = ("dim", "dtype", "key_limit", "initializer", "padding_key")
@@ -125,7 +126,8 @@ class Catalog:
         if not replacing:
             raise AlreadyExists(f"{present} already exists")
         if differences(present, table, SHAPE):
-            return self.with_tables([replace(table, name=name)], dropped=[present.id])
+            renamed = descended(replace(table, name=name), present, table)
+            return self.with_tables([renamed], dropped=[present.id])
         successor = self.successor(present, table, (*table.projections, *present.projections))
         return self.with_tables([successor], dropped=[table.id])
 
@@ -134,7 +136,7 @@ class Catalog:
     ) -> TableDefinition:
         """`table` under the name and id of `present`. Of namesake projections, the last wins."""
         version, by_name = self.version + 1, {p.name: p for p in projections}
-        return replace(
+        successor = replace(
             table,
             name=present.name,
             id=present.id,
@@ -142,6 +144,7 @@ class Catalog:
             restored_version=version,
             projections=tuple(replace(p, version=version) for p in by_name.values()),
         )
+        return descended(successor, present, table)
 
     def set_projection(self, table: TableDefinition, name: str, dim: int) -> "Catalog":
         others = [projection for projection in table.projections if projection.name != name]
@@ -164,14 +167,14 @@ class Catalog:
         restored, dropped = [], []
         for table in saved:
             present = self.by_name.get(table.name)
+            forebears = (table, present) if present else (table,)
             if present is None or present.id != table.id or differences(present, table, SHAPE):
                 dropped += [present.id] if present else []
                 last_id += 1
                 table = replace(table, id=last_id)
             projections = tuple(replace(p, version=version) for p in table.projections)
-            restored.append(
-                replace(table, restored_version=version, adopted_id=0, projections=projections)
-            )
+            table = replace(table, restored_version=version, adopted_id=0, projections=projections)
+            restored.append(descended(table, *forebears))
         return self.with_tables(restored, dropped)
 
     def with_tables(

@@ -73,8 +73,9 @@ class TableDefinition:
     adopted_id: int = 0
     padding_key: int | None = None  # signed, as keys are
     rounding: Rounding | None = None  # of optimizer steps; None is nearest, but not by choice
-    # Rises each time the optimizer's state starts anew. Only the server knows this and the next.
+    # Rises each time the optimizer's state starts anew. Only the server knows these three.
     state_epoch: int = field(default=0, compare=False)
+    former_ids: tuple[int, ...] = field(default=(), compare=False, repr=False)  # see `lineage`
     created_as: "TableDefinition | None" = field(default=None, compare=False, repr=False)
     # The publish that these rows came from, if one did.
     model: str = ""

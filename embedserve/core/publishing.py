@@ -62,7 +62,9 @@ def publish(
             last_id += 1
             live = replace(staged, name=name, id=last_id)
         else:
-            if same_shape and (different := differences(staged, live, SHAPE)):
+            # Rankers that pad their bags would silently get other sums and means.
+            settings = SHAPE if live.padding_key is None else (*SHAPE, "padding_key")
+            if same_shape and (different := differences(staged, live, settings)):
                 raise FailedPrecondition(
                     f"{staged} cannot replace {live}: its {' and its '.join(different)}. "
                     "Pass same_shape=False if the readers are ready for that"
@@ -85,7 +87,7 @@ def rollback(catalog: Catalog, model: str) -> Catalog:
     for earlier in kept[version]:
         assert earlier.kept
         present = catalog.by_id[earlier.kept.table_id]
-        if present.model != model:
+        if (present.model, present.published_version) != (model, version):
             raise FailedPrecondition(f"{present} has been replaced since {model!r} was published")
         changed.append(_successor(catalog, present, replace(earlier, kept=None), strict=False))
     returning = {table.id for table in changed}
@@ -119,7 +121,8 @@ def _describe(catalog: Catalog, model: str, live: list[TableDefinition]) -> Mode
 
 
 def _hidden(live: TableDefinition, id_: int, kept: Kept) -> TableDefinition:
-    return replace(live, name=f"{HIDDEN}{id_}", id=id_, adopted_id=live.id, kept=kept)
+    name = f"{HIDDEN}{id_}"
+    return replace(live, name=name, id=id_, adopted_id=live.id, former_ids=(), kept=kept)
 
 
 def _successor(

@@ -129,7 +129,11 @@ class LocalConnector:
         self, stack: AsyncExitStack, directory: DataDirectory | None, deterministic: bool
     ) -> None:
         registry = ShardRegistry([ShardControl(engine) for engine in self._engines])
-        coordinator = Coordinator(registry, in_memory=directory is None)
+        coordinator = Coordinator(
+            registry,
+            in_memory=directory is None,
+            saved_catalogs=directory.saved_catalogs if directory else list,
+        )
         for shard in registry:
             await coordinator.admit(shard)
         services = Services(coordinator, directory, self._call_shard, deterministic=deterministic)

@@ -1,5 +1,6 @@
 import itertools
 import threading
+from contextlib import closing
 
 import grpc
 import numpy as np
@@ -15,6 +16,7 @@ from embedserve import (
     NotFound,
     OutcomeUnknown,
 )
+from embedserve.engine.storage.data_directory import DataDirectory
 from embedserve.v1 import rows_pb2
 from embedserve.wire.addresses import PATHS
 
@@ -177,6 +179,28 @@ def test_a_rollback_leaves_alone_a_table_that_was_replaced_since(client, towers)
         client.rollback(towers.name)
 
 
+def test_a_rollback_does_not_undo_a_restore(tmp_path):
+    with embedserve.open(tmp_path) as client:
+        towers = Towers(client)
+        first = towers.publish(1)
+        client.snapshot("good")
+        towers.publish(2)
+        towers.publish(3)
+        client.restore("good")
+        with pytest.raises(FailedPrecondition, match="has been replaced since"):
+            client.rollback(towers.name)
+        assert towers.read() == ({1}, {first})
+
+
+def test_a_padding_key_is_not_lost_without_leave(client, towers):
+    towers.publish(1)
+    client.publish(towers.name, towers.stage(2, padding_key=0))
+    staged = towers.stage(3)
+    with pytest.raises(FailedPrecondition, match="padding_key is None, not 0"):
+        client.publish(towers.name, staged)
+    client.publish(towers.name, staged, same_shape=False)
+
+
 def test_a_rename_keeps_readers_and_projections_though_the_seeds_differ(client, new_table):
     live, staged = (new_table(initializer=Normal(std=0.1)) for _ in range(2))
     live.set_projection("sum", np.ones((4, 1)))
@@ -205,6 +229,53 @@ def test_versions_outlast_restarts_and_purges_reach_them(tmp_path):
         client.restore("all")
         assert sum(shard.rows for shard in client.status().shards) == 79
         assert client.table(towers.items).get([4])[0, 0] == 3
+
+
+@pytest.mark.parametrize("way", ["publish", "rollback", "rename", "wider", "restore", "many"])
+def test_a_purge_reaches_the_checkpoints_of_all_that_has_had_the_name(tmp_path, monkeypatch, way):
+    def marked(day):
+        return np.full((1, 4 + day * (way == "wider")), 1234.5677 + day, np.float32)
+
+    def days_on_disk():
+        files = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+        return [day for day in range(4) if any(marked(day).tobytes() in each for each in files)]
+
+    monkeypatch.setattr("embedserve.core.lineage._RECENT", 2 if way == "many" else 64)
+    with embedserve.open(tmp_path) as client:
+        for day in range(4):
+            staged = client.create_table(f"day{day}", marked(day).size)
+            staged.set([7], marked(day))
+            client.snapshot(staged.name, tables=[staged.name])
+            if day == 3:
+                break  # it is never published, and so is another table
+            if way in ("rename", "wider"):
+                staged.rename("users", replace=True)
+            else:
+                client.publish("model", {"users": staged.name})
+            if day == 0:
+                client.snapshot("live")
+        if way == "rollback":
+            client.rollback("model")
+        if way == "restore":
+            client.restore("live")
+        for _ in range(12 if way == "many" else 0):
+            client.publish("model", {"users": client.create_table("later", 4).name})
+        client.drop_snapshot("live")
+    with embedserve.open(tmp_path) as client:
+        assert days_on_disk() == [0, 1, 2, 3]
+        client.purge("users", [7])
+        assert days_on_disk() == [3]
+
+
+def test_a_table_forgets_the_ids_that_no_snapshot_has(tmp_path, monkeypatch):
+    monkeypatch.setattr("embedserve.core.lineage._RECENT", 2)
+    with embedserve.open(tmp_path) as client:
+        for _ in range(12):
+            client.publish("model", {"users": client.create_table("staged", 1).name})
+        client.snapshot("all")
+    with closing(DataDirectory.open(tmp_path, None, 1)) as directory:
+        (saved,) = directory.saved_catalogs()
+    assert 2 <= len(saved.by_name["users"].former_ids) <= 4
 
 
 def test_learning_of_one_published_table_brings_the_others(server, client, towers):

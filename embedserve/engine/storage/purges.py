@@ -45,7 +45,7 @@ class Purge:
         while len(ids) > count:
             count = len(ids)
             tables = [each.by_id[id_] for each in (live, *saved) for id_ in ids & each.by_id.keys()]
-            ids |= {table.adopted_id for table in tables} - taken
+            ids |= {id_ for t in tables for id_ in (t.adopted_id, *t.former_ids)} - taken
         return replace(self, ids=tuple(sorted(ids)))
 
     def is_like(self, other: "Purge") -> bool:

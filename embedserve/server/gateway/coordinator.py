@@ -11,6 +11,7 @@ import secrets
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from embedserve.core import lineage
 from embedserve.core.catalog import Catalog, Matrices
 from embedserve.core.deadline import Backoff, Deadline
 from embedserve.core.definition import TableDefinition, TableRef
@@ -39,10 +40,17 @@ Propose: TypeAlias = Callable[[Catalog], Awaitable[Proposal]]
 
 
 class Coordinator:
+    """`saved_catalogs` reads those of all snapshots."""
+
     def __init__(
-        self, shards: ShardRegistry, *, in_memory: bool, max_tables: int = MAX_TABLES
+        self,
+        shards: ShardRegistry,
+        *,
+        in_memory: bool,
+        saved_catalogs: Callable[[], list[Catalog]] = list,
+        max_tables: int = MAX_TABLES,
     ) -> None:
-        self.shards = shards
+        self.shards, self._saved_catalogs = shards, saved_catalogs
         self._in_memory, self._max_tables = in_memory, max_tables
         self._catalog: Catalog | None = None
         self._matrices: Matrices = {}
@@ -128,6 +136,7 @@ class Coordinator:
                 limit="max_tables",
                 retry_after_s=_WAIT_FOR_SHARD_S,
             )
+        catalog = await self._with_lineages_trimmed(catalog)
         try:
             await self._decide(catalog, matrices or {}, snapshot)
         finally:
@@ -135,6 +144,15 @@ class Coordinator:
             await self._try_to_reconcile(owner)  # which settles any doubt
             await asyncio.gather(*map(self._try_to_reconcile, others))
         return catalog
+
+    async def _with_lineages_trimmed(self, later: Catalog) -> Catalog:
+        change = later.since(self.catalog)
+        if not lineage.needs_trimming(change.changed):
+            return later
+        saved = await asyncio.to_thread(self._saved_catalogs)
+        saved_ids = {id_ for catalog in saved for id_ in catalog.by_id}
+        changed = tuple(lineage.trimmed(table, saved_ids) for table in change.changed)
+        return self.catalog.after(change._replace(changed=changed))
 
     async def _decide(self, catalog: Catalog, matrices: Matrices, snapshot: str | None) -> None:
         """Prepare the change on all shards, and install it on shard 0."""

@@ -46,6 +46,7 @@ class Gateway:
         self.coordinator = coordinator = Coordinator(
             ShardRegistry(shards, self._routes.connect),
             in_memory=directory is None,
+            saved_catalogs=directory.saved_catalogs if directory else list,
             # The primary has its own limit, and a follower needs stages beside its tables.
             max_tables=sys.maxsize if config.follow else config.max_tables,
         )

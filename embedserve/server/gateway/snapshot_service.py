@@ -46,7 +46,9 @@ class SnapshotService:
     @property
     def _directory(self) -> DataDirectory:
         if self._maybe_directory is None:
-            raise FailedPrecondition("an in-memory server has no snapshots; give it a --data-dir")
+            raise FailedPrecondition(
+                "an in-memory server has no snapshots; give it a --data-dir, or open() a folder"
+            )
         return self._maybe_directory
 
     async def _create(
