@@ -1,6 +1,7 @@
 """One process's part in training: the steps that it takes, on all of its tables together."""
 
 import atexit
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import TracebackType
@@ -63,6 +64,7 @@ class Job:
         self._optimizer: TablesOptimizer | None = None
         self._checkpoints: Checkpoints | None = None  # from the first module on
         self._resuming: tuple[Checkpoint, float] | None = None  # until then
+        self._resumed: Checkpoint | None = None
         self._accumulating = self._gave_parameters = False
         if group is None:
             _flushed_at_exit.add(self)
@@ -149,7 +151,7 @@ class Job:
         # A table that was created anew since the checkpoint is replaced, id and all.
         restored = self._checkpoints.restore(saved, timeout_s)
         self._pusher.abandon(FailedPrecondition("the job was resumed"))
-        self._resuming, self.next_step = None, saved["step"]
+        self._resuming, self._resumed, self.next_step = None, saved, saved["step"]
         if self._optimizer:
             self._optimizer.awaits_step = False
         self.zero_grad()
@@ -157,6 +159,7 @@ class Job:
             trained.table = restored.get(trained.table.name, trained.table)
         for module in self._modules:
             module.table = restored.get(module.table.name, module.table)
+        self._warn_if_not_resumed([trained.table for trained in self._trained.values()])
 
     def close(self) -> None:
         """Step with what has accumulated, unless there is an `optimizer()`. Flush, and leave."""
@@ -200,6 +203,7 @@ class Job:
         self._trained[name] = trained
         if self._optimizer and group:
             self._optimizer.add_param_group(group)
+        self._warn_if_not_resumed([table])
 
     def flusher(self, table_name: str, *more_names: str) -> Callable[[], None]:
         """What to call, on any thread, before a read that must see the steps so far."""
@@ -225,6 +229,19 @@ class Job:
             self._attach(client_for(table))
         assert self._checkpoints
         return self._checkpoints.current(table)
+
+    def _warn_if_not_resumed(self, tables: list[Table]) -> None:
+        """A table that joins after further steps is plainly meant to be new."""
+        saved = self._resumed
+        if saved is None or saved["step"] != self.next_step:
+            return
+        if lacking := [table.name for table in tables if table.name not in saved["tables"]]:
+            warnings.warn(
+                f"table {lacking[0]!r} is not resumed, and keeps its present rows: the checkpoint "
+                f"has only {saved['tables']!s:.200}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def _begin_backward(self) -> None:
         if self._optimizer:

@@ -1,4 +1,5 @@
 import io
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -93,6 +94,42 @@ def test_keep_drops_only_older_checkpoints_and_none_is_overwritten(client, count
         job.resume(saved[0])
     with refused("INVALID_ARGUMENT", r"what job.checkpoint\(\) returns"):
         job.resume({"sparse": saved[2]})
+
+
+def test_a_member_gets_no_snapshot_of_other_tables_or_of_an_earlier_moment(counter, prefix):
+    with Job("a", rank=0, world_size=1) as first, Job("b", rank=0, world_size=1) as second:
+        _, module = Embedding(counter(), first), Embedding(counter(), second)
+        first.checkpoint(prefix)
+        saved = {}
+        for row in (5, 6):
+            module.table.set([1], [[row]])
+            saved[row] = second.checkpoint(prefix)
+        for row, checkpoint in saved.items():
+            second.resume(checkpoint)
+            assert module(ONE) == row
+
+
+def test_a_later_snapshot_of_the_same_name_is_not_resumed(client, counter, prefix, job):
+    Embedding(counter(), job)
+    saved = job.checkpoint(prefix)
+    client.drop_snapshot(saved["snapshot"])
+    time.sleep(0.002)
+    assert job.checkpoint(prefix)["snapshot"] == saved["snapshot"]
+    with refused("NOT_FOUND", "was dropped"):
+        job.resume(saved)
+
+
+@pytest.mark.parametrize("is_built_first", [False, True])
+def test_a_table_that_the_checkpoint_lacks_is_warned_of(counter, prefix, job, is_built_first):
+    Embedding(counter(), job)
+    saved, other = job.checkpoint(prefix), counter()
+    with Job() as later:
+        calls = [lambda: later.resume(saved), lambda: Embedding(other, later)]
+        with pytest.warns(RuntimeWarning, match=f"{other.name}' is not resumed"):
+            for call in reversed(calls) if is_built_first else calls:
+                call()
+        later.step()
+        Embedding(counter(), later)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

@@ -62,6 +62,13 @@ def test_a_table_that_exists_keeps_its_rows_and_settings(converted, prefix):
         first.table.drop()
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_same_call_in_the_next_run_warns_of_nothing(converted, dtype):
+    for _ in range(2):
+        converted(nn.Sequential(nn.Embedding(ROWS, DIM)), dtype=dtype, rounding="stochastic")
+
+
 def test_a_conversion_cut_short_leaves_no_table_half_filled(converted, client, prefix, monkeypatch):
     local = nn.Sequential(nn.Embedding(ROWS, DIM))
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
@@ -104,6 +111,7 @@ def step_in_backward(module):
         (lambda: changed(lambda m: m.weight.register_hook(print)), "its weight has hooks"),
         (lambda: changed(step_in_backward), "steps in backward"),
         (lambda: changed(lambda m: nn.init.ones_(m.weight)), "row 0 is not"),
+        (lambda: nn.Embedding(1, 20_000), "dim must be"),
     ],
 )
 def test_what_cannot_be_honoured_is_named_before_anything_changes(client, prefix, make, reason):
@@ -119,7 +127,12 @@ def test_bad_arguments(client, job, converted):
     padded = nn.Sequential(nn.Embedding(ROWS, DIM), nn.EmbeddingBag(ROWS, DIM, padding_idx=0))
     padded[1].weight = padded[0].weight
     plain = copy.deepcopy(tied[:1])
+    aliased = nn.Sequential(
+        *(nn.Embedding.from_pretrained(plain[0].weight.data, False) for _ in "ab")
+    )
     for call, message in [
+        (lambda: convert(aliased, client, job), "module '1'.*shares memory with that of '0'"),
+        (lambda: converted(plain, rounding="stochastik"), "rounding must be"),
         (lambda: converted(tied), "module '0'.*tied to 1.weight"),
         (lambda: converted(padded), "module '1'.*not its padding_idx"),
         (lambda: converted(nn.Linear(1, 1)), "no embedding"),

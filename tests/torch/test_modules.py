@@ -213,3 +213,20 @@ def test_bad_arguments(trainable, new_table):
     ]:
         with refused("INVALID_ARGUMENT", message):
             call()
+
+
+def test_a_reader_that_a_publish_has_outdated_says_so(client, prefix):
+    def publish(dim, **options):
+        client.create_table(f"{prefix}staged", dim, **options).set([1], np.ones((1, dim)))
+        client.publish(prefix, {f"{prefix}live": f"{prefix}staged"}, same_shape=False)
+
+    publish(2)
+    table, given = client.table(f"{prefix}live"), torch.tensor([[0, 1]])
+    rows, means = Embedding(table, freeze=True), EmbeddingBag(table, freeze=True)
+    publish(2, padding_key=0)
+    assert rows(given).tolist() == [[[0, 0], [1, 1]]]
+    with refused("FAILED_PRECONDITION", "now has padding_key 0"):
+        means(given)
+    publish(3)
+    with refused("FAILED_PRECONDITION", "now has dim 3"):
+        rows(given)

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar, cast
 from torch import nn
 
 from embedserve import Client, InvalidArgument, Table
+from embedserve.core.dtypes import dtype_name
 from embedserve.core.optimizers import Optimizer
 from embedserve.torch.collections import EmbeddingBagCollection, EmbeddingCollection
 from embedserve.torch.conversion.survey import Local, Survey, members_of
@@ -54,7 +55,7 @@ def convert(
     settings = {
         "optimizer": optimizer,
         "deterministic": deterministic,
-        "dtype": dtype,
+        "dtype": None if dtype is None else dtype_name(dtype),
         "rounding": rounding,
     }
     found = {id_: existing_table(client, each, settings) for id_, each in survey.weights.items()}

@@ -59,9 +59,16 @@ class Survey:
         self.modules[path] = module
 
     def check_ties(self, model: nn.Module) -> None:
-        """A weight that another kind of module uses too would silently stop being shared."""
-        owners = {weight.tensor.data_ptr(): weight for weight in self.weights.values()}
-        owners.pop(0, None)  # on the meta device
+        """A weight whose memory another parameter uses too would silently stop being shared."""
+        owners: dict[int, Weight] = {}
+        for each in self.weights.values():
+            if address := each.tensor.data_ptr():  # which is 0 on the meta device
+                first = owners.setdefault(address, each)
+                if first is not each and (first.tensor.requires_grad or each.tensor.requires_grad):
+                    raise each.refusal(
+                        f"its weight shares memory with that of {first.path!r}; give both modules "
+                        "one parameter, or each a copy"
+                    )
         converted = {id(inner) for each in self.modules.values() for inner in each.modules()}
         for path, module in model.named_modules():
             for name, parameter in module._parameters.items():

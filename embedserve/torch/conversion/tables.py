@@ -4,13 +4,14 @@ import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch.distributed
 
-from embedserve import Client, Error, NotFound, Table
+from embedserve import Client, Error, InvalidArgument, NotFound, Table
 from embedserve.core.deadline import Deadline
+from embedserve.core.definition import Rounding, define_table
 from embedserve.core.initializers import seed_from_name
 from embedserve.core.limits import PART_BYTES
 from embedserve.torch.conversion.survey import DTYPES, Weight
@@ -38,8 +39,8 @@ def existing_table(client: Client, weight: Weight, settings: Mapping[str, Any]) 
         )
     if present.optimizer is None and weight.tensor.requires_grad:
         raise weight.refusal(f"{present} exists without an optimizer; give it one with alter()")
-    for setting, wanted in settings.items():
-        if (own := getattr(present, setting)) != wanted and wanted is not None:
+    for setting, wanted in _settings_for(present.dtype, settings).items():
+        if (own := getattr(present, setting)) != wanted:
             warnings.warn(
                 f"{present} exists, so its {setting} stays {own}, and is not {wanted}",
                 RuntimeWarning,
@@ -56,6 +57,10 @@ def check_creatable(weight: Weight, settings: Mapping[str, Any]) -> None:
         )
     if weight.tensor.requires_grad and settings["optimizer"] is None:
         raise weight.refusal("it is not frozen, so convert() needs an optimizer")
+    try:
+        define_table(weight.name, weight.tensor.shape[1], **_options(weight, settings))
+    except InvalidArgument as error:
+        raise weight.refusal(str(error)) from None
 
 
 def new_table(client: Client, job: Job, weight: Weight, settings: Mapping[str, Any]) -> Table:
@@ -68,14 +73,8 @@ def new_table(client: Client, job: Job, weight: Weight, settings: Mapping[str, A
         )
         return client.table(weight.name)
     tensor, staged = weight.tensor.detach(), f"{weight.name[:200]}.converting"
-    options = {"dtype": DTYPES[tensor.dtype], "key_limit": len(tensor)}
-    options |= {key: value for key, value in settings.items() if value is not None}
-    if options["dtype"] == "float32" and options.get("rounding"):  # it is for the others
-        del options["rounding"]
-    if tensor.is_meta and weight.initializer:
-        options["initializer"] = replace(weight.initializer, seed=seed_from_name(weight.name))
     client.drop_table(staged, missing_ok=True)  # a run that was killed may have left it
-    table = client.create_table(staged, tensor.shape[1], padding_key=weight.padding_idx, **options)  # type: ignore[arg-type]
+    table = client.create_table(staged, tensor.shape[1], **_options(weight, settings))
     try:
         step = max(1, 4 * PART_BYTES // (4 * tensor.shape[1]))
         for start in range(0, 0 if tensor.is_meta else len(tensor), step):
@@ -87,6 +86,23 @@ def new_table(client: Client, job: Job, weight: Weight, settings: Mapping[str, A
             client.drop_table(staged)
         raise
     return table
+
+
+def _options(weight: Weight, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a new table."""
+    dtype = settings["dtype"] or DTYPES[weight.tensor.dtype]
+    options = {"dtype": dtype, "key_limit": len(weight.tensor), "padding_key": weight.padding_idx}
+    if weight.tensor.is_meta and weight.initializer:
+        options["initializer"] = replace(weight.initializer, seed=seed_from_name(weight.name))
+    return options | _settings_for(dtype, settings)
+
+
+def _settings_for(dtype: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that were given. A rounding is meant for the model's tables of the half types."""
+    given = {key: value for key, value in settings.items() if value is not None}
+    if dtype == "float32" and given.get("rounding") in get_args(Rounding):
+        del given["rounding"]
+    return given
 
 
 def _rank(job: Job) -> int:

@@ -186,6 +186,21 @@ class TableModule(torch.nn.Module):
             self._hooked = (placeholder,)
         return placeholder
 
+    def _check_still_fits(self) -> None:
+        """A publish may have given the table other settings than the module was built with."""
+        table = self.table.definition
+        if table.dim != self.embedding_dim:
+            raise FailedPrecondition(f"{table} now has dim {table.dim}: build {self} again")
+        if self._must_know_padding and table.padding_key not in (None, *self._paddings):
+            raise FailedPrecondition(
+                f"{table} now has padding_key {table.padding_key}: build {self} again"
+            )
+
+    @property
+    def _must_know_padding(self) -> bool:
+        """Whether to leave a row out is other than to read it as zeros."""
+        return False
+
     def _keys(self, input: Tensor) -> Keys:
         """A copy, since the caller may refill `input` before backward."""
         if not isinstance(input, Tensor):

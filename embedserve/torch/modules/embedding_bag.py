@@ -64,6 +64,10 @@ class EmbeddingBag(TableModule):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
+    @property
+    def _must_know_padding(self) -> bool:
+        return self.mode != "sum"
+
     def _bags(
         self, input: Tensor, offsets: Tensor | None, weights: Tensor | None
     ) -> tuple[Keys, Bags, Positions | None]:

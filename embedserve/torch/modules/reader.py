@@ -97,7 +97,11 @@ class Reader:
     def read(self, requests: Sequence[Request]) -> list[Array]:
         flush = self._flusher(requests)
         prefetched = self._take(requests)
-        return prefetched.result() if prefetched else _read(flush, requests)
+        results = prefetched.result() if prefetched else _read(flush, requests)
+        for module in _modules(requests):
+            if module._table_name not in self._job._trained:  # whose writers a publish shuts out
+                module._check_still_fits()
+        return results
 
     def prefetch(self, requests: Sequence[Request]) -> None:
         if any(module.table.definition.deterministic for module in _modules(requests)):

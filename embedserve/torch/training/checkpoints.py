@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict, TypeVar
 
 from embedserve import (
     AlreadyExists,
@@ -18,11 +18,14 @@ from embedserve import (
     InvalidArgument,
     NotFound,
     PermissionDenied,
+    Snapshot,
     Table,
 )
 from embedserve.client.steps import Place
 from embedserve.core.deadline import Deadline
 from embedserve.core.scalars import as_integer, as_name
+
+T = TypeVar("T")
 
 WAIT_S = 600
 _POLL_S = 0.02
@@ -35,6 +38,7 @@ class Checkpoint(TypedDict):
     snapshot: str
     step: int
     tables: list[str]
+    created_ms: NotRequired[int]  # tells its snapshot from a later one of the same name
 
 
 def as_checkpoint(given: Any) -> Checkpoint:
@@ -46,7 +50,10 @@ def as_checkpoint(given: Any) -> Checkpoint:
         and given["tables"]
     ):
         raise InvalidArgument(f"expected what job.checkpoint() returns; got {given!r:.80}")
-    return Checkpoint(snapshot=given["snapshot"], step=given["step"], tables=list(given["tables"]))
+    saved = Checkpoint(snapshot=given["snapshot"], step=given["step"], tables=list(given["tables"]))
+    if "created_ms" in given:
+        saved["created_ms"] = given["created_ms"]
+    return saved
 
 
 class Checkpoints:
@@ -55,8 +62,8 @@ class Checkpoints:
     def __init__(self, client: Client, place: Place | None) -> None:
         self._client, self._place = client, place
         self._restored: dict[str, Table] = {}
-        # The snapshots from before this run, which all of its ranks see alike.
-        self._earlier = self._snapshot_names() if place else set()
+        # The snapshots from before this run, which all of its ranks see alike, and this rank's own.
+        self._earlier = set(self._snapshots()) if place else set()
 
     def save(
         self, name: str, tables: Sequence[Table], step: int, keep: int | None, timeout_s: float
@@ -69,36 +76,25 @@ class Checkpoints:
         as_name(name, "a checkpoint's name")
         stem = f"{name}-step-{step}"
         keep = None if keep is None else as_integer(keep, "keep", 1, 2**31)
-        earlier = self._earlier if self._place else self._snapshot_names()
-        names = itertools.chain([stem], (f"{stem}.{number}" for number in itertools.count(2)))
-        chosen = next(each for each in names if each not in earlier)
-        table_names, place = [table.name for table in tables], self._place
-        fast = [table for table in tables if not table.definition.deterministic]
-
-        def is_saved() -> bool:
-            steps = _next_steps(fast[0], place.group) if place and fast else {}
-            if chosen in self._snapshot_names():  # asked second: a rank that has gone on took it
-                return True
-            if ahead := [rank for rank, next_step in steps.items() if next_step > step]:
-                raise FailedPrecondition(
-                    f"rank {ahead[0]} is past step {step}: on fast tables, every rank must call "
-                    "job.checkpoint() after the same step"
-                )
-            if any(next_step < step for next_step in steps.values()):
-                return False
-            with suppress(AlreadyExists):
-                self._client.snapshot(chosen, tables=table_names, timeout_s=timeout_s)
-            return True
-
-        wait_until(is_saved, Deadline(timeout_s), f"for the other ranks to reach step {step}")
+        earlier = self._earlier if self._place else set(self._snapshots())
+        numbered = itertools.chain([stem], (f"{stem}.{number}" for number in itertools.count(2)))
+        names = (each for each in numbered if each not in earlier)
+        table_names, deadline = [table.name for table in tables], Deadline(timeout_s)
+        snapshot = self._take(next(names), tables, step, deadline)
+        while not {*table_names} <= {*snapshot.tables}:  # another job has taken that name
+            snapshot = self._take(next(names), tables, step, deadline)
+        self._earlier.add(snapshot.name)
         if keep:
             self._prune(name, keep)
-        return Checkpoint(snapshot=chosen, step=step, tables=table_names)
+        return Checkpoint(
+            snapshot=snapshot.name, step=step, tables=table_names, created_ms=snapshot.created_ms
+        )
 
     def restore(self, checkpoint: Checkpoint, timeout_s: float) -> Mapping[str, Table]:
         """All ranks call it. Returns the checkpoint's tables, by name."""
         client, place, snapshot = self._client, self._place, checkpoint["snapshot"]
-        if snapshot not in {each.name for each in client.list_snapshots()}:
+        present = {each.name: each.created_ms for each in client.list_snapshots()}.get(snapshot)
+        if present is None or present != checkpoint.get("created_ms", present):
             raise NotFound(
                 f"the checkpoint's snapshot {snapshot!r} was dropped, or is on another server"
             )
@@ -106,7 +102,7 @@ class Checkpoints:
             client.restore(snapshot, timeout_s=timeout_s)
         else:
             (_await_restore if place.rank else _lead_restore)(client, checkpoint, place, timeout_s)
-        self._earlier = self._snapshot_names()
+        self._earlier = set(self._snapshots())
         self._restored = {name: client.table(name) for name in checkpoint["tables"]}
         return self._restored
 
@@ -117,6 +113,29 @@ class Checkpoints:
             return restored
         return table
 
+    def _take(self, name: str, tables: Sequence[Table], step: int, deadline: Deadline) -> Snapshot:
+        """The snapshot of that name, whether this rank takes it or another."""
+        place, fast = self._place, [table for table in tables if not table.definition.deterministic]
+
+        def taken() -> Snapshot | None:
+            steps = _next_steps(fast[0], place.group) if place and fast else {}
+            if snapshot := self._snapshots().get(name):  # asked second: a rank that went on took it
+                return snapshot
+            if ahead := [rank for rank, next_step in steps.items() if next_step > step]:
+                raise FailedPrecondition(
+                    f"rank {ahead[0]} is past step {step}: on fast tables, every rank must call "
+                    "job.checkpoint() after the same step"
+                )
+            if any(next_step < step for next_step in steps.values()):
+                return None
+            try:
+                names = [table.name for table in tables]
+                return self._client.snapshot(name, tables=names, timeout_s=deadline.timeout_s)
+            except AlreadyExists:
+                return self._snapshots().get(name)
+
+        return wait_until(taken, deadline, f"for the other ranks to reach step {step}")
+
     def _prune(self, name: str, keep: int) -> None:
         pattern = re.compile(rf"{re.escape(name)}-step-\d+(\.\d+)?")
         own = [each for each in self._client.list_snapshots() if pattern.fullmatch(each.name)]
@@ -124,10 +143,10 @@ class Checkpoints:
             with suppress(NotFound):  # another rank was first
                 self._client.drop_snapshot(snapshot.name)
 
-    def _snapshot_names(self) -> set[str]:
+    def _snapshots(self) -> dict[str, Snapshot]:
         with suppress(FailedPrecondition, PermissionDenied):  # the job may never need a snapshot
-            return {snapshot.name for snapshot in self._client.list_snapshots()}
-        return set()
+            return {snapshot.name: snapshot for snapshot in self._client.list_snapshots()}
+        return {}
 
 
 def _lead_restore(client: Client, checkpoint: Checkpoint, place: Place, timeout_s: float) -> None:
@@ -173,11 +192,13 @@ def _await_restore(client: Client, checkpoint: Checkpoint, place: Place, timeout
     wait_until(has_ended, Deadline(timeout_s), _FOR_ALL_RANKS)
 
 
-def wait_until(is_done: Callable[[], object], deadline: Deadline, what: str) -> None:
-    while not is_done():
+def wait_until(look: Callable[[], T | None], deadline: Deadline, what: str) -> T:
+    """The first true result of `look`."""
+    while not (found := look()):
         if deadline.left_s <= 0:
             raise DeadlineExceeded(f"this rank has waited {deadline.timeout_s:g} s {what}")
         time.sleep(_POLL_S)
+    return found
 
 
 def _next_steps(table: Table, group: str) -> dict[int, int]:
