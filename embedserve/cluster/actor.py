@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # Ray gives this group of methods a thread of its own, so they answer while a start holds the loop.
 HEARTBEAT_GROUP = "heartbeat"
 _MAX_UNREAD_EVENTS = 1_000
-_HALT_POLL_S = 0.1
+_HALT_POLL_S, _LAST_WORDS_S = 0.1, 5.0
 _BUSY_SAMPLE_S, _BUSY_SHARE = 0.25, 0.25
 _log = logging.getLogger(__name__)
 
@@ -41,6 +41,7 @@ class ShardActor:
         self._device: Device | None = None
         self._shard: ShardServer | None = None
         self._events: asyncio.Queue[Event] = asyncio.Queue(_MAX_UNREAD_EVENTS)
+        self._all_read = asyncio.Event()
 
     async def warm_up(self) -> Error | None:
         """Do the part of a start that is the same for every shard."""
@@ -98,6 +99,8 @@ class ShardActor:
 
     async def next_event(self) -> Event:
         """Waits for a line of the shard's log. A caller also learns of its death this way."""
+        if self._events.empty():
+            self._all_read.set()
         return await self._events.get()
 
     async def _exit_once_halted(self, shard: "ShardServer") -> None:
@@ -105,7 +108,10 @@ class ShardActor:
         while not (why := shard.halted):  # noqa: ASYNC110
             await asyncio.sleep(_HALT_POLL_S)
         _log.error("restarting: %s", why)
-        await asyncio.sleep(_HALT_POLL_S)  # for that line to reach the gateway
+        await asyncio.sleep(0)  # for that line to be queued
+        self._all_read.clear()
+        with suppress(TimeoutError):  # the gateway has the line once it asks for the next
+            await asyncio.wait_for(self._all_read.wait(), _LAST_WORDS_S)
         os._exit(1)
 
 

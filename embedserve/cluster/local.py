@@ -16,6 +16,8 @@ SERVE = (sys.executable, "-m", "embedserve", "serve")
 ANY_PORTS = ("--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0")
 _START_TIMEOUT_S = 600.0  # the first start on a machine compiles the kernels
 _STOP_TIMEOUT_S = 90.0
+# Ray gives its own helper processes a fixed 15 s to start, which a busy machine can miss.
+_RAY_WAS_TOO_SLOW, _TRIES = "timed out during startup", 3
 
 
 class LocalServer:
@@ -30,23 +32,15 @@ class LocalServer:
         command: Sequence[str] = SERVE,
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        self._log = tempfile.NamedTemporaryFile("a", prefix="embedserve-", suffix=".log")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [*command, *ANY_PORTS, *map(str, flags)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env={
-                "EMBEDSERVE_SPARE": "false",
-                **(os.environ if environment is None else environment),
-            },
-            text=True,
-        )
-        try:
-            self.address = self._await_ready()
-        except BaseException:
-            self.stop()
-            raise
+        given = os.environ if environment is None else environment
+        line = [*command, *ANY_PORTS, *map(str, flags)]
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                self._start(line, {"EMBEDSERVE_SPARE": "false", **given})
+                break
+            except Unavailable as error:
+                if not (tries_left and _RAY_WAS_TOO_SLOW in str(error)):
+                    raise
         self.metrics_address: str = re.findall(r'metrics on ([^\s"]+)', self.log)[0]
 
     @property
@@ -68,6 +62,22 @@ class LocalServer:
     def __exit__(self, *_: object) -> None:
         if self.process.returncode is None:
             self.stop()
+
+    def _start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        self._log = tempfile.NamedTemporaryFile("a", prefix="embedserve-", suffix=".log")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environment,
+            text=True,
+        )
+        try:
+            self.address = self._await_ready()
+        except BaseException:
+            self.stop()
+            raise
 
     def _await_ready(self) -> str:
         assert self.process.stdout

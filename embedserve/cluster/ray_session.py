@@ -125,8 +125,9 @@ def _connect(address: str, options: Mapping[str, Any]) -> None:
 
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise Unavailable(f"cannot start on Ray: {str(error).splitlines()[0]}") from None
+    except Exception as error:  # a slow start raises no narrower kind
+        first_line, *_ = str(error).splitlines() or [repr(error)]
+        raise Unavailable(f"cannot start on Ray: {first_line}") from None
 
 
 def _disconnect() -> None:
