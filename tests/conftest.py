@@ -19,6 +19,7 @@ gc.set_threshold(100_000)
 
 import embedserve  # noqa: E402
 from embedserve.cluster.local import LocalServer  # noqa: E402
+from tests.support.patience import LIMITS, PATIENT_S, PATIENT_SERVE  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -38,7 +39,8 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    with LocalServer("--shards", "3", "--data-dir", tmp_path_factory.mktemp("data")) as server:
+    flags = ("--shards", "3", "--data-dir", tmp_path_factory.mktemp("data"))
+    with LocalServer(*flags, command=PATIENT_SERVE) as server:
         yield server
         assert server.stop() == 0
         assert "Traceback" not in server.log
@@ -58,7 +60,13 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-def client(request, route):
+def patient(monkeypatch):
+    for limit in LIMITS:
+        monkeypatch.setattr(f"embedserve.{limit}", PATIENT_S)
+
+
+@pytest.fixture
+def client(request, route, patient):
     if route == "embedded":
         yield request.getfixturevalue("embedded")
         return

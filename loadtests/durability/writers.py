@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
@@ -87,6 +88,11 @@ class _Writer:
             await self._burst(pipeline if self._random.integers(2) else table)
             await _result(pipeline.flush())
             self.bursts += 1
+            await asyncio.sleep(self._pause_s)
+        # After a kill it goes through the gateway, until a probe finds the shards again.
+        gives_up_at = time.monotonic() + PATIENCE_S
+        while client.is_direct != direct and time.monotonic() < gives_up_at:
+            await _result(table.get(self._own))
             await asyncio.sleep(self._pause_s)
         await _result(client.close())
         if client.is_direct != direct:

@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 
 
 @pytest.fixture
-def client(server):
+def client(server, patient):
     """One route is enough here: it only sets the scene."""
     with Client(server.address, timeout_s=60) as client:
         yield client

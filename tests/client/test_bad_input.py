@@ -90,7 +90,7 @@ def test_a_server_that_is_not_there():
     with socket.socket() as unlistened:
         unlistened.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unlistened.getsockname()[1]}"
-        for options in ({"timeout_s": 0.5}, {"timeout_s": 3600, "wait_for_server": False}):
+        for options in ({"timeout_s": 10}, {"timeout_s": 3600, "wait_for_server": False}):
             with Client(address, **options) as client, refused("UNAVAILABLE", address):
                 client.table("items")
 

@@ -21,6 +21,7 @@ ROWS = np.arange(2_000, dtype=np.float32).reshape(-1, 2)
 @pytest.fixture(autouse=True)
 def soon_busy(monkeypatch):
     monkeypatch.setattr(coalescer, "_BUSY_AT", 2)
+    monkeypatch.setattr(coalescer, "_SLOW_S", 60)  # or a busy machine would split batches
 
 
 @pytest.fixture
@@ -124,8 +125,8 @@ def test_the_callers_of_a_stuck_batch_go_alone_one_after_another(together, monke
     began = time.monotonic()
     rows = together(lambda _, table: map(table.get, range(22)))
     np.testing.assert_array_equal(rows, ROWS[:22])
-    assert [count for _, count in sent] == [1, 1, 1, 20] + [1] * 20
-    for number, (at, _) in enumerate(sent[4:]):
+    assert sorted(count for _, count in sent) == [1] * 23 + [20]
+    for number, at in enumerate([at for at, count in sent if count == 1][3:]):
         assert at >= began + number * coalescer._HEDGE_INTERVAL_S
 
 

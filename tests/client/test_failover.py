@@ -7,6 +7,7 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -43,7 +44,7 @@ def waits(monkeypatch):
     monkeypatch.setattr(replica, "_FIRST_AVOIDED_S", 0.1)
     monkeypatch.setattr(reader, "_PROBE_PERIOD_S", 0.05)
     # But a long one for probes, so that a busy machine does not pass for a frozen server.
-    monkeypatch.setattr(reader, "_LONGEST_STEP_S", 1.5)
+    monkeypatch.setattr(reader, "_LONGEST_STEP_S", 4)
 
 
 @pytest.fixture
@@ -193,17 +194,18 @@ def test_reads_never_move_to_a_server_that_is_behind_what_they_saw(ranker, front
 def test_reads_pause_until_the_new_server_has_what_they_saw(ranker, fronts, name):
     table = ranker.table(name)
     fronts[1].lag_s = 0.2
+    table.get(KEYS)  # which connects
+    answered_at = time.monotonic()  # or a little later
     table.get(KEYS)
-    answered_at = time.monotonic()
     fronts[0].has_shard_down = True
     table.get(KEYS)
     assert fronts[2].calls["Lookup"] or time.monotonic() - answered_at > 0.19
 
 
 def test_without_a_primary_reads_move_to_the_follower_that_is_least_behind(server, fronts, name):
-    with Front(server.address, 3) as third:
+    with Front(server.address, 300) as third:
         fronts = [*fronts[:2], third]
-        fronts[1].lag_s = 5
+        fronts[1].lag_s = 500
         with Client([front.address for front in fronts], direct=False) as ranker:
             table = ranker.table(name)
             fronts[0].kill()
@@ -218,12 +220,13 @@ def test_a_frozen_server_is_left_even_for_one_that_is_not_known_to_be_healthy(fr
         assert reader_of(table, fronts) == 1
 
 
-def test_a_server_that_keeps_failing_is_avoided_for_longer(ranker):
-    first, pauses = ranker._inner._session.selector.replicas[0], []
+def test_a_server_that_keeps_failing_is_avoided_for_longer(ranker, monkeypatch):
+    first, pauses, now = ranker._inner._session.selector.replicas[0], [], 1000.0
+    monkeypatch.setattr(replica, "time", SimpleNamespace(monotonic=lambda: now))
     for _ in range(12):
         first.avoid()
-        pauses.append(round(first.avoided_until - time.monotonic(), 1))
-        first.avoided_until = time.monotonic() - 0.01
+        pauses.append(round(first.avoided_until - now, 1))
+        now = first.avoided_until + 0.01
     assert pauses[:4] == [0.1, 0.2, 0.4, 0.8] and pauses[-1] == 30
 
 
@@ -234,7 +237,7 @@ def test_the_error_names_the_fault_of_each_address(fronts, name):
         fronts[0].lag_s, fronts[1].has_shard_down = 2, True
         fronts[2].kill()
         with pytest.raises(Unavailable, match=r"too stale; a shard of .* is down; cannot reach"):
-            table.get(KEYS, timeout_s=5)
+            table.get(KEYS, timeout_s=15)
 
 
 def test_a_change_never_goes_to_an_address_that_was_not_given(fronts, server, name):

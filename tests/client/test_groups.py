@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from embedserve import Incomplete
+from loadtests.durability.victim import wait_until
 from tests.support.checks import Scrape, refused
 
 pytestmark = pytest.mark.routes("embedded", "direct", "gateway")
@@ -35,6 +36,7 @@ def test_a_missing_member_is_named_never_skipped_and_blocks_nothing_else(new_tab
     table, other = new_table(1, deterministic=True), new_table(1, deterministic=True)
     present, absent = members(table)
     present.add(KEYS, rows(1))
+    wait_until(lambda: table.groups()[0].missing, "the step waits")
     with refused("DEADLINE_EXCEEDED", "step 0 of rank 1") as caught:
         present.flush(timeout_s=0.3)
     assert isinstance(caught.value, Incomplete)
@@ -56,6 +58,7 @@ def test_only_a_clean_close_leaves_and_a_rejoin_repeats_nothing(new_table):
         flaky.flush()
         raise KeyError
     steady.add(KEYS, rows(1))
+    wait_until(lambda: table.groups()[0].missing, "the step waits")
     with refused("DEADLINE_EXCEEDED", "step 11 of rank 1"):
         steady.flush(timeout_s=0.3)
     with refused("FAILED_PRECONDITION", "awaits this rank's step 11"):

@@ -9,6 +9,7 @@ import torch
 
 import embedserve
 from embedserve import AsyncClient, InvalidArgument, Normal, NotFound, ResourceExhausted
+from loadtests.durability.victim import wait_until
 from tests.support.ranking import best, pairs_of, small_rows
 
 KEYS, ROWS = small_rows(1000, 11)
@@ -156,17 +157,18 @@ def test_integers_and_dropped_tables_are_refused(new_table, items):
 
 @pytest.mark.routes("embedded", "direct", "gateway")
 def test_no_answer_mixes_two_published_versions(client, route):
-    name, signs, has_ended = f"ranked-{route}", {}, threading.Event()
+    name, signs, answers, has_ended = f"ranked-{route}", {}, [], threading.Event()
 
     def publish(number):
         client.create_table(f"{name}-next", 1).set(range(60), np.full((60, 1), number))
         signs[client.publish(name, {name: f"{name}-next"}, keep=0)] = number
 
     def search():
-        answers = []
         while not has_ended.is_set():
             answers.append(table.top_k([1], return_version=True))
-        return answers
+
+    def has_seen_the_latest():
+        return searching.done() or (answers and answers[-1][2] == max(signs))
 
     publish(0)
     table = client.table(name)
@@ -175,11 +177,12 @@ def test_no_answer_mixes_two_published_versions(client, route):
         try:
             for number in range(1, 8):
                 publish(number)
+                wait_until(has_seen_the_latest, "a search has seen it")
         finally:
             has_ended.set()
     client.drop_table(name)
-    assert len({version for *_, version in searching.result()}) > 1
-    for _, scores, version in searching.result():
+    searching.result()
+    for _, scores, version in answers:
         assert scores.tolist() == [signs[version]] * 60
 
 

@@ -45,7 +45,7 @@ def network(server, monkeypatch):
 
 
 @pytest.fixture
-def client(server, network):
+def client(server, network, patient):
     with Client(server.address, timeout_s=60) as client:
         yield client
 

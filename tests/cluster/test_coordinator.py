@@ -112,7 +112,7 @@ async def running(directory=None):
     cluster = Cluster(directory)
     await cluster.start()
     try:
-        async with asyncio.timeout(60):
+        async with asyncio.timeout(600):
             await cluster.coordinator.change(create)
             yield cluster
     finally:

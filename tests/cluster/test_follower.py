@@ -8,10 +8,21 @@ import numpy as np
 import pytest
 
 import embedserve
-from embedserve import SGD, Client, FailedPrecondition, Normal, NotFound, Unavailable
+from embedserve import (
+    SGD,
+    Client,
+    DeadlineExceeded,
+    FailedPrecondition,
+    Normal,
+    NotFound,
+    Unavailable,
+)
 from embedserve.cli.app import run
 from embedserve.cluster.local import LocalServer
 from tests.support.in_process import InProcessServer
+from tests.support.patience import PATIENT_SERVE
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 KEYS = np.arange(200)
 
@@ -49,7 +60,8 @@ def is_equal(primary, follower):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """The shared one would idle through all other tests of faults, which start their own."""
-    with LocalServer("--shards", "3", "--data-dir", tmp_path_factory.mktemp("primary")) as server:
+    flags = ("--shards", "3", "--data-dir", tmp_path_factory.mktemp("primary"))
+    with LocalServer(*flags, command=PATIENT_SERVE) as server:
         yield server
         assert server.stop() == 0
         assert "Traceback" not in server.log
@@ -130,9 +142,14 @@ def test_it_refuses_changes_and_reads_that_it_is_too_stale_for(server, following
         ):
             with pytest.raises(FailedPrecondition, match=f"primary, {server.address}"):
                 change()
-    strict = Client(following.address, direct=direct, max_staleness_s=1e-6, timeout_s=0.5)
-    with strict, pytest.raises(Unavailable, match="behind"):
-        strict.get_many({"followed.early": [1]})
+
+    def is_refused():
+        with pytest.raises((Unavailable, DeadlineExceeded)) as caught:  # if no answer came in time
+            strict.get_many({"followed.early": [1]}, timeout_s=0.5)
+        return isinstance(caught.value, Unavailable) and "behind" in str(caught.value)
+
+    with Client(following.address, direct=direct, max_staleness_s=1e-6) as strict:
+        eventually(is_refused)
     with Client(following.address, direct=direct, max_staleness_s=30) as client:
         assert client.table("followed.early").get([1])[0, 0] == 60_000
 

@@ -44,8 +44,8 @@ def test_a_killed_owner_leaves_nothing_and_takes_no_reader_of_its_logs_along(own
         subprocess.Popen(["sleep", "300"], stdin=log) as reader,
     ):
         owner.kill()
-        wait_until(lambda: not owner.home.exists(), "the folder has gone", timeout_s=15)
-        wait_until(lambda: owner.agent not in running_processes(), "the agent has", timeout_s=15)
+        wait_until(lambda: not owner.home.exists(), "the folder has gone")
+        wait_until(lambda: owner.agent not in running_processes(), "the agent has")
         reader.terminate()
     assert reader.returncode == -signal.SIGTERM
 

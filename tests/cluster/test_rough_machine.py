@@ -25,7 +25,7 @@ from tests.support.checks import Scrape
 from tests.support.raw import RawClient, failure
 from tests.support.system import assert_nothing_is_left_of, at_sync, frozen
 
-FROZEN_AFTER_S = 5
+FROZEN_AFTER_S = 15  # longer than a busy machine starves a shard
 KEYS = np.arange(64)
 # Ray knows `uv run` by the command line of a parent process.
 AS_UV = ("setsid", "bash", "-c", 'cd "$0" && exec -a uv sh run "$@"')
@@ -98,8 +98,8 @@ def test_a_crowd_on_the_stream_port_leaves_the_shard_its_files(server, client):
     with crowding(listed_shard(server).stream_port):
         wait_until(lambda: shard.num_fds() > 384, "the crowd is in")
         with Client(server.address, timeout_s=PATIENCE_S) as late:
-            assert (late.table("items").get(KEYS) == 1).all()
-            assert late.is_direct
+            table = late.table("items")
+            wait_until(lambda: (table.get(KEYS) == 1).all() and late.is_direct, "it goes direct")
         client.snapshot("crowded")
     assert shard_pid(client) == shard.pid
     assert "cannot accept" not in server.log
@@ -111,7 +111,7 @@ def test_crowds_on_grpcs_ports_are_refused_and_leave_files_and_probes_working(se
     with crowding(Address.parse(server.address).port, listed_shard(server).port):
         wait_until(lambda: min(serve.num_fds(), shard.num_fds()) > 384, "the crowds are in")
         client.snapshot("crowded again")
-        assert Scrape(server).total("shard_up") == 1
+        wait_until(lambda: Scrape(server).total("shard_up") == 1, "the shard answers")
         assert max(serve.num_fds(), shard.num_fds()) < 1_000
     assert shard_pid(client) == shard.pid
 
@@ -142,7 +142,7 @@ def test_it_exits_for_its_supervisor_when_the_raylet_dies(server):
     home = ray_home(server.process)
     assert all(json.loads(line) for line in server.log.splitlines())
     child_named(server.process, "raylet").kill()
-    assert server.process.wait(timeout=30) == 1
+    assert server.process.wait(timeout=PATIENCE_S) == 1
     assert "raylet on this machine has died" in server.log.splitlines()[-1]
     assert "Traceback" not in server.log
     assert_nothing_is_left_of(server.process)

@@ -11,6 +11,7 @@ from pathlib import Path
 from embedserve.cluster.ray_session import private_environment
 from loadtests.durability.victim import Victim, running_processes, wait_until
 from loadtests.durability.writers import Writers
+from tests.cluster.processes import agent_ports
 from tests.support.system import isolated, session_of
 
 HOSTS = ["127.0.0.1", "127.0.0.2", "127.0.0.3"]
@@ -33,6 +34,7 @@ def start_node(number, home):
         f"--object-store-memory={100 << 20}",
         f"--min-worker-port={11_000 + 100 * number}",
         f"--max-worker-port={11_099 + 100 * number}",
+        *agent_ports(number),
     ]
     # Only the head can be bound to loopback: Ray refuses to join a cluster under that setting.
     joining = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"} if number else {}

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from embedserve import Client, Tls
+from tests.cluster.processes import agent_ports
 from tests.deploy.manifests import SETTINGS, container, groups, image_environment, variables
 from tests.deploy.tools import DEPLOY, run
 from tests.support.checks import refused
@@ -55,7 +56,7 @@ def root():
 
 
 @isolated
-def test_a_head_and_a_worker_serve_over_tls_and_stop_cleanly(root):
+def test_a_head_and_a_worker_serve_over_tls_and_stop_cleanly(root, patient):
     secrets = root / "secrets"
     run(DEPLOY / "make-secrets", secrets)
     tokens = dict(line.split(":") for line in (secrets / "tokens").read_text().split())
@@ -64,9 +65,9 @@ def test_a_head_and_a_worker_serve_over_tls_and_stop_cleanly(root):
 
     # On one machine, the nodes need ports of their own.
     ports = ["--node-manager-port=6381", "--min-worker-port=20000", "--max-worker-port=20099"]
-    with pod(head_group, root, "--node-ip-address=127.0.0.1", *ports) as head:
+    with pod(head_group, root, "--node-ip-address=127.0.0.1", *ports, *agent_ports(0)) as head:
         assert "waiting for 1 worker(s)\n" in head.stderr
-        with pod(worker_group, root, f"--node-ip-address={WORKER}") as worker:
+        with pod(worker_group, root, f"--node-ip-address={WORKER}", *agent_ports(1)) as worker:
             assert head.stdout.readline() == "ready on 0.0.0.0:50051\n"
             with Client("127.0.0.1:50051", token=tokens["write"], tls=tls) as client:
                 items = client.create_table("items", 2)

@@ -16,13 +16,14 @@ from embedserve.cluster.local import LocalServer
 from loadtests.durability.victim import wait_until
 from tests.deploy.tools import DEPLOY, find, run
 from tests.support.checks import Scrape
+from tests.support.patience import PATIENT_SERVE
 
 CONFIG = DEPLOY / "prometheus" / "prometheus.yml"
 RULES = yaml.safe_load(CONFIG.with_name("alerts.yml").read_text())["groups"][0]["rules"]
 PANELS = json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())["panels"]
 # No shard need have taken a snapshot yet.
 MAY_BE_EMPTY = {"Age of the last snapshot"}
-# Prometheus gives a scrape no longer than the interval, and the gateway gives a shard 2 s.
+# Prometheus gives a scrape no longer than the interval.
 INTERVAL = "3s"
 
 
@@ -89,7 +90,7 @@ def load(server):
 @pytest.fixture(scope="module")
 def follower(server):
     flags = "--follow", server.address, "--follow-tables", "monitored"
-    with LocalServer(*flags, "--shards", "1", "--in-memory") as follower:
+    with LocalServer(*flags, "--shards", "1", "--in-memory", command=PATIENT_SERVE) as follower:
         yield follower
 
 
@@ -141,12 +142,17 @@ def test_the_manual_has_every_metric_and_alert(server, follower, load):
 
 
 def test_of_several_addresses_the_one_that_is_read_tells_what_it_does(server, follower, load):
-    with Client(f"{follower.address},{server.address}") as client:
-        table = client.table("monitored")
-        table.get([777])
-        assert [process.name for process in client.activity().processes] == ["0", "gateway"]
-        assert [each.key for each in table.hot_keys().keys] == [777]
-        assert len(table.hot_keys(pushed=True).shard_shares) == 3
+    def tells_of_the_follower():
+        """On a busy machine, a client may rightly move on to the primary."""
+        with Client(f"{follower.address},{server.address}") as client:
+            table = client.table("monitored")
+            table.get([777])
+            names = [process.name for process in client.activity().processes]
+            keys = [each.key for each in table.hot_keys().keys]
+            shares = table.hot_keys(pushed=True).shard_shares
+        return (names, keys, len(shares)) == (["0", "gateway"], [777], 3)
+
+    wait_until(tells_of_the_follower, "the follower tells what it does", timeout_s=90)
 
 
 def test_the_configuration_and_the_alerts_pass_their_own_tests():

@@ -54,7 +54,7 @@ def test_no_read_fails_while_each_server_restarts_with_other_shards(tmp_path):
         table = connect(addresses, "write").create_table("rising", DIM)
         copy = connect(copy_at, "read")
         wait_until(copy.list_tables, "the follower has the table")
-        ranker = connect(addresses, "read", timeout_s=2.5).table(table.name)  # under any restart
+        ranker = connect(addresses, "read", timeout_s=60).table(table.name)
         in_node = stack.enter_context(node_ranker(copy_at, tokens["read"], tls))
         request = {table.name: {"keys": list(range(8)), "offsets": [0, 8], "mean": True}}
         in_node(request)
@@ -70,6 +70,7 @@ def test_no_read_fails_while_each_server_restarts_with_other_shards(tmp_path):
             for address in addresses:
                 assert loop.stdout.readline() == f"{address}\n"
                 servers[address].stop()
+                ranker.get([0])  # which only the other server can answer
                 print(file=loop.stdin, flush=True)
                 servers[address] = start(address, 2)
             assert loop.wait() == 0

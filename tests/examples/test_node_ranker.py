@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from loadtests.durability.victim import wait_until
 from tests.client.test_vectors import POOLING, VECTORS, vectors_table
 from tests.deploy.tools import run
 from tests.support.checks import Scrape
@@ -85,6 +86,8 @@ def test_no_answer_mixes_two_publishes(server, client, new_table):
                 client.create_table(f"{name}-staged", 1).set(keys, [[value]] * len(keys))
             staged = {name: f"{name}-staged" for name in names}
             versions[client.publish(names[0], staged, keep=0)] = value
+            if value % 3 == 0:
+                wait_until(lambda: max(versions.items()) in seen, "the ranker has seen it")
         return versions
 
     batch, seen = {"keys": keys, "offsets": [0, len(keys)], "mean": True}, set()

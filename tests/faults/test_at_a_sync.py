@@ -52,6 +52,6 @@ def test_a_change_whose_sync_fails_on_shard_0_does_not_jam_the_catalog(victim, n
     with at_sync(victim.shards()[0].pid, "error=EIO"), pytest.raises(Error, match="Input/output"):
         table.alter(deterministic=True)
     wait_until(lambda: not victim.shards()[0].problem, "the disk is trusted again")
-    table.add(KEYS, ONES, timeout_s=20)
+    table.add(KEYS, ONES)
     assert table.describe().deterministic
     table.drop()

@@ -16,6 +16,7 @@ from embedserve import (
     Unavailable,
 )
 from embedserve.core.hashing import shard_of
+from loadtests.durability.victim import wait_until
 from tests.faults.pushes import half_applied
 from tests.support.checks import Scrape
 from tests.support.system import frozen
@@ -43,16 +44,20 @@ def unfinished_push(table):
     return caught.value
 
 
-def shards_up(victim):
-    in_status = [shard.up for shard in victim.client.status().shards]
-    return in_status, [bool(sample.value) for sample in Scrape(victim.server).samples("shard_up")]
+def await_only_shard_0_up(victim):
+    def is_so():
+        in_status = [shard.up for shard in victim.client.status().shards]
+        in_metrics = [sample.value for sample in Scrape(victim.server).samples("shard_up")]
+        return in_status == in_metrics == [True, False]
+
+    wait_until(is_so, "shard 1 is shown as down, and shard 0 as up", timeout_s=40)
 
 
 def test_nothing_hangs_on_it_and_retry_finishes_what_it_never_got(victim, tables):
     pid, writers = victim.shards()[1].pid, [table.writer() for table in tables]
     (manifest,) = victim.flag("--data-dir").glob("generation-*/shard-0001/manifest")
     with frozen(pid):
-        assert shards_up(victim) == ([True, False], [True, False])
+        await_only_shard_0_up(victim)
         for table in tables:
             for call in (table.count, table.digest, lambda t=table, **short: t.get(KEYS, **short)):
                 with pytest.raises(DeadlineExceeded):
@@ -63,7 +68,7 @@ def test_nothing_hangs_on_it_and_retry_finishes_what_it_never_got(victim, tables
         ]
         aside = manifest.rename(manifest.with_name("aside"))  # which keeps it from coming back
         os.kill(pid, signal.SIGKILL)
-    assert shards_up(victim) == ([True, False], [True, False])
+    await_only_shard_0_up(victim)
     with pytest.raises((Unavailable, DeadlineExceeded)):
         tables[0].get(KEYS, **SHORT)
     aside.rename(manifest)

@@ -47,7 +47,7 @@ def test_four_writers_lose_and_double_nothing_through_kills(victim, name):
         home = ray_home(victim.server.process)
         victim.kill()
         killed = victim.server.process
-        wait_until(lambda: not (session_of(killed) or home.exists()), "all is gone", timeout_s=15)
+        wait_until(lambda: not (session_of(killed) or home.exists()), "all is gone", timeout_s=45)
         victim.start("--fsync", "interval")
         for shard in (0, 1):
             writers.await_progress()
@@ -64,7 +64,7 @@ def test_a_shard_that_loses_its_lock_makes_way_for_one_that_has_it(victim, name)
     # As a second owner signs it, on shared storage that has freed the lock for a pause.
     (lock,) = victim.flag("--data-dir").glob("generation-*/shard-0001/lock")
     lock.write_text("0" * 32)
-    wait_until(lambda: victim.shards()[1].pid != pid, "it has been replaced", timeout_s=60)
+    wait_until(lambda: victim.shards()[1].pid != pid, "it has been replaced")
     table.add(KEYS, np.ones((len(KEYS), 1)))
     assert (table.get(KEYS) == 2).all()
     assert "it has another owner" in victim.server.log

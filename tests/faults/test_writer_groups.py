@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from embedserve import Incomplete
+from loadtests.durability.victim import wait_until
 from tests.support import member
 from tests.support.checks import assert_same_bits
 from tests.support.member import DIM, FLUSH_PERIOD, KEYS, STEPS, WORLD_SIZE
@@ -69,10 +70,11 @@ def test_one_digest(victim, start_member, digests, name, kills):
     assert len(digests) == 1
 
 
-def test_a_missing_member_is_named_holds_up_nothing_else_and_is_not_skipped(victim, name):
+def test_a_missing_member_is_named_holds_up_nothing_else_and_is_not_skipped(victim, name, patient):
     table = victim.client.create_table(name, 1, deterministic=True)
     first = table.writer(group="job", rank=0, world_size=2)
     first.set([5], [[1]])
+    wait_until(lambda: table.groups()[0].missing, "the step waits")
     with pytest.raises(Incomplete, match="step 0 of rank 1") as caught:
         first.flush(timeout_s=0.5)
     victim.client.create_table(f"{name}-other", 1).add([5], [[1]])

@@ -8,6 +8,7 @@ import pytest
 from embedserve import Client, Tls
 from embedserve.cluster.local import LocalServer
 from tests.support.authority import Authority
+from tests.support.patience import PATIENT_SERVE
 from tests.support.raw import RawClient
 
 LIMITS = {
@@ -45,7 +46,7 @@ def server(authority, tokens):
     flags += ["--tls-cert", cert, "--tls-key", key, "--tls-client-ca", authority.cert]
     flags += [f"--max-{name}={value}" for name, value in LIMITS.items()]
     environment = os.environ | {"EMBEDSERVE_TOKENS": f"admin:{tokens['admin']}"}
-    with LocalServer(*flags, environment=environment) as server:
+    with LocalServer(*flags, command=PATIENT_SERVE, environment=environment) as server:
         yield server
         assert server.stop() == 0
         assert not any(token in server.log for token in tokens.values())
@@ -55,7 +56,7 @@ def server(authority, tokens):
 
 
 @pytest.fixture
-def connect(server, tls, tokens):
+def connect(server, tls, tokens, patient):
     def connect(role="admin", **options):
         return Client(server.address, **{"token": tokens.get(role), "tls": tls} | options)
 

@@ -67,10 +67,11 @@ def test_message_size(port, admin):
     assert failure(list, too_large)[0] == "RESOURCE_EXHAUSTED"
 
 
-def test_streams_count_together_on_both_ports(raw, admin, port):
+def test_streams_count_together_on_both_ports(server, raw, admin, port):
     ends = [SimpleQueue() for _ in range(24)]
     with raw.shard(0, **admin) as other:
         streams = [other.rows.LookupStream(iter(end.get, None), **admin) for end in ends]
+        wait_until(lambda: Scrape(server).total("open_streams", shard="0") == 24, "all are open")
 
         def refusal():
             return port.rows.LookupStream(iter([]), **admin).details() or ""

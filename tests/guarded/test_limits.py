@@ -13,6 +13,7 @@ from google.rpc import error_details_pb2, status_pb2
 from embedserve import Incomplete
 from embedserve.v1.rows_pb2 import LookupRequest, PushRequest
 from embedserve.v1.tables_pb2 import ListTablesRequest
+from loadtests.durability.victim import wait_until
 from tests.support.checks import Scrape, refused
 from tests.support.raw import failure
 
@@ -76,10 +77,13 @@ def test_reply_size_which_the_python_client_stays_under(raw, admin, table, reach
 
 
 @pytest.mark.parametrize("port", ["gateway", "shard"])
-def test_streams(raw, admin, reaching, port):
+def test_streams(server, raw, admin, reaching, port):
     ends = [SimpleQueue() for _ in range(24)]
     with raw if port == "gateway" else raw.shard(0, **admin) as target, reaching("max_streams"):
         streams = [target.rows.LookupStream(iter(end.get, None), **admin) for end in ends]
+        # A call that came among them would take the place of one.
+        process = "gateway" if port == "gateway" else "0"
+        wait_until(lambda: Scrape(server).total("open_streams", shard=process) == 24, "24 are open")
         limit, hint_ms = first_refusal(target.rows.Lookup, LookupRequest, admin)
         for end, stream in zip(ends, streams, strict=True):
             end.put(None)

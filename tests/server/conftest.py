@@ -5,7 +5,7 @@ from tests.support.raw import RawClient
 
 
 @pytest.fixture
-def client(server):
+def client(server, patient):
     """These tests choose their routes themselves."""
     with Client(server.address) as client:
         yield client

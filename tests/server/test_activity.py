@@ -10,6 +10,7 @@ from embedserve import InvalidArgument, MissingKey, Normal, NotFound, ResourceEx
 from embedserve.core.hashing import shard_of
 from loadtests.keys import zipf
 from tests.support.checks import Scrape
+from tests.support.patience import outwait_the_next_fade
 
 everywhere = pytest.mark.routes("embedded", "direct", "gateway")
 
@@ -23,6 +24,7 @@ def activity_of(client, table):
 def test_hot_keys_and_the_shard_that_carries_them(new_table):
     table, keys = new_table(1), np.repeat([-7, 2**62, 3, 4], [12_000, 6000, 1500, 500])
     assert (table.hot_keys().keys, table.hot_keys().shard_shares) == ([], [0, 0, 0])
+    outwait_the_next_fade(table)
     table.get(keys)
     table.add([9, 9, 8], np.ones((3, 1)))
     hot = table.hot_keys(3)
@@ -36,6 +38,7 @@ def test_hot_keys_and_the_shard_that_carries_them(new_table):
 
 def test_the_ten_hottest_of_zipf_keys(new_table):
     table, batches = new_table(1), zipf(np.random.default_rng(0), 100_000, (300, 2000))
+    outwait_the_next_fade(table)
     for keys in batches:
         table.get(keys)
     keys, counts = np.unique(batches, return_counts=True)
@@ -80,6 +83,7 @@ def test_every_kind_of_read_counts_its_misses(client, new_table, options):
 
 def test_the_padding_key_is_neither_missed_nor_hot(client, new_table):
     table = new_table(1, padding_key=0)
+    outwait_the_next_fade(table)
     table.get([0, 0, 0, 5])
     table.pool([0, 0, 5], [0])
     assert activity_of(client, table).rows_missed == 2

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import contextmanager, suppress
 
+import psutil
 import pytest
 
 from loadtests.durability.victim import running_processes, wait_until
@@ -76,6 +77,8 @@ def at_sync(pid, fault):
 def frozen(pid):
     os.kill(pid, signal.SIGSTOP)
     try:
+        # Its other threads run on until one of them has taken the signal.
+        wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED, "it has stopped")
         yield
     finally:
         with suppress(ProcessLookupError):

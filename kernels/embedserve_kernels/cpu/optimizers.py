@@ -237,7 +237,7 @@ def _sum_of_squares(address: int, count: int) -> np.float32:
 @inline
 def _accumulate(address: int, amount: np.float32) -> np.float32:
     """Add to the float32 at `address`, and give its new value."""
-    total = read_float(address) + amount
+    total: np.float32 = read_float(address) + amount
     store(FLOAT32, address, splat(FLOAT32, total, 1))
     return total
 

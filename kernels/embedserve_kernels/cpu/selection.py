@@ -57,7 +57,8 @@ class Selection:
 
 @inline
 def bar_of(heaps: Heaps, query: int) -> np.float32:
-    return read_float(heaps[1] + 4 * query * heaps[0])
+    score: np.float32 = read_float(heaps[1] + 4 * query * heaps[0])
+    return score
 
 
 @shared

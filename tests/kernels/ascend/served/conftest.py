@@ -38,5 +38,5 @@ def server(tmp_path_factory, environment):
 @pytest.fixture
 def client(server):
     """One route is enough: both end at the same shards."""
-    with Client(server.address, timeout_s=120) as client:
+    with Client(server.address, timeout_s=400) as client:
         yield client

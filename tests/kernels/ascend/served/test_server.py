@@ -35,7 +35,8 @@ def test_each_shard_has_an_npu_of_its_own(server, client):
 
 
 def test_the_npu_dashboard_shows_series_that_each_shard_has(server):
-    scrape = Scrape(server)
+    while (scrape := Scrape(server)).total("shard_up") < 2:
+        time.sleep(0.1)
     for panel in json.loads((DEPLOY / "grafana/npu.json").read_text())["panels"]:
         (target,) = panel["targets"]
         assert target["legendFormat"] == "{{shard}}"
