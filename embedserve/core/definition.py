@@ -44,11 +44,18 @@ class Projection:
 
 @dataclass(frozen=True)
 class Kept:
-    """Marks the rows that table `table_id` had until `model` was published as `replaced_by`."""
+    """Marks the rows that table `table_id` had until `model` was published as `replaced_by`.
+
+    That publish replaced `count` tables, this one under `name`. The first of their marks also has
+    the ids of the tables that it `created`.
+    """
 
     table_id: int
     model: str
     replaced_by: int
+    name: str
+    count: int
+    created: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

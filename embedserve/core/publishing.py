@@ -52,7 +52,7 @@ def publish(
     catalog: Catalog, model: str, staged_by_live: Mapping[str, str], keep: int, *, same_shape: bool
 ) -> Catalog:
     version, last_id = catalog.version + 1, catalog.last_id
-    changed, dropped = [], []
+    changed, dropped, replaced, created = [], [], [], []
     for name, staged_name in staged_by_live.items():
         staged = catalog.resolve(TableRef(staged_name))
         staged = replace(staged, model=model, published_version=version)
@@ -61,6 +61,7 @@ def publish(
         if live is None:
             last_id += 1
             live = replace(staged, name=name, id=last_id)
+            created.append(last_id)
         else:
             # Rankers that pad their bags would silently get other sums and means.
             settings = SHAPE if live.padding_key is None else (*SHAPE, "padding_key")
@@ -69,10 +70,13 @@ def publish(
                     f"{staged} cannot replace {live}: its {' and its '.join(different)}. "
                     "Pass same_shape=False if the readers are ready for that"
                 )
-            if keep:
-                last_id += 1
-                changed.append(_hidden(live, last_id, Kept(live.id, model, version)))
+            replaced.append(live)
         changed.append(_successor(catalog, live, staged))
+    for live in replaced if keep else ():
+        last_id += 1
+        listed = tuple(created) if live is replaced[0] else ()
+        kept = Kept(live.id, model, version, live.name, len(replaced), listed)
+        changed.append(_hidden(live, last_id, kept))
     earlier_count = keep - any(table.kept for table in changed)
     return catalog.with_tables(changed, dropped + _beyond(catalog, model, earlier_count))
 
@@ -83,16 +87,21 @@ def rollback(catalog: Catalog, model: str) -> Catalog:
     version = max((table.published_version for table in live), default=0)
     if not kept or version > max(kept):
         raise FailedPrecondition(f"model {model!r} has no earlier version kept")
-    version, changed = max(kept), []
-    for earlier in kept[version]:
-        assert earlier.kept
-        present = catalog.by_id[earlier.kept.table_id]
-        if (present.model, present.published_version) != (model, version):
-            raise FailedPrecondition(f"{present} has been replaced since {model!r} was published")
+    version = max(kept)
+    marks = [table.kept for table in kept[version] if table.kept]
+    if len(marks) < marks[0].count:
+        raise FailedPrecondition(f"a table of {model!r} has been dropped since it was published")
+    returning = [catalog.by_id[mark.table_id] for mark in marks]
+    created = [catalog.by_id[i] for mark in marks for i in mark.created if i in catalog.by_id]
+    for table in (*returning, *created):
+        if (table.model, table.published_version) != (model, version):
+            raise FailedPrecondition(f"{table} has been replaced since {model!r} was published")
+    changed = []
+    for present, earlier, mark in zip(returning, kept[version], marks, strict=True):
+        if present.name != mark.name:
+            raise FailedPrecondition(f"{present} was published as {mark.name!r}; rename it back")
         changed.append(_successor(catalog, present, replace(earlier, kept=None), strict=False))
-    returning = {table.id for table in changed}
-    added = [t for t in live if t.published_version == version and t.id not in returning]
-    return catalog.with_tables(changed, [table.id for table in (*kept[version], *added)])
+    return catalog.with_tables(changed, [table.id for table in (*kept[version], *created)])
 
 
 def prune(catalog: Catalog, model: str, keep: int) -> Catalog:

@@ -15,6 +15,7 @@ from embedserve import (
     Normal,
     NotFound,
     OutcomeUnknown,
+    ResourceExhausted,
 )
 from embedserve.engine.storage.data_directory import DataDirectory
 from embedserve.v1 import rows_pb2
@@ -192,6 +193,31 @@ def test_a_rollback_does_not_undo_a_restore(tmp_path):
         assert towers.read() == ({1}, {first})
 
 
+def test_a_rollback_is_of_the_whole_model_and_of_nothing_else(tmp_path):
+    with embedserve.open(tmp_path) as client:
+        towers = Towers(client)
+        towers.publish(1)
+        towers.publish(2)
+        client.snapshot("second")
+        items = client.table(towers.items)
+        items.rename("aside")
+        with pytest.raises(FailedPrecondition, match="rename it back"):
+            client.rollback(towers.name)
+        client.restore("second", tables=[towers.items])
+        client.table(towers.items).rename("copy")
+        items.rename(towers.items)
+        client.rollback(towers.name)
+        assert (towers.read()[0], client.table("copy").get(0)[0]) == ({1}, 2)
+
+        towers.publish(3)
+        client.snapshot("third")
+        items.drop()
+        client.restore("third")
+        with pytest.raises(FailedPrecondition, match="has been dropped since"):
+            client.rollback(towers.name)
+        assert towers.read()[0] == {3}
+
+
 def test_a_padding_key_is_not_lost_without_leave(client, towers):
     towers.publish(1)
     client.publish(towers.name, towers.stage(2, padding_key=0))
@@ -265,6 +291,48 @@ def test_a_purge_reaches_the_checkpoints_of_all_that_has_had_the_name(tmp_path, 
         assert days_on_disk() == [0, 1, 2, 3]
         client.purge("users", [7])
         assert days_on_disk() == [3]
+
+
+def test_a_purge_follows_rows_to_their_source_but_not_into_its_other_heirs(tmp_path):
+    def has_row(snapshot, name):
+        client.restore(snapshot, tables=[name])
+        return bool(client.table(name).contains([7])[0])
+
+    with embedserve.open(tmp_path) as client:
+        client.create_table("train", 1).set([7], [[1]])
+        client.snapshot("checkpoint")
+        client.publish("canary", {"canary": "train"})
+        client.snapshot("backup")
+        client.restore("checkpoint")
+        client.publish("prod", {"prod": "train"})
+        client.purge("prod", [7])
+        assert client.table("canary").contains([7])[0]
+        assert (has_row("checkpoint", "train"), has_row("backup", "canary")) == (False, True)
+
+
+def test_a_purge_through_a_staged_tables_handle_reaches_its_kept_rows(client, towers):
+    staged = towers.stage(1)
+    handle = client.table(staged[towers.users])
+    client.publish(towers.name, staged)
+    towers.publish(2)
+    client.purge(handle, [7])
+    client.rollback(towers.name)
+    assert client.table(towers.users).contains([6, 7]).tolist() == [True, False]
+
+
+def test_an_unfinished_purge_follows_its_rows_through_a_publish(tmp_path, monkeypatch):
+    def fail(*_):
+        raise ResourceExhausted("the disk is full", limit="disk")
+
+    with embedserve.open(tmp_path) as client:
+        client.create_table("staged", 1).set([6, 7], [[1], [1]])
+        monkeypatch.setattr("embedserve.engine.shard.ShardEngine.purge", fail)
+        with pytest.raises(ResourceExhausted):
+            client.purge("staged", [7])
+        client.publish("model", {"users": "staged"})
+    monkeypatch.undo()
+    with embedserve.open(tmp_path) as client:
+        assert client.table("users").contains([6, 7]).tolist() == [True, False]
 
 
 def test_a_table_forgets_the_ids_that_no_snapshot_has(tmp_path, monkeypatch):

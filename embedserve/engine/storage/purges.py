@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from embedserve.core.catalog import Catalog
+from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import Keys
 from embedserve.core.errors import ResourceExhausted
 from embedserve.core.hashing import shard_of
@@ -30,23 +31,32 @@ from embedserve.engine.storage.snapshots import SnapshotFolder
 @stored("Purge")
 @dataclass(frozen=True)
 class Purge:
-    """Keys to erase from every table that has this `name`, or whose rows had one of these `ids`."""
+    """Keys to erase from every table that has this `name`, or whose rows had one of these `ids`.
+
+    It began at catalog `version`, and follows those rows into a table that takes them over later.
+    """
 
     name: str
     ids: tuple[int, ...]
     keys: Keys
+    version: int = 0
 
     def with_earlier_ids(self, live: Catalog, saved: Sequence[Catalog]) -> "Purge":
         """With the ids that the same rows had before a restore, or before they replaced others."""
         others = [t for t in live.visible if t.name != self.name and t.id not in self.ids]
-        taken = {id_ for table in others for id_ in (table.id, table.adopted_id)} | {0}
-        ids = {each.by_name[self.name].id for each in saved if self.name in each.by_name} - taken
-        ids, count = ids | {*self.ids}, -1
+        taken = {table.id for table in others} | {0}
+        namesakes = {each.by_name[self.name].id for each in saved if self.name in each.by_name}
+        ids, count = (namesakes - taken) | {*self.ids}, -1
         while len(ids) > count:
             count = len(ids)
             tables = [each.by_id[id_] for each in (live, *saved) for id_ in ids & each.by_id.keys()]
             ids |= {id_ for t in tables for id_ in (t.adopted_id, *t.former_ids)} - taken
-        return replace(self, ids=tuple(sorted(ids)))
+        return replace(self, ids=tuple(sorted(ids)), version=live.version)
+
+    def covers(self, table: TableDefinition) -> bool:
+        owner = table.kept.table_id if table.kept else table.id
+        is_heir = table.adopted_id in self.ids and table.restored_version > self.version
+        return table.name == self.name or owner in self.ids or is_heir
 
     def is_like(self, other: "Purge") -> bool:
         return (self.name, self.ids) == (other.name, other.ids) and np.array_equal(
@@ -63,9 +73,8 @@ class Purges:
         """By id, what to erase from the tables of a live or a saved catalog."""
         found: dict[int, Keys] = {}
         for purge in self.unfinished:
-            for table in catalog.tables:
-                if table.name == purge.name or {table.id, table.adopted_id} & {*purge.ids}:
-                    found[table.id] = np.union1d(found.get(table.id, purge.keys), purge.keys)
+            for table in filter(purge.covers, catalog.tables):
+                found[table.id] = np.union1d(found.get(table.id, purge.keys), purge.keys)
         return found
 
 

@@ -83,7 +83,8 @@ class Erasure:
             table = live.resolve(ref)
         except NotFound:
             if ref.id:  # its name may be another table's by now
-                return Purge("", (ref.id,), keys).with_earlier_ids(live, saved)
+                heirs = (t.id for t in live.visible if ref.id in (t.adopted_id, *t.former_ids))
+                return Purge("", (ref.id, *heirs), keys).with_earlier_ids(live, saved)
             if any(ref.name in catalog.by_name for catalog in saved):
                 return Purge(ref.name, (), keys).with_earlier_ids(live, saved)
             # If it has just been dropped, this takes it out of the logs.
