@@ -151,8 +151,13 @@ def _check_width(record: Record, layout: Layout) -> None:
     """Empty cells beyond the last column are only trailing separators."""
     width = len(layout.fields)
     if len(record.cells) < width or "".join(record.cells[width:]).strip(PADDING):
+        found = f"found {len(record.cells)} in {record.text!r:.60}"
+        if layout.fields == _IDS:
+            raise InvalidArgument(
+                f"line {record.line}: expected one id, but {found}; save a file of ids with no "
+                "other column, sorted in the order of the rows"
+            )
         raise InvalidArgument(
             f"line {record.line}: expected {width} cells as on line {layout.width_line}, "
-            f"but found {len(record.cells)} in {record.text!r:.60}"
-            + ("; save a file of ids with no other column" if layout.fields == _IDS else "")
+            f"but {found}"
         )

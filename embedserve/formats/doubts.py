@@ -13,7 +13,8 @@ from embedserve.formats.names import is_attribute, is_id_name, is_measure, is_pl
 from embedserve.formats.repeats import RepeatFinder, Repeats
 from embedserve.formats.source import naming
 
-_OUT_OF_SCALE = 2  # times the largest element
+# Times the largest element. Past the second, even repeats count: floats round large ids together.
+_OUT_OF_SCALE, _FAR_OUT_OF_SCALE = 2, 100
 
 
 def check_for_other_ids(file: File, chunk: Chunk) -> list[str]:
@@ -38,9 +39,14 @@ def check_for_other_ids(file: File, chunk: Chunk) -> list[str]:
     is_counted = key is not None and bool(np.all(chunk.keys == np.arange(len(rows))))
     notes = []
     for end, name in _ends(file).items():
-        if is_whole.all() or file.dim == 1 or not _are_ids(rows[:, end]):
+        if is_whole.all() or file.dim == 1:
             continue
-        stands_out = _are_out_of_scale(rows[:, end], np.delete(rows, end, axis=1))
+        column, others = rows[:, end], np.delete(rows, end, axis=1)
+        is_far_out = is_whole[end] and np.isfinite(column).all()
+        is_far_out = is_far_out and _are_out_of_scale(column, others, _FAR_OUT_OF_SCALE)
+        if not (is_far_out or _are_ids(column)):
+            continue
+        stands_out = _are_out_of_scale(column, others)
         stands_out |= is_counted and end == 0 and is_whole.sum() == 1
         if stands_out and file.dim > 2 and not file.source.is_keyed_first:
             raise several_keys([*taken, name])
@@ -115,8 +121,8 @@ def _are_ids(values: Array) -> bool:
     return len(np.unique(known)) == len(known) > 1 and not (known % 1).any()
 
 
-def _are_out_of_scale(values: Array, rows: Array) -> bool:
-    return bool(np.nanmax(abs(values)) > _OUT_OF_SCALE * abs(rows).max())
+def _are_out_of_scale(values: Array, rows: Array, factor: float = _OUT_OF_SCALE) -> bool:
+    return bool(np.nanmax(abs(values)) > factor * abs(rows).max())
 
 
 def _rivals(file: File) -> list[str]:

@@ -55,13 +55,13 @@ def read(path: Path, reading: Reading) -> Source:
 
     # Columns that the file does not store: a run of ids, and the folder's own value.
     implied: dict[int, range | str] = {}
-    for name, ids in _index_ranges(indexes, schema.names):
+    for name, ids in _index_ranges(indexes, schema.names, count if _partitions(path) else None):
         implied[len(fields)] = ids
         element = "int64"
         if len(ids) != count:  # filtered or split after pandas: refused, if it is chosen
             element = f"pandas' index of {len(ids):,} ids for {count:,} rows; {_STORE_INDEX}"
         fields.append(Field(name, kind_of(element), element, role=_index_role(name)))
-    for folder in takewhile(lambda each: "=" in each.name, path.absolute().parents):
+    for folder in _partitions(path):
         name, _, value = map(unquote, folder.name.partition("="))
         if name not in schema.names:
             implied[len(fields)] = value
@@ -116,11 +116,21 @@ def _batches(file: pq.ParquetFile, step: int, names: list[str] | None) -> Iterat
         yield from file.iter_batches(step, [group], names, use_threads=False)
 
 
-def _index_ranges(indexes: list[Any], stored: list[str]) -> Iterator[tuple[str, range]]:
-    """pandas keeps evenly spaced ids only in its metadata. Unnamed from 0, they are no ids."""
+def _partitions(path: Path) -> list[Path]:
+    return list(takewhile(lambda each: "=" in each.name, path.absolute().parents))
+
+
+def _index_ranges(
+    indexes: list[Any], stored: list[str], partition_rows: int | None
+) -> Iterator[tuple[str, range]]:
+    """pandas keeps evenly spaced ids only in its metadata. Unnamed from 0, they are no ids.
+
+    Unless the rows have been dealt out to partitions, which has lost their positions.
+    """
     for index in (each for each in indexes if isinstance(each, dict)):
         ids = range(index["start"], index["stop"], index["step"])
-        if index["name"] in stored or (index["name"] is None and ids == range(len(ids))):
+        are_positions = ids == range(len(ids)) and partition_rows in (None, len(ids))
+        if index["name"] in stored or (index["name"] is None and are_positions):
             continue
         yield _UNNAMED_INDEX if index["name"] is None else str(index["name"]), ids
 

@@ -3,7 +3,7 @@
 import pickle
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,16 @@ from torch.torch_version import TorchVersion
 from embedserve import InvalidArgument
 from embedserve.core.dtypes import BFLOAT16, Array
 from embedserve.core.limits import MIB
+from embedserve.formats.names import is_id_name
 from embedserve.formats.source import Reading, Source
 from embedserve.formats.tensors import Tensor, in_memory, tensor_source
 
 _SAFE_FROM = "2.10"  # before it, a crafted file can get past `weights_only` (CVE-2026-24747)
 _MAPPED_BYTES = 32 * MIB
+_NO_ORDER = "a set, which has no order; save a list, in the order of the rows"
+# Names that say which way a dict maps, as `item2idx` and `row_to_item` do.
+_TO_ROW = re.compile(r"(2|_to_)(idx|index|row)$")
+_FROM_ROW = re.compile(r"\b(idx|index|row)(2|_to_)")
 
 # By the start of the name of the first class or function that torch refused to unpickle.
 _REMEDIES = {
@@ -50,7 +55,7 @@ def read(path: Path, reading: Reading) -> Source:
                 tuple(value.shape), _element(value), partial(_blocks, path, name)
             )
         else:
-            tensors[name] = in_memory(value)
+            tensors[name] = value if isinstance(value, Tensor) else in_memory(value)
     return tensor_source(tensors, reading)
 
 
@@ -83,17 +88,44 @@ def _entries(saved: object, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     elif isinstance(saved, list | tuple) and _are_ids(saved):
         yield name, _ids(saved)
     elif isinstance(saved, Mapping) and _are_ids(saved.keys()) and _are_ids(saved.values()):
-        rows = set(range(len(saved)))
-        is_to_row, is_from_row = set(saved.values()) == rows, saved.keys() == rows
-        if is_to_row:
-            yield name, _ids(sorted(saved, key=saved.__getitem__))
-        if is_from_row:
-            yield name + ".values" * is_to_row, _ids([saved[row] for row in range(len(saved))])
-        if not is_to_row and not is_from_row:
-            yield name, _ids(list(saved.items()))  # of the wrong shape, so never taken for keys
+        yield from _ids_of_mapping(name, saved)
+    elif is_id_name(name) and isinstance(saved, list | tuple) and (ids := _flattened(saved)):
+        yield name, _ids(ids)
+    elif is_id_name(name) and isinstance(saved, set | frozenset):
+        yield name, Tensor((len(saved),), _NO_ORDER, lambda _: iter(()))
     elif isinstance(saved, Mapping | list | tuple):
         for key, value in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
             yield from _entries(value, (*path, str(key)))
+
+
+def _ids_of_mapping(name: str, saved: Mapping[Any, Any]) -> Iterator[tuple[str, Array]]:
+    """In the order of the rows. If ids are row numbers too, it may map either to the other."""
+    rows, readings = set(range(len(saved))), {}
+    if set(saved.values()) == rows:
+        readings["id_to_row"] = sorted(saved, key=saved.__getitem__)
+    if saved.keys() == rows:
+        readings["row_to_id"] = [saved[row] for row in range(len(saved))]
+    if len(readings) == 2:
+        to_row, from_row = (bool(each.search(name)) for each in (_TO_ROW, _FROM_ROW))
+        if to_row == from_row and readings["id_to_row"] != readings["row_to_id"]:
+            yield from ((f"{way}.{name}", _ids(ids)) for way, ids in readings.items())
+            return
+        del readings["id_to_row" if from_row else "row_to_id"]
+    # Pairs are of the wrong shape, and so never taken for keys.
+    yield name, _ids(next(iter(readings.values()), list(saved.items())))
+
+
+def _flattened(saved: Sequence[Any]) -> list[Any]:
+    """The ids in a list that a loop has extended by batches, or nothing if it holds more."""
+    ids = []
+    for each in saved:
+        if isinstance(each, torch.Tensor) and each.dim() <= 1 and not each.is_floating_point():
+            ids += each.reshape(-1).tolist()
+        elif isinstance(each, int | float | str | None):
+            ids.append(each)
+        else:
+            return []
+    return ids
 
 
 def _are_ids(values: Any) -> bool:

@@ -281,3 +281,19 @@ def test_saving_it_as_advised_gives_the_right_rows(importer, case):
 def test_mending_text_as_advised_gives_the_right_rows(importer, content, advice):
     assert re.search(advice, importer.refusal(*text(f"{content}\n7,2,3".encode())()))
     importer.gives(([1234, 7], [[0.5, 1], [2, 3]]), *text(b"1234,0.5,1\n7,2,3")())
+
+
+@pytest.mark.parametrize("first_id", [20_000_000, 2**60])
+def test_ids_that_floats_round_together_are_not_taken_for_an_element(importer, first_id):
+    ids = [first_id, first_id + 1, first_id + 2]
+    pd.concat([pd.Series(ids), pd.DataFrame(ROWS)], axis=1).to_csv("t.csv", header=False)
+    assert "'column 2'; choose with --keys" in importer.refusal("t.csv")
+    importer.gives((ids, ROWS.tolist()), "t.csv", "--keys", "column 2")
+
+
+def test_partitions_of_a_frame_whose_positions_are_its_ids(importer):
+    frame = pd.DataFrame({"emb": ROWS.tolist(), "year": [1, 0, 1]})
+    frame.to_parquet("lost", partition_cols=["year"])
+    assert "index=True" in importer.refusal("lost")
+    frame.to_parquet("kept", partition_cols=["year"], index=True)
+    importer.gives(NUMBERED, "kept")

@@ -83,3 +83,26 @@ def test_managed_collisions_need_the_whole_unsharded_model(importer):
     assert "the whole state dict" in importer.refusal(*saved({ids: whole[ids], "w": TENSOR})())
     assert "give no --keys" in importer.refusal(*saved(whole)(), "--keys", slots)
     importer.gives(KEYED, "t.pt")
+
+
+ROW_TO_ID = {0: 2, 1: 0, 2: 1}
+ID_TO_ROW = {id_: row for row, id_ in ROW_TO_ID.items()}
+PERMUTED = list(ID_TO_ROW), KEYED[1]
+
+
+@pytest.mark.parametrize(("way", "ids"), [("row_to_id", ROW_TO_ID), ("id_to_row", ID_TO_ROW)])
+def test_a_dict_that_may_map_either_way_needs_a_name_or_a_flag_that_tells(importer, way, ids):
+    for name in ("ids", "item_ids", "mapping"):
+        words = saved({name: ids, "emb": TENSOR})()
+        assert f"'id_to_row.{name}'" in importer.refusal(*words)
+        importer.gives(PERMUTED, *words, "--keys", f"{way}.{name}")
+    name = way.replace("row", "idx")
+    importer.gives(PERMUTED, *saved({name: ids, "emb": TENSOR})(), "--keys", name)
+
+
+def test_ids_in_the_containers_that_a_loop_leaves(importer):
+    ids = torch.tensor(KEYED[0])
+    for container in (list(ids), list(ids.split(2)), ids.float().tolist()):
+        importer.gives(KEYED, *saved({"ids": container, "emb": TENSOR})())
+    assert "save a list" in importer.refusal(*saved({"ids": set(KEYED[0]), "emb": TENSOR})())
+    assert "None" in importer.refusal(*saved({"ids": [None, 9, 31], "emb": TENSOR})())
