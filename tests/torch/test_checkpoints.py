@@ -99,11 +99,12 @@ def test_keep_drops_only_older_checkpoints_and_none_is_overwritten(client, count
 def test_a_member_gets_no_snapshot_of_other_tables_or_of_an_earlier_moment(counter, prefix):
     with Job("a", rank=0, world_size=1) as first, Job("b", rank=0, world_size=1) as second:
         _, module = Embedding(counter(), first), Embedding(counter(), second)
-        first.checkpoint(prefix)
+        others = first.checkpoint(prefix)
         saved = {}
         for row in (5, 6):
             module.table.set([1], [[row]])
-            saved[row] = second.checkpoint(prefix)
+            saved[row] = second.checkpoint(prefix, keep=2)
+        first.resume(others)
         for row, checkpoint in saved.items():
             second.resume(checkpoint)
             assert module(ONE) == row

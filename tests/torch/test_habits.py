@@ -161,6 +161,17 @@ def one_modules_zero_grad(side, _):
     side.backward(), side.model.items.zero_grad(), side.step(), side.zero_grad()
 
 
+def zero_grad_after_another_optimizers_step(side, _):
+    side.backward(), torch.optim.SGD(side.model.top.parameters(), RATE).step()
+    side.model.zero_grad(), side.backward(), side.step(), side.zero_grad()
+
+
+def zeroing_through_data(side, _):
+    side.backward(), side.step()
+    for parameter in side.model.parameters():
+        parameter.grad.data.zero_()
+
+
 def closure(side, _):
     side.sparse.step(side.backward), side.dense.step(), side.zero_grad()
 
@@ -237,6 +248,7 @@ def state_dicts(side, step):
         *(freezing_and_thawing, freezing_by_parameter, training_in_eval, casting, autograd_grad),
         *(gradient_penalty, hooks, state_dicts, clipping_by_largest_element),
         *(activation_checkpointing, compiled_optimizer, one_cycle),
+        *(zero_grad_after_another_optimizers_step, zeroing_through_data),
     ],
 )
 def test_a_script_trains_as_on_a_local_model(as_local, script):
@@ -310,7 +322,8 @@ def test_the_manuals_first_example_runs(request):
 def test_a_copy_reads_and_trains_the_same_table_and_freezes_alone(counter, job):
     model = nn.Sequential(Embedding(counter(), job))
     model(tensor([1])).backward()
-    twin = copy.deepcopy(model)
+    with pytest.warns(RuntimeWarning, match="shares its table.*job.checkpoint"):
+        twin = copy.deepcopy(model)
     assert twin[0].table is model[0].table
     twin(tensor([1])).backward()
     assert not twin.requires_grad_(False)(tensor([1])).requires_grad
@@ -357,6 +370,41 @@ def test_clipping_that_leaves_the_tables_out_warns(model, job):
     dense.step()
     with pytest.warns(RuntimeWarning, match=r"clipped.*job.parameters\(\)"):
         sparse.step()
+
+
+@pytest.mark.parametrize("is_sparse_first", [False, True])
+def test_so_it_does_under_a_grad_scaler(model, job, is_sparse_first):
+    optimizers = torch.optim.SGD(model.parameters(), RATE), job.optimizer()
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(model(keys(8, 4))).backward()
+    list(map(scaler.unscale_, optimizers)), clip_grad_norm_(model.parameters(), 0.01)
+    with pytest.warns(RuntimeWarning, match=r"clipped.*job.parameters\(\)"):
+        list(map(scaler.step, reversed(optimizers) if is_sparse_first else optimizers))
+
+
+def test_so_does_replacing_the_gradients(model, job):
+    sparse = job.optimizer()
+    model(keys(8, 4)).backward()
+    for parameter in model.parameters():
+        parameter.grad = parameter.grad / 4
+    with pytest.warns(RuntimeWarning, match=r"scaled.*job.parameters\(\)"):
+        sparse.step()
+
+
+def test_a_jobs_optimizer_that_never_steps_warns(model, job):
+    _, dense = job.optimizer(), torch.optim.Adam(model.parameters())
+    with pytest.warns(RuntimeWarning, match="its tables none") as caught:
+        for _ in range(70):
+            dense.zero_grad(), model(keys(8, 4)).backward(), dense.step()
+    assert len(caught) == 1
+
+
+def test_a_penalty_that_begins_later_warns(model):
+    with pytest.warns(RuntimeWarning, match="weight_decay") as caught:
+        for step in range(9):
+            penalty = sum(each.square().sum() for each in model.parameters()) if step > 1 else 0
+            model.zero_grad(), (model(keys(8, 4)) + penalty).backward()
+    assert len(caught) == 2
 
 
 def test_without_the_jobs_optimizer_clipping_warns_and_a_grad_scaler_is_refused(model):

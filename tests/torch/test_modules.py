@@ -220,13 +220,16 @@ def test_a_reader_that_a_publish_has_outdated_says_so(client, prefix):
         client.create_table(f"{prefix}staged", dim, **options).set([1], np.ones((1, dim)))
         client.publish(prefix, {f"{prefix}live": f"{prefix}staged"}, same_shape=False)
 
-    publish(2)
+    publish(2, optimizer=SGD(1))
     table, given = client.table(f"{prefix}live"), torch.tensor([[0, 1]])
     rows, means = Embedding(table, freeze=True), EmbeddingBag(table, freeze=True)
+    trainable = EmbeddingBag(table)
     publish(2, padding_key=0)
     assert rows(given).tolist() == [[[0, 0], [1, 1]]]
     with refused("FAILED_PRECONDITION", "now has padding_key 0"):
         means(given)
+    with torch.no_grad(), refused("FAILED_PRECONDITION", "now has padding_key 0"):
+        trainable(given)
     publish(3)
     with refused("FAILED_PRECONDITION", "now has dim 3"):
         rows(given)

@@ -106,6 +106,14 @@ class TableModule(torch.nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy reads and trains the same table."""
+        if self.placeholder.requires_grad and id(self.job) not in memo:
+            memo[id(self.job)] = self.job  # so that a model's other modules do not warn too
+            warnings.warn(
+                f"a copy of {self} shares its table, so it neither keeps nor averages the rows: "
+                "keep them with job.checkpoint()",
+                RuntimeWarning,
+                stacklevel=1,
+            )
         copy = memo[id(self)] = type(self).__new__(type(self))
         memo[id(self.table)] = self.table
         vars(copy).update(deepcopy(super().__getstate__() | {"_hooked": None}, memo))  # type: ignore[no-untyped-call]

@@ -98,8 +98,9 @@ class Reader:
         flush = self._flusher(requests)
         prefetched = self._take(requests)
         results = prefetched.result() if prefetched else _read(flush, requests)
+        trained = self._job._trained if torch.is_grad_enabled() else ()
         for module in _modules(requests):
-            if module._table_name not in self._job._trained:  # whose writers a publish shuts out
+            if module._table_name not in trained:  # a publish shuts out the others' next step
                 module._check_still_fits()
         return results
 

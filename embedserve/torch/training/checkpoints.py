@@ -85,7 +85,7 @@ class Checkpoints:
             snapshot = self._take(next(names), tables, step, deadline)
         self._earlier.add(snapshot.name)
         if keep:
-            self._prune(name, keep)
+            self._prune(name, table_names, keep)
         return Checkpoint(
             snapshot=snapshot.name, step=step, tables=table_names, created_ms=snapshot.created_ms
         )
@@ -136,9 +136,10 @@ class Checkpoints:
 
         return wait_until(taken, deadline, f"for the other ranks to reach step {step}")
 
-    def _prune(self, name: str, keep: int) -> None:
+    def _prune(self, name: str, tables: Sequence[str], keep: int) -> None:
         pattern = re.compile(rf"{re.escape(name)}-step-\d+(\.\d+)?")
-        own = [each for each in self._client.list_snapshots() if pattern.fullmatch(each.name)]
+        named = [each for each in self._client.list_snapshots() if pattern.fullmatch(each.name)]
+        own = [each for each in named if {*tables}.intersection(each.tables)]  # not another job's
         for snapshot in sorted(own, key=lambda each: each.created_ms)[:-keep]:
             with suppress(NotFound):  # another rank was first
                 self._client.drop_snapshot(snapshot.name)

@@ -46,7 +46,7 @@ class TablesOptimizer(torch.optim.Optimizer):
                 loss = closure()
         found_inf, loss_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         rates = self._rates()
-        self._watch.check(may_warn=found_inf is None)
+        self._watch.check()
         self._watch.note_step()
         self.awaits_step = False
         if found_inf:

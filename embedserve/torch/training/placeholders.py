@@ -6,13 +6,17 @@ a placeholder there is carried over to the table, or else the script is warned.
 
 import traceback
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from embedserve import FailedPrecondition
 from embedserve.torch.training.trained import TrainedTable
+
+_MOST_STEPS_WITHOUT_TABLES = 32
 
 
 def new_placeholder(requires_grad: bool, like: Tensor | None = None) -> torch.nn.Parameter:
@@ -36,37 +40,44 @@ def is_inside(function: str) -> bool:
     return any(frame.f_code.co_qualname == function for frame, _ in traceback.walk_stack(None))
 
 
+class _Seen(NamedTuple):
+    """A placeholder's gradient as backward left it."""
+
+    placeholder: Tensor
+    grad: Tensor
+    version: int
+
+
 class PlaceholderWatch:
     """Follows the gradients of a job's placeholders from one backward pass to the next.
 
     If a placeholder loses its gradient, the script has called `model.zero_grad()`, unless an
-    optimizer that holds it has just stepped and cleared its own. If its gradient is changed in
-    place and the table's is not, the script has clipped or unscaled without the rows.
+    optimizer that holds it has just stepped and cleared its own. If its gradient is changed and
+    the table's is not, the script has clipped or unscaled without the rows.
     """
 
     def __init__(self) -> None:
-        self._seen: dict[TrainedTable, tuple[Tensor, int]] = {}  # with its gradient's version
-        self._inspected: set[TrainedTable] = set()
-        self._is_applied = self._other_has_stepped = self._is_pushed = self._has_warned = False
-        self._left_out: TrainedTable | None = None
+        self._seen: dict[TrainedTable, _Seen] = {}
+        self._changed: list[TrainedTable] = []  # whose placeholders' gradients were changed
+        self._stepped: set[TrainedTable] = set()  # whose placeholders another optimizer has stepped
+        self._inspectors: defaultdict[TrainedTable, _Inspector] = defaultdict(_Inspector)
+        self._is_applied = self._is_pushed = self._has_warned = False
+        self._steps_without_tables = 0
 
     def note_backward(self, placeholders: Mapping[TrainedTable, Tensor], *, pushed: bool) -> None:
         """`pushed` says that the job has no optimizer, so that its gradients cannot be changed."""
         for trained, placeholder in placeholders.items():
             if (grad := placeholder.grad) is not None:
-                self._seen[trained] = placeholder, grad._version
-                if trained not in self._inspected:
-                    self._inspected.add(trained)
-                    _inspect(trained, placeholder, grad)
-        self._is_applied, self._other_has_stepped, self._is_pushed = False, False, pushed
+                self._seen[trained] = _Seen(placeholder, grad, grad._version)
+                self._inspectors[trained].note(trained, placeholder, grad)
+        self._is_applied, self._is_pushed, self._stepped = False, pushed, set()
 
     def note_step(self) -> None:
-        self._is_applied = True
+        self._is_applied, self._steps_without_tables = True, 0
 
     def note_other_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """An optimizer of torch's is about to step. What happens from now on is its own affair."""
+        """An optimizer of torch's is about to step, and may then clear its own gradients."""
         self._look()
-        self._other_has_stepped = True
         if self._is_pushed and self._seen:
             self._warn_if_left_out("call job.optimizer(), so that backward does not push them")
             self.forget()
@@ -75,58 +86,86 @@ class PlaceholderWatch:
                     "backward has pushed gradients that a GradScaler had scaled: call "
                     "job.optimizer() before training, and give it to scaler.step() too"
                 )
+        elif self._seen and not self._is_applied:
+            held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            stepped = {each for each, seen in self._seen.items() if id(seen.placeholder) in held}
+            self._stepped |= stepped
+            self._steps_without_tables += bool(stepped)
+            if stepped and self._steps_without_tables == _MOST_STEPS_WITHOUT_TABLES:
+                _warn(
+                    f"the model has taken {_MOST_STEPS_WITHOUT_TABLES} steps, and its tables none: "
+                    "call step() on job.optimizer() too"
+                )
 
     def forget(self) -> None:
-        self._seen, self._left_out = {}, None
+        self._seen, self._changed, self._steps_without_tables = {}, [], 0
 
-    def check(self, *, may_warn: bool = True) -> None:
+    def check(self) -> None:
         """Call it before the gradients are used or added to."""
         self._look()
-        if may_warn:
-            self._warn_if_left_out("they are in job.parameters()")
-        self._left_out = None
+        for trained, seen in self._seen.items() if self._is_applied else ():
+            if not seen.grad.signbit():  # `grad.data.zero_()` leaves no other trace
+                trained.clear()
+        self._warn_if_left_out("they are in job.parameters()")
+        self._changed = []
 
     def _look(self) -> None:
-        if self._other_has_stepped and not self._is_applied:
-            return
-        for trained, (placeholder, version) in list(self._seen.items()):
+        for trained, (placeholder, earlier, version) in list(self._seen.items()):
+            if trained in self._stepped and not self._is_applied:
+                continue
             grad = placeholder.grad
-            if grad is not None and grad._version == version:
+            if grad is earlier and earlier._version == version:
                 continue
             if grad is None or self._is_applied:
                 if not self._is_pushed:
                     trained.clear()
                 del self._seen[trained]
-            elif not trained.was_changed:
-                self._left_out = trained
+            else:
+                self._changed.append(trained)
 
     def _warn_if_left_out(self, advice: str) -> None:
-        if self._left_out and not self._has_warned:
-            self._has_warned = True
+        for trained in self._changed:
+            if not (trained.was_changed or self._has_warned):
+                self._has_warned = True
+                _warn(
+                    "the gradients of model.parameters() were clipped, scaled or zeroed, but "
+                    f"those of {trained.table.definition} were not: {advice}"
+                )
+
+
+class _Inspector:
+    """Looks at one placeholder after passes 1, 2, 4, 8 and so on, until it has warned.
+
+    Not after every pass, since to read a value waits for its device.
+    """
+
+    def __init__(self) -> None:
+        self._passes, self._next_look = 0, 1
+        self._last_grad: Tensor | None = None
+
+    def note(self, trained: TrainedTable, placeholder: Tensor, grad: Tensor) -> None:
+        self._passes += 1
+        is_new, self._last_grad = grad is not self._last_grad, grad
+        if self._passes != self._next_look:
+            return
+        table = trained.table.definition
+        if placeholder.nan_to_num(0).any():  # an optimizer may have divided its zero by zero
             _warn(
-                "the gradients of model.parameters() were clipped, scaled or zeroed in place, but "
-                f"those of {self._left_out.table.definition} were not: {advice}"
+                f"model.parameters() were written to, which does not reach the rows of {table}: "
+                "initialize them before convert(), or write them with table.set(keys, rows)"
             )
-
-
-def _inspect(trained: TrainedTable, placeholder: Tensor, grad: Tensor) -> None:
-    """After the first pass only, since to read a value waits for its device."""
-    table = trained.table.definition
-    if placeholder.any():
-        _warn(
-            f"model.parameters() were written to, which does not reach the rows of {table}: "
-            "initialize them before convert(), or write them with table.set(keys, rows)"
-        )
-    elif placeholder._backward_hooks:
-        _warn(
-            f"hooks on model.parameters() do not see the gradients of {table}: put the hook on "
-            "the module's output, or change job.parameters() after backward"
-        )
-    elif not grad.signbit().all():
-        _warn(
-            f"the loss uses model.parameters(), which do not hold the rows of {table}: give the "
-            "table's optimizer a weight_decay, or put the penalty on the module's output"
-        )
+        elif placeholder._backward_hooks:
+            _warn(
+                f"hooks on model.parameters() do not see the gradients of {table}: put the hook on "
+                "the module's output, or change job.parameters() after backward"
+            )
+        elif is_new and not (grad.signbit() | grad.isnan()):  # one that was zeroed has no sign
+            _warn(
+                f"the loss uses model.parameters(), which do not hold the rows of {table}: give "
+                "the table's optimizer a weight_decay, or put the penalty on the module's output"
+            )
+        else:
+            self._next_look *= 2
 
 
 def _warn(message: str) -> None:

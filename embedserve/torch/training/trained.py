@@ -40,6 +40,7 @@ class TrainedTable:
         self.parameter.trained = self
         self._gradients: Gradients | None = None  # whose arrays never change
         self._shown: Tensor | None = None
+        self._is_replaced = False  # whether `_shown` is the script's own
         self._counts_keys = table.definition.min_count is not None  # which no table can gain
         self._may_be_stuck = table.definition.initializer is None
 
@@ -53,12 +54,12 @@ class TrainedTable:
 
     @property
     def was_changed(self) -> bool:
-        """Whether the gradients have been changed in place since backward."""
-        return self._shown is not None and self._shown._version > 0
+        """Whether the gradients have been changed or replaced since backward."""
+        return self._shown is not None and (self._is_replaced or self._shown._version > 0)
 
     def show_gradients(self) -> Tensor | None:
         if self._shown is None and self._gradients:
-            self._shown = torch.from_numpy(self._gradients.values.copy())
+            self._shown, self._is_replaced = torch.from_numpy(self._gradients.values.copy()), False
         return self._shown
 
     def replace_gradients(self, grad: Tensor | None) -> None:
@@ -66,7 +67,7 @@ class TrainedTable:
         if grad is None:
             self.clear()
         elif grad.shape == shape:
-            self._shown = grad
+            self._shown, self._is_replaced = grad, True
         else:
             raise InvalidArgument(
                 f"{self.table.definition}: a grad has a row for each key that backward reached, so "
