@@ -18,8 +18,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 gc.set_threshold(100_000)
 
 import embedserve  # noqa: E402
-from embedserve.cluster.local import LocalServer  # noqa: E402
-from tests.support.patience import LIMITS, PATIENT_S, PATIENT_SERVE  # noqa: E402
+from tests.support.patience import LIMITS, PATIENT_S, unharmed_server  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -39,11 +38,8 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    flags = ("--shards", "3", "--data-dir", tmp_path_factory.mktemp("data"))
-    with LocalServer(*flags, command=PATIENT_SERVE) as server:
+    with unharmed_server(tmp_path_factory.mktemp("data")) as server:
         yield server
-        assert server.stop() == 0
-        assert "Traceback" not in server.log
 
 
 @pytest.fixture(scope="session")

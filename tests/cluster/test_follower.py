@@ -18,9 +18,8 @@ from embedserve import (
     Unavailable,
 )
 from embedserve.cli.app import run
-from embedserve.cluster.local import LocalServer
 from tests.support.in_process import InProcessServer
-from tests.support.patience import PATIENT_SERVE
+from tests.support.patience import unharmed_server
 
 pytestmark = pytest.mark.usefixtures("patient")
 
@@ -60,11 +59,8 @@ def is_equal(primary, follower):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """The shared one would idle through all other tests of faults, which start their own."""
-    flags = ("--shards", "3", "--data-dir", tmp_path_factory.mktemp("primary"))
-    with LocalServer(*flags, command=PATIENT_SERVE) as server:
+    with unharmed_server(tmp_path_factory.mktemp("primary")) as server:
         yield server
-        assert server.stop() == 0
-        assert "Traceback" not in server.log
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,9 @@ So tests that are not about those limits lengthen them: here, and in the servers
 
 import sys
 import time
+from contextlib import contextmanager
 
+from embedserve.cluster.local import LocalServer
 from embedserve.core.activity import HOT_KEYS_HALF_LIFE_S
 
 PATIENT_S = 25
@@ -30,6 +32,15 @@ PATIENT_SERVE = (
     """,
     "serve",
 )
+
+
+@contextmanager
+def unharmed_server(folder):
+    """Three shards, which must stop cleanly in the end."""
+    with LocalServer("--shards", "3", "--data-dir", folder, command=PATIENT_SERVE) as server:
+        yield server
+        assert server.stop() == 0
+        assert "Traceback" not in server.log
 
 
 def outwait_the_next_fade(table):
