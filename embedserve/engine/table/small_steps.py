@@ -40,10 +40,8 @@ def take_small_step(
 ) -> bool:
     """Changes `rows` and `state`, which are uint8, (slots, bytes). True if a result overflowed."""
     assert update.values is not None
-    kind, lr, *others = _settings(table.check_has_optimizer())
-    settings = (kind, lr if update.lr is None else float(update.lr), *others)
     state = _NO_STATE if state is None else state
-    return _step(rows, state, slots, update.values, settings)  # type: ignore[arg-type]
+    return _step(rows, state, slots, update.values, _settings(table, update.lr))
 
 
 def find_and_step(
@@ -55,9 +53,7 @@ def find_and_step(
 ) -> bool | None:
     """The same, with the key `index`. None, and no step, unless the keys ascend and have rows."""
     assert update.values is not None
-    settings, state = _settings(table.check_has_optimizer()), _NO_STATE if state is None else state
-    if update.lr is not None:
-        settings = (settings[0], float(update.lr), *settings[2:])
+    settings, state = _settings(table, update.lr), _NO_STATE if state is None else state
     outcome = _find_and_step(*index, update.keys, rows, state, update.values, settings)
     return None if outcome < 0 else bool(outcome)
 
@@ -82,8 +78,13 @@ def _find_and_step(
     return int(_step(rows, state, slots, values, settings))
 
 
+def _settings(table: TableDefinition, lr: float | None) -> Settings:
+    own = _own_settings(table.check_has_optimizer())
+    return own if lr is None else (own[0], float(lr), *own[2:])
+
+
 @lru_cache
-def _settings(optimizer: Optimizer) -> Settings:
+def _own_settings(optimizer: Optimizer) -> Settings:
     return settings_of(rule_for(TableDefinition("", 1, optimizer=optimizer), None))
 
 
