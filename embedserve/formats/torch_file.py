@@ -89,11 +89,11 @@ def _entries(saved: object, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         yield name, _ids(saved)
     elif isinstance(saved, Mapping) and _are_ids(saved.keys()) and _are_ids(saved.values()):
         yield from _ids_of_mapping(name, saved)
-    elif is_id_name(name) and isinstance(saved, list | tuple) and (ids := _flattened(saved)):
-        yield name, _ids(ids)
     elif is_id_name(name) and isinstance(saved, set | frozenset):
         yield name, Tensor((len(saved),), _NO_ORDER, lambda _: iter(()))
     elif isinstance(saved, Mapping | list | tuple):
+        if is_id_name(name) and not isinstance(saved, Mapping) and (ids := _flattened(saved)):
+            yield name, _ids(ids)
         for key, value in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
             yield from _entries(value, (*path, str(key)))
 

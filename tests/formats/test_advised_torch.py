@@ -104,5 +104,6 @@ def test_ids_in_the_containers_that_a_loop_leaves(importer):
     ids = torch.tensor(KEYED[0])
     for container in (list(ids), list(ids.split(2)), ids.float().tolist()):
         importer.gives(KEYED, *saved({"ids": container, "emb": TENSOR})())
+    importer.gives(KEYED, *saved({"ids": [ids + 1, ids], "emb": TENSOR})(), "--keys", "ids.1")
     assert "save a list" in importer.refusal(*saved({"ids": set(KEYED[0]), "emb": TENSOR})())
     assert "None" in importer.refusal(*saved({"ids": [None, 9, 31], "emb": TENSOR})())

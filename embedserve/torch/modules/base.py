@@ -206,7 +206,7 @@ class TableModule(torch.nn.Module):
 
     @property
     def _must_know_padding(self) -> bool:
-        """Whether to leave a row out is other than to read it as zeros."""
+        """Whether a row of zeros in place of the padding would change its result."""
         return False
 
     def _keys(self, input: Tensor) -> Keys:

@@ -83,9 +83,9 @@ class Checkpoints:
         snapshot = self._take(next(names), tables, step, deadline)
         while not {*table_names} <= {*snapshot.tables}:  # another job has taken that name
             snapshot = self._take(next(names), tables, step, deadline)
-        self._earlier.add(snapshot.name)
         if keep:
             self._prune(name, table_names, keep)
+        self._earlier.add(snapshot.name)
         return Checkpoint(
             snapshot=snapshot.name, step=step, tables=table_names, created_ms=snapshot.created_ms
         )
