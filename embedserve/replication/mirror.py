@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from embedserve.core.catalog import Catalog, CatalogChange, differences
+from embedserve.core.catalog import Catalog, CatalogChange, Matrices, differences
 from embedserve.core.definition import HIDDEN, TableDefinition
 
 # By the id of the primary's table.
@@ -49,6 +49,24 @@ def switch(local: Catalog, wanted: Sequence[TableDefinition], targets: Targets) 
         if (mirrored := replace(table, adopted_id=adopted_id)) != local.by_id.get(table.id):
             changed.append(mirrored)
     return _after(local, changed, [table.id for table in local.tables if table.id not in targets])
+
+
+def without_forked_projections(
+    local: Catalog, own: Matrices, wanted: Sequence[TableDefinition], theirs: Matrices
+) -> Catalog:
+    """Without those that have the primary's version, but another matrix. It may be `local`."""
+    changed = []
+    for table in wanted:
+        if present := local.by_id.get(table.id):
+            forked = [
+                each
+                for each in {*table.projections} & {*present.projections}
+                if own[table.id, each.name].tobytes() != theirs[table.id, each.name].tobytes()
+            ]
+            if forked:
+                kept = tuple(each for each in present.projections if each not in forked)
+                changed.append(replace(present, projections=kept))
+    return _after(local, changed, [])
 
 
 def stage_ids(catalog: Catalog) -> list[int]:

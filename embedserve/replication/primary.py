@@ -31,12 +31,16 @@ _WAIT_MS = 100
 
 @dataclass
 class View:
-    """The followed tables in the primary's catalog `version`, which it had at `current_at`."""
+    """The followed tables in the primary's catalog `version`, which it had at `current_at`.
+
+    `instance` names the present run of its shard 0.
+    """
 
     version: int
     tables: list[TableDefinition]
     matrices: Matrices
     current_at: float
+    instance: str
 
 
 class Reply(NamedTuple):
@@ -64,12 +68,18 @@ class Primary:
         """For how long it has been called without giving a page."""
         return max(0.0, time.monotonic() - self._asking_since)
 
-    async def view(self, local: Catalog, local_matrices: Matrices, own_instance: str) -> View:
-        """It fetches only the matrices that `local` lacks. `own_instance` is of our shard 0."""
+    async def view(
+        self, local: Catalog, local_matrices: Matrices, own_instance: str, checked_instance: str
+    ) -> View:
+        """`own_instance` is of our shard 0. `local` has been checked against `checked_instance`.
+
+        From that one, it fetches only the matrices that `local` lacks. Another may have come back
+        from a backup or a failover, and given a known version to a different matrix.
+        """
         shard_map, _ = await self._call("GetShardMap", b"", cluster_pb2.GetShardMapResponse)
         if "changes" not in shard_map.capabilities:
             raise FailedPrecondition("it is too old to be followed; upgrade it")
-        if shard_map.shards[0].instance == own_instance:
+        if (instance := shard_map.shards[0].instance) == own_instance:
             raise FailedPrecondition("that is this server's own address")
         asked_at = -math.inf if shard_map.primary else time.monotonic()
         listed, _ = await self._call("ListTables", b"", tables_pb2.ListTablesResponse)
@@ -81,11 +91,11 @@ class Primary:
             known = local.by_id[table.id].projections if table.id in local.by_id else ()
             for projection in table.projections:
                 key = table.id, projection.name
-                is_known = projection in known
+                is_known = projection in known and instance == checked_instance
                 matrices[key] = (
                     local_matrices[key] if is_known else await self._matrix(table, projection)
                 )
-        return View(listed.catalog_version, tables, matrices, asked_at)
+        return View(listed.catalog_version, tables, matrices, asked_at, instance)
 
     async def changes(self, requests: Sequence[FeedRequest], *, wait: bool, resume: bool) -> Reply:
         request = encode_request(requests, wait_ms=_WAIT_MS * wait, resume=resume)

@@ -27,6 +27,7 @@ from embedserve.core.errors import (
     PermissionDenied,
     StaleTable,
     Unauthenticated,
+    Unavailable,
 )
 from embedserve.replication import mirror
 from embedserve.replication.primary import Primary, Reply, View
@@ -35,7 +36,7 @@ from embedserve.server.gateway.coordinator import Coordinator, Proposal
 from embedserve.server.gateway.copier import Copier
 from embedserve.server.gateway.follower_record import FollowerRecord
 
-_SAVE_PERIOD_S = 1.0
+_SAVE_PERIOD_S, _LAST_SAVE_S = 1.0, 10.0
 # How long a follower that has a copy waits for its primary, before it is ready without it.
 _LONGEST_SILENCE_AT_START_S = 5.0
 # At the start, these are a wrong setting and no passing fault.
@@ -55,7 +56,8 @@ class Follower:
         # The primary's `purge_id`: as last heard, and the latest whose deletions are all here.
         self._heard_purge_id = self.applied_purge_id = 0
         self._saved_current_at: float | None = None
-        self._has_lost_rows = False
+        self._checked_instance = ""  # the run of the primary whose matrices it is known to have
+        self._has_lost_rows = self._has_just_failed = False
         self._problem: type[Exception] | None = None
         self._ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
@@ -88,6 +90,9 @@ class Follower:
                 self._ready.set_result(None)
 
     async def stop(self) -> None:
+        if self._tasks:  # a purge's checkpoint may still be due
+            with suppress(Error, TimeoutError):
+                await asyncio.wait_for(self._save(), _LAST_SAVE_S)
         for task in self._tasks:
             task.cancel()
         await self.primary.close()
@@ -110,8 +115,13 @@ class Follower:
         """Returns when the primary's catalog has changed."""
         await self._mend_lost_shard()
         purge_id, coordinator = self._heard_purge_id, self._coordinator
+        local, matrices = coordinator.catalog, coordinator.matrices
         instance = coordinator.shards[0].address.instance
-        view = await self.primary.view(coordinator.catalog, coordinator.matrices, instance)
+        view = await self.primary.view(local, matrices, instance, self._checked_instance)
+        if view.instance != self._checked_instance:
+            sound = mirror.without_forked_projections(local, matrices, view.tables, view.matrices)
+            await self._install(sound, {})
+            self._checked_instance = view.instance
         staged, targets = mirror.stage(coordinator.catalog, view.tables)
         await self._install(staged, {})
         switched = mirror.switch(staged, view.tables, targets)
@@ -222,7 +232,7 @@ class Follower:
             _log.info("caught up with %s", self.primary.address)
             if self.primary.patterns and not self._coordinator.known_tables:
                 _log.warning("the primary has no table that --follow-tables matches")
-        self._problem = None
+        self._problem, self._has_just_failed = None, False
         if not self._ready.done():
             self._ready.set_result(None)
 
@@ -230,6 +240,9 @@ class Follower:
         problem = f"cannot follow {self.primary.address}: {error}"
         if not self._ready.done() and isinstance(error, _MISCONFIGURED):
             raise type(error)(problem) from None
+        if isinstance(error, Unavailable) and not self._has_just_failed:
+            self._has_just_failed = True  # any change of the primary's tables may cause one
+            return
         if type(error) is not self._problem:  # once, however long it lasts
             _log.warning("%s", problem, exc_info=not isinstance(error, Error))
         self._problem = type(error)
