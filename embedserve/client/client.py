@@ -146,7 +146,9 @@ class AsyncClient(AsyncPublishing):
 
     async def list_tables(self, *, timeout_s: float | None = None) -> list[TableDefinition]:
         deadline, kind = self._session.deadline(timeout_s), tables_pb2.ListTablesResponse
-        listed = await self._session.call("ListTables", b"", kind, deadline)
+        listed = await self._session.on_primary_if_up(
+            lambda session: session.call("ListTables", b"", kind, deadline), deadline
+        )
         return [decode_table(table) for table in listed.tables]
 
     async def drop_table(

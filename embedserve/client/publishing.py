@@ -54,8 +54,12 @@ class AsyncPublishing:
 
     async def list_models(self, *, timeout_s: float | None = None) -> list[Model]:
         deadline = self._session.deadline(timeout_s)
-        await self._session.require("publish", deadline)
-        listed = await self._session.call("ListModels", b"", pb.ListModelsResponse, deadline)
+
+        async def ask(session: Session) -> pb.ListModelsResponse:
+            await session.require("publish", deadline)
+            return await session.call("ListModels", b"", pb.ListModelsResponse, deadline)
+
+        listed = await self._session.on_primary_if_up(ask, deadline)
         return [decode_report(Model, model) for model in listed.models]
 
     async def _change_model(

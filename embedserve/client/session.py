@@ -123,6 +123,12 @@ class Session:
         """
         return work(self)
 
+    def on_primary_if_up(
+        self, work: Callable[["Session"], Awaitable[T]], deadline: Deadline
+    ) -> Awaitable[T]:
+        """The same, for a list of which a follower may have only a part."""
+        return work(self)
+
     async def require(self, capability: str, deadline: Deadline) -> None:
         """Refuse a call that this server is too old for. Mostly this costs no round trip."""
         if capability in self._capabilities:

@@ -4,6 +4,7 @@ They are the primary's, for pushes and changes. Reads are handed to the session 
 """
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -19,13 +20,14 @@ from embedserve.client.session import Session, Timeout
 from embedserve.core.deadline import Deadline
 from embedserve.core.definition import TableRef
 from embedserve.core.dtypes import Array
+from embedserve.core.errors import Error
 from embedserve.core.reads import Missing, Result
 from embedserve.wire.runtime.interface import Runtime
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
-_ABOUT_TABLES = frozenset({"Count", "DescribeTable", "Digest", "ListTables"})
+_ABOUT_TABLES = frozenset({"Count", "DescribeTable", "Digest"})
 _ABOUT_THE_SERVER = frozenset({"GetShardMap", "GetStatus"})
 
 
@@ -91,13 +93,24 @@ class FailoverSession(Session):
         return await super().call(method, request, response, deadline, repeatable=repeatable)
 
     def on_any_server(
-        self, work: Callable[[Session], Awaitable[T]], deadline: Deadline
+        self,
+        work: Callable[[Session], Awaitable[T]],
+        deadline: Deadline,
+        first: Replica | None = None,
     ) -> Awaitable[T]:
         async def attempt(replica: Replica) -> T:
             await replica.check_staleness(deadline.left_s)
             return await work(replica.session)
 
-        return self.reader.read(attempt, deadline)
+        return self.reader.read(attempt, deadline, first=first)
+
+    async def on_primary_if_up(
+        self, work: Callable[[Session], Awaitable[T]], deadline: Deadline
+    ) -> T:
+        primary = self._to_primary.primary
+        with suppress(Error):
+            primary = primary or await self.selector.find_primary(deadline.left_s)
+        return await self.on_any_server(work, deadline, primary)
 
     async def close(self) -> None:
         if not forked_after_connecting():
