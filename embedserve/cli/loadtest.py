@@ -117,7 +117,8 @@ def loadtest(
         connect = _Connect(primary, direct)
         with connect(None) as client:
             report = run_with_progress(client, settings, connect)
-    changes = baseline.changes(report, tolerance) if baseline else []
+    mismatch = baseline and baseline.mismatch(report)
+    changes = baseline.changes(report, tolerance) if baseline and not mismatch else []
     if as_json:
         print_json(asdict(report) | {"comparison": list(map(asdict, changes))})
     else:
@@ -125,6 +126,8 @@ def loadtest(
     if report_path:
         _write(report_path, page(report, server.address, changes))
     check_verified(report)
+    if mismatch:
+        raise InvalidArgument(f"{compare} is of a run with {mismatch}")
     if worse := [change.figure for change in changes if change.is_regression]:
         raise FailedPrecondition(f"over {tolerance:.0%} worse than {compare}: {', '.join(worse)}")
 
@@ -175,10 +178,13 @@ def _milliseconds(text: str) -> float:
 
 def _with_roles(server: Server, settings: Settings) -> tuple[Server, Settings]:
     """Reads go to the followers among the addresses, and scratch tables to their primary."""
-    primaries: dict[str, str] = {}  # by address: its primary, or "" if it is one
-    for address in map(str.strip, server.address.split(",")):
+
+    def primary_of(address: str) -> str:
+        """Or "" if it is one."""
         with replace(server, address=address).connect() as client:
-            primaries[address] = client.status().primary or ""
+            return client.status().primary or ""
+
+    primaries = {each: primary_of(each) for each in map(str.strip, server.address.split(","))}
     followers = tuple(dict.fromkeys([*filter(primaries.get, primaries), *settings.followers]))
     given = [address for address, primary in primaries.items() if not primary]
     if len(given) > 1:
@@ -186,7 +192,10 @@ def _with_roles(server: Server, settings: Settings) -> tuple[Server, Settings]:
     if given or (settings.shape and not settings.shape.has_scratch_tables):
         address = [*given, *followers][0]
     else:
-        address = primaries[followers[0]]
+        chain = [primaries[followers[0]]]  # a follower may follow another
+        while (above := primary_of(chain[-1])) and above not in chain:
+            chain.append(above)
+        address = chain[-1]
     return replace(server, address=address), replace(settings, followers=followers)
 
 

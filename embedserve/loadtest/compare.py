@@ -12,6 +12,7 @@ from embedserve.loadtest.settings import Settings
 
 # These change how long a run takes or where it runs, and not what it measures.
 _INCIDENTAL = ("duration_s", "warmup_s", "seed")
+_FOUND_BY_A_RUN = ("route", "mode")
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,20 @@ class Baseline:
         try:
             before, now = _essence(earlier["settings"]), _essence(asdict(settings))
             self._figures = _figures(earlier)
+            self._found = {name: earlier[name] for name in _FOUND_BY_A_RUN if name in earlier}
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
             raise InvalidArgument(f"{path} is not what `loadtest --json` prints") from None
         for name in now:
             if before[name] != now[name]:
                 values = "" if name == "shape" else f": {before[name]}, and now {now[name]}"
                 raise InvalidArgument(f"{path} is of a run with another {name}{values}")
+
+    def mismatch(self, report: Report) -> str | None:
+        """What only the run has shown to be different, if anything."""
+        for name, before in self._found.items():
+            if before != (now := getattr(report, name)):
+                return f"another {name}: {before}, and now {now}"
+        return None
 
     def changes(self, report: Report, tolerance: float) -> list[Change]:
         """A figure has regressed if it is worse by more than `tolerance` of what it was."""

@@ -100,7 +100,8 @@ def drive(
         now = schedule.clock.now()
         while len(unanswered) > leaving:
             operation, intended, keys = unanswered.popleft()
-            record(operation, now - intended, keys)
+            if keys:  # a trace's request without keys is not sent
+                record(operation, now - intended, keys)
 
     while (intended := schedule.await_turn()) is not None:
         request = next(requests)

@@ -26,7 +26,9 @@ class Servers:
         for address, follower in followers.items():
             if follower.status().role != "follower":
                 raise InvalidArgument(f"the server at {address} is not a follower")
-        everyone = {"": primary, **followers}.items()
+        # With live tables alone, the first follower may stand in for the primary.
+        has_primary = not followers or primary.status().role != "follower"
+        everyone = ({"": primary, **followers} if has_primary else followers).items()
         self._monitored = {name: c for name, c in everyone if "monitoring" in c.capabilities()}
 
     def activities(self) -> dict[str, Activity]:

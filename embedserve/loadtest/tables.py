@@ -3,6 +3,8 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from embedserve import Client, InvalidArgument
 from embedserve.core.dtypes import DTYPES
 from embedserve.loadtest.scratch import Scratch, scratch_name, scratch_table
@@ -46,7 +48,7 @@ def _open_shape(servers: Servers, settings: Settings, shape: Shape, stack: ExitS
         from embedserve.loadtest.trace import read_trace  # which loads pyarrow
 
         trace = read_trace(settings.replay, shape)
-        recorded, tables.notes = trace.tables, trace.notes
+        recorded, tables.notes = trace.tables, trace.notes + _notes_on_gaps(shape, trace.tables)
     each = {}
     for number, table in enumerate(shape.tables):
         if table.name in recorded:
@@ -65,6 +67,20 @@ def _open_shape(servers: Servers, settings: Settings, shape: Shape, stack: ExitS
             tables.scratch[table.name] = Scratch(made, own, traffic)
         tables.loaded.append(LoadedTable(name, traffic, table.live))
     return tables
+
+
+def _notes_on_gaps(shape: Shape, recorded: dict[str, Recorded]) -> list[str]:
+    read = list(shape.tables) if shape.read_share else []
+    pushed = [table for table in shape.tables if not table.live] if shape.read_share < 1 else []
+    notes = []
+    for kind, tables in (("lookup", read), ("push", pushed)):
+        has_keys = np.any([recorded[table.name].keys.sizes for table in tables], axis=0)
+        if tables and not has_keys.all():
+            notes.append(
+                f"{1 - has_keys.mean():.2%} of the trace's requests have no keys for a {kind}. "
+                "Those are neither sent nor counted."
+            )
+    return notes
 
 
 def _as_served(client: Client, table: TableShape) -> TableShape:

@@ -206,6 +206,8 @@ def test_compare_refuses_a_run_of_another_kind(loadtest, tmp_path):
     assert (
         "another dim: 5, and now 6" in loadtest(f"--compare {tmp_path}/old.json --dim 6").complaint
     )
+    other_route = loadtest(f"--compare {tmp_path}/old.json --gateway")
+    assert "another route: direct, and now gateway" in other_route.complaint
     document = '{"settings": {}, "total": {"requests_per_s": %s}, "operations": {}}'
     for text in ("[]", *(document % figure for figure in ("NaN", "-1", "true", '"1.234"'))):
         (tmp_path / "old.json").write_text(text)

@@ -1,5 +1,7 @@
 """Followers that are set up wrongly, lose their primary, or follow another follower."""
 
+import json
+import shutil
 import socket
 from contextlib import ExitStack
 
@@ -8,6 +10,7 @@ import pytest
 
 import embedserve
 from embedserve import Client, FailedPrecondition, Tls, Unauthenticated
+from embedserve.cli.app import run
 from embedserve.core.catalog import Catalog
 from embedserve.core.definition import TableDefinition
 from embedserve.replication import mirror
@@ -21,7 +24,7 @@ SECRET = np.float32([[3.14159, 2.71828]])
 
 
 @pytest.fixture
-def start(monkeypatch):
+def start(monkeypatch, patient):
     """Gives a server, with a `client`."""
     monkeypatch.setattr(following, "_LONGEST_SILENCE_AT_START_S", 0.5)
     monkeypatch.setattr(following, "_SAVE_PERIOD_S", 0.1)
@@ -120,3 +123,56 @@ def test_tables_never_share_a_stage_with_a_follower_as_their_primary():
     staged, _ = mirror.stage(Catalog(), [second])  # and then its copying fails
     _, targets = mirror.stage(staged, [first, second])
     assert targets[first.id] != targets[second.id]
+
+
+def test_a_matrix_is_rebuilt_if_a_new_primary_gave_its_version_to_another(start, tmp_path):
+    def lead(folder, factor):
+        primary = start(data_dir=tmp_path / folder)
+        primary.client.table("items").set_projection("p", factor * np.eye(2))
+        follower = start(follow=primary.address, data_dir=tmp_path / "follower")
+        rows = follower.client.table("items").get([1], projection="p")
+        follower.stop(), primary.stop()
+        return rows.tolist()
+
+    with embedserve.open(tmp_path / "primary", shards=1) as client:
+        client.create_table("items", 2).set([1], [[1, 2]])
+    shutil.copytree(tmp_path / "primary", tmp_path / "backup")
+    assert [lead("primary", 10), lead("backup", 1000)] == [[[10, 20]], [[1000, 2000]]]
+
+
+def test_a_stop_finishes_a_purge_that_it_has_heard_of(start, primary, tmp_path, monkeypatch):
+    monkeypatch.setattr(following, "_SAVE_PERIOD_S", 3600)
+    monkeypatch.setattr(following, "_LAST_SAVE_S", 600)
+    follower = start(follow=primary.address, data_dir=tmp_path)
+    primary.client.purge("items", [1])
+    primary.client.create_table("later", 1)
+    eventually(lambda: follower.client.table("later"))
+    assert holds(tmp_path, SECRET)
+    follower.stop()
+    assert holds(tmp_path, SECRET) is False
+
+
+def test_lists_come_from_the_primary_unless_it_is_away(start, primary):
+    primary.client.publish("model", {"live": primary.client.create_table("staged", 1).name})
+    follower = start(follow=primary.address, follow_tables=["live"])
+    with Client([follower.address, primary.address]) as client:
+        assert [table.name for table in client.list_tables()] == ["items", "live"]
+        primary.stop()
+        assert [table.name for table in client.list_tables()] == ["live"]
+        assert [model.name for model in client.list_models()] == ["model"]
+
+
+def test_a_load_test_finds_the_primary_above_a_follower_and_shows_each_server_once(
+    start, primary, tmp_path, capsys
+):
+    def servers_shown(*flags):
+        timing = ["--duration", "0.1", "--warmup", "0", "--json"]
+        assert run(["loadtest", *flags, *timing, "--address", second.address]) == 0
+        return [each["name"] for each in json.loads(capsys.readouterr().out)["curve"][0]["server"]]
+
+    second = start(follow=start(follow=primary.address).address)
+    own = [f"{second.address} shard 0", f"{second.address} gateway"]
+    assert servers_shown("--keys", "99", "--workload", "mixed") == ["shard 0", "gateway", *own]
+    shape = tmp_path / "live.toml"
+    shape.write_text('read_share = 1\n[[table]]\nname = "items"\nlive = true\nrows = 2\nbatch = 1')
+    assert servers_shown("--shape", str(shape)) == own

@@ -221,6 +221,14 @@ def test_recorded_keys_get_rows_and_are_pushed_and_verified(client, saved):
     assert {process.missed_share for process in report.curve[0].server} - {None} == {0}
 
 
+def test_recorded_requests_without_keys_are_not_counted(client, new_table, saved):
+    table = new_table(1)
+    path = saved({table.name: [[5], None, [], [6, 7]]})
+    report = run_shape(client, [TableShape(table.name, live=True)], 1, replay=path, concurrency=1)
+    assert (report.total.requests, report.total.rows) == (20, 30)
+    assert any(note.startswith("50.00% of the trace's requests") for note in report.notes)
+
+
 def test_a_live_table_gets_exactly_the_recorded_keys(client, new_table, saved):
     table = new_table(1)
     path = saved({table.name: [[5, 5, 6], [-7]]})
