@@ -4,6 +4,7 @@ import json
 import shutil
 import socket
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
@@ -145,8 +146,9 @@ def test_a_stop_finishes_a_purge_that_it_has_heard_of(start, primary, tmp_path, 
     monkeypatch.setattr(following, "_LAST_SAVE_S", 600)
     follower = start(follow=primary.address, data_dir=tmp_path)
     primary.client.purge("items", [1])
-    primary.client.create_table("later", 1)
-    eventually(lambda: follower.client.table("later"))
+    for name in ("later", "last"):  # by the second, it has finished a pass since the purge
+        primary.client.create_table(name, 1)
+        eventually(partial(follower.client.table, name))
     assert holds(tmp_path, SECRET)
     follower.stop()
     assert holds(tmp_path, SECRET) is False

@@ -32,9 +32,14 @@ class StoppedClock(Clock):
 
 def latencies_of(send_times, *, duration_s, rate=None, window=1, flush_s=0):
     """The last of `send_times` repeats. Also returns how many requests went unsent."""
+
+    def send(seconds):
+        clock.sleep(seconds)
+        return 1  # key
+
     clock, latencies = StoppedClock(), []
     times = chain(send_times, repeat(send_times[-1]))
-    requests = (Request("push", partial(clock.sleep, seconds)) for seconds in times)
+    requests = (Request("push", partial(send, seconds)) for seconds in times)
     schedule = Schedule(clock, duration_s, rate)
     flush = partial(clock.sleep, flush_s)
     drive(schedule, requests, lambda _, seconds, keys: latencies.append(seconds), window, flush)
