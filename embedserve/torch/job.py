@@ -244,6 +244,7 @@ class Job:
             )
 
     def _begin_backward(self) -> None:
+        self._watch.note_backward_begins()
         if self._optimizer:
             self._watch.check()
 

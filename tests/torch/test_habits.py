@@ -399,6 +399,35 @@ def test_a_jobs_optimizer_that_never_steps_warns(model, job):
     assert len(caught) == 1
 
 
+def test_tables_may_step_seldom(model, job):
+    sparse, dense = job.optimizer(), torch.optim.Adam(model.parameters())
+    before = rows_of(model.items.table)
+    for step in range(41):
+        dense.zero_grad(), model(keys(8, 4)).backward(), dense.step()
+        if step % 40 == 0:
+            sparse.step(), sparse.zero_grad()
+    job.flush()
+    assert not torch.equal(rows_of(model.items.table), before)
+
+
+def test_a_table_keeps_its_gradients_through_a_batch_that_leaves_it_out(counter, job):
+    modules = nn.ModuleList(Embedding(counter(), job) for _ in range(2))
+    sparse, dense = job.optimizer(), torch.optim.SGD([*modules.parameters(), *Model().parameters()])
+    for module in modules:
+        module(tensor([1])).sum().backward(), dense.step(), dense.zero_grad()
+    sparse.step(), job.flush()
+    assert [module.table.get([1]).item() for module in modules] == [-1, -1]
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_zeroed_gradient_that_torch_replaces_is_no_penalty(counter, job):
+    module = Embedding(counter(), job)
+    for _ in range(4):
+        module(tensor([1])).sum().backward(create_graph=True), module.zero_grad(set_to_none=False)
+    job.flush()
+    assert module.table.get([1]).item() == -4
+
+
 def test_a_penalty_that_begins_later_warns(model):
     with pytest.warns(RuntimeWarning, match="weight_decay") as caught:
         for step in range(9):

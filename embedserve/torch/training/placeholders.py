@@ -62,7 +62,11 @@ class PlaceholderWatch:
         self._stepped: set[TrainedTable] = set()  # whose placeholders another optimizer has stepped
         self._inspectors: defaultdict[TrainedTable, _Inspector] = defaultdict(_Inspector)
         self._is_applied = self._is_pushed = self._has_warned = False
-        self._steps_without_tables = 0
+        self._steps_without_tables, self._has_ever_stepped = 0, False
+
+    def note_backward_begins(self) -> None:
+        for inspector in self._inspectors.values():
+            inspector.prepare()
 
     def note_backward(self, placeholders: Mapping[TrainedTable, Tensor], *, pushed: bool) -> None:
         """`pushed` says that the job has no optimizer, so that its gradients cannot be changed."""
@@ -70,10 +74,12 @@ class PlaceholderWatch:
             if (grad := placeholder.grad) is not None:
                 self._seen[trained] = _Seen(placeholder, grad, grad._version)
                 self._inspectors[trained].note(trained, placeholder, grad)
-        self._is_applied, self._is_pushed, self._stepped = False, pushed, set()
+        # A table that this pass left out still has the gradients of the earlier ones.
+        self._stepped = set() if self._is_applied else self._stepped - placeholders.keys()
+        self._is_applied, self._is_pushed = False, pushed
 
     def note_step(self) -> None:
-        self._is_applied, self._steps_without_tables = True, 0
+        self._is_applied = self._has_ever_stepped = True
 
     def note_other_step(self, optimizer: torch.optim.Optimizer) -> None:
         """An optimizer of torch's is about to step, and may then clear its own gradients."""
@@ -90,15 +96,11 @@ class PlaceholderWatch:
             held = {id(each) for group in optimizer.param_groups for each in group["params"]}
             stepped = {each for each, seen in self._seen.items() if id(seen.placeholder) in held}
             self._stepped |= stepped
-            self._steps_without_tables += bool(stepped)
-            if stepped and self._steps_without_tables == _MOST_STEPS_WITHOUT_TABLES:
-                _warn(
-                    f"the model has taken {_MOST_STEPS_WITHOUT_TABLES} steps, and its tables none: "
-                    "call step() on job.optimizer() too"
-                )
+            if stepped and not self._has_ever_stepped:
+                self._count_step_without_tables()
 
     def forget(self) -> None:
-        self._seen, self._changed, self._steps_without_tables = {}, [], 0
+        self._seen, self._changed, self._stepped, self._steps_without_tables = {}, [], set(), 0
 
     def check(self) -> None:
         """Call it before the gradients are used or added to."""
@@ -123,9 +125,19 @@ class PlaceholderWatch:
             else:
                 self._changed.append(trained)
 
+    def _count_step_without_tables(self) -> None:
+        self._steps_without_tables += 1
+        if self._steps_without_tables == _MOST_STEPS_WITHOUT_TABLES:
+            _warn(
+                f"the model has taken {_MOST_STEPS_WITHOUT_TABLES} steps, and its tables none: "
+                "call step() on job.optimizer() too"
+            )
+
     def _warn_if_left_out(self, advice: str) -> None:
         for trained in self._changed:
-            if not (trained.was_changed or self._has_warned):
+            if not (trained.was_changed or self._has_warned) and (
+                self._is_pushed or trained.gradients
+            ):
                 self._has_warned = True
                 _warn(
                     "the gradients of model.parameters() were clipped, scaled or zeroed, but "
@@ -141,11 +153,15 @@ class _Inspector:
 
     def __init__(self) -> None:
         self._passes, self._next_look = 0, 1
-        self._last_grad: Tensor | None = None
+        self._placeholder: Tensor | None = None
+        self._had_grad = False
+
+    def prepare(self) -> None:
+        """Call it before a pass adds to the gradient."""
+        self._had_grad = self._placeholder is not None and self._placeholder.grad is not None
 
     def note(self, trained: TrainedTable, placeholder: Tensor, grad: Tensor) -> None:
-        self._passes += 1
-        is_new, self._last_grad = grad is not self._last_grad, grad
+        self._passes, self._placeholder = self._passes + 1, placeholder
         if self._passes != self._next_look:
             return
         table = trained.table.definition
@@ -159,7 +175,7 @@ class _Inspector:
                 f"hooks on model.parameters() do not see the gradients of {table}: put the hook on "
                 "the module's output, or change job.parameters() after backward"
             )
-        elif is_new and not (grad.signbit() | grad.isnan()):  # one that was zeroed has no sign
+        elif not (self._had_grad or grad.signbit() | grad.isnan()):  # a zeroed one has no sign
             _warn(
                 f"the loss uses model.parameters(), which do not hold the rows of {table}: give "
                 "the table's optimizer a weight_decay, or put the penalty on the module's output"
