@@ -5,6 +5,7 @@ import shutil
 import socket
 from contextlib import ExitStack
 from functools import partial
+from unittest.mock import create_autospec
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ import pytest
 import embedserve
 from embedserve import Client, FailedPrecondition, Tls, Unauthenticated
 from embedserve.cli.app import run
+from embedserve.client.failover import selector
+from embedserve.client.failover.selector import Selector
 from embedserve.core.catalog import Catalog
 from embedserve.core.definition import TableDefinition
 from embedserve.replication import mirror
@@ -126,7 +129,11 @@ def test_tables_never_share_a_stage_with_a_follower_as_their_primary():
     assert targets[first.id] != targets[second.id]
 
 
-def test_a_matrix_is_rebuilt_if_a_new_primary_gave_its_version_to_another(start, tmp_path):
+def test_a_matrix_is_rebuilt_if_a_new_primary_gave_its_version_to_another(
+    start, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(following, "_LONGEST_SILENCE_AT_START_S", 600)
+
     def lead(folder, factor):
         primary = start(data_dir=tmp_path / folder)
         primary.client.table("items").set_projection("p", factor * np.eye(2))
@@ -154,14 +161,29 @@ def test_a_stop_finishes_a_purge_that_it_has_heard_of(start, primary, tmp_path, 
     assert holds(tmp_path, SECRET) is False
 
 
-def test_lists_come_from_the_primary_unless_it_is_away(start, primary):
+def test_lists_come_from_the_primary_unless_it_is_away(start, primary, monkeypatch):
+    monkeypatch.setattr(selector, "_SEARCH_PERIOD_S", 0)
     primary.client.publish("model", {"live": primary.client.create_table("staged", 1).name})
     follower = start(follow=primary.address, follow_tables=["live"])
     with Client([follower.address, primary.address]) as client:
-        assert [table.name for table in client.list_tables()] == ["items", "live"]
+        eventually(lambda: [table.name for table in client.list_tables()] == ["items", "live"])
         primary.stop()
         assert [table.name for table in client.list_tables()] == ["live"]
         assert [model.name for model in client.list_models()] == ["model"]
+
+
+def test_lists_do_not_search_for_a_silent_primary_at_every_call(start, primary, monkeypatch):
+    monkeypatch.setattr(selector, "_SEARCH_S", 0.2)
+    monkeypatch.setattr(selector, "_SEARCH_PERIOD_S", 600)
+    search = create_autospec(Selector.find_primary, side_effect=Selector.find_primary)
+    monkeypatch.setattr(Selector, "find_primary", search)
+    follower = start(follow=primary.address)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        Client([follower.address, f"127.0.0.1:{silent.getsockname()[1]}"]) as client,
+    ):
+        assert [len(client.list_tables()) for _ in range(3)] == [1, 1, 1]
+    assert search.call_count == 1
 
 
 def test_a_load_test_finds_the_primary_above_a_follower_and_shows_each_server_once(

@@ -16,7 +16,7 @@ A `step_s` is the longest wait for a probe, or for a server to catch up.
 import math
 import time
 from collections.abc import Collection, Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from typing import Any
 
@@ -27,6 +27,7 @@ from embedserve.wire.runtime.interface import Promise, Runtime
 
 POLL_S = 0.005
 _SEARCH_S = 3.0  # for the primary, whose status takes 2 s if a shard is frozen
+_SEARCH_PERIOD_S = 15.0  # for callers that can do without the primary
 _RETURN_PROBE_S = 0.5
 _STEPS_PER_REVIEW = 3  # it probes the suspect, probes the others, and waits for one to catch up
 
@@ -36,7 +37,7 @@ class Selector:
 
     def __init__(self, runtime: Runtime, replicas: Sequence[Replica]) -> None:
         self.runtime, self.replicas, self.current = runtime, replicas, replicas[0]
-        self._answered_at = -math.inf
+        self._answered_at = self._searched_at = -math.inf
         # Times, so that no interrupt can leave them set for good. 0 is not at all.
         self.paused_until = self._choosing_until = 0.0
 
@@ -88,6 +89,15 @@ class Selector:
             "every address of this client is a follower, which takes no changes; "
             f"add that of the primary, {replicas[0].primary_address}"
         )
+
+    async def likely_primary(self, timeout_s: float) -> Replica | None:
+        """As the probes last found. It searches seldom, since a frozen address makes that slow."""
+        is_due = time.monotonic() > self._searched_at + _SEARCH_PERIOD_S
+        if is_due and not any(replica.is_primary for replica in self.replicas):
+            with suppress(Error):
+                await self.find_primary(timeout_s)
+            self._searched_at = time.monotonic()
+        return next((replica for replica in self.replicas[::-1] if replica.is_primary), None)
 
     async def _review(self, suspect: Replica, step_s: float, is_hopeless: bool) -> bool:
         current, waiting = self.current, Deadline(_STEPS_PER_REVIEW * step_s)

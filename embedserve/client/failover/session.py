@@ -4,7 +4,6 @@ They are the primary's, for pushes and changes. Reads are handed to the session 
 """
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -20,7 +19,6 @@ from embedserve.client.session import Session, Timeout
 from embedserve.core.deadline import Deadline
 from embedserve.core.definition import TableRef
 from embedserve.core.dtypes import Array
-from embedserve.core.errors import Error
 from embedserve.core.reads import Missing, Result
 from embedserve.wire.runtime.interface import Runtime
 
@@ -107,9 +105,7 @@ class FailoverSession(Session):
     async def on_primary_if_up(
         self, work: Callable[[Session], Awaitable[T]], deadline: Deadline
     ) -> T:
-        primary = self._to_primary.primary
-        with suppress(Error):
-            primary = primary or await self.selector.find_primary(deadline.left_s)
+        primary = self._to_primary.primary or await self.selector.likely_primary(deadline.left_s)
         return await self.on_any_server(work, deadline, primary)
 
     async def close(self) -> None:
