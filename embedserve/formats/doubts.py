@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
+import ml_dtypes
 import numpy as np
 
 from embedserve import InvalidArgument, hash_keys
@@ -42,7 +43,7 @@ def check_for_other_ids(file: File, chunk: Chunk) -> list[str]:
         if is_whole.all() or file.dim == 1:
             continue
         column, others = rows[:, end], np.delete(rows, end, axis=1)
-        is_far_out = is_whole[end] and np.isfinite(column).all()
+        is_far_out = is_whole[end] and _may_be_rounded(chunk.rows[:, end])
         is_far_out = is_far_out and _are_out_of_scale(column, others, _FAR_OUT_OF_SCALE)
         if not (is_far_out or _are_ids(column)):
             continue
@@ -119,6 +120,14 @@ def _ends(file: File) -> dict[int, str]:
 def _are_ids(values: Array) -> bool:
     known = values[np.isfinite(values)]  # a missing id is what turns integers into floats
     return len(np.unique(known)) == len(known) > 1 and not (known % 1).any()
+
+
+def _may_be_rounded(values: Array) -> bool:
+    """Whether they are past the size up to which their type holds every integer."""
+    if values.dtype.kind in "iub":
+        return False
+    exact_up_to = 2.0 ** (ml_dtypes.finfo(values.dtype).nmant + 1)
+    return bool(exact_up_to <= abs(values.astype(np.float64)).max() < np.inf)
 
 
 def _are_out_of_scale(values: Array, rows: Array, factor: float = _OUT_OF_SCALE) -> bool:

@@ -291,6 +291,12 @@ def test_ids_that_floats_round_together_are_not_taken_for_an_element(importer, f
     importer.gives((ids, ROWS.tolist()), "t.csv", "--keys", "column 2")
 
 
+def test_a_column_of_years_that_repeat_is_an_element(importer):
+    rows = np.column_stack([ROWS, [1999, 1999, 2004]]).astype(np.float32)
+    np.save("t.npy", rows)
+    importer.gives((NUMBERED[0], rows.tolist()), "t.npy")
+
+
 def test_partitions_of_a_frame_whose_positions_are_its_ids(importer):
     frame = pd.DataFrame({"emb": ROWS.tolist(), "year": [1, 0, 1]})
     frame.to_parquet("lost", partition_cols=["year"])
