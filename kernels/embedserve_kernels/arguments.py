@@ -19,6 +19,12 @@ def is_on_cpu(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and tensor.is_cpu
 
 
+def address_of(tensor: Tensor) -> int:
+    """0 if it has no memory. A view of freed storage would give its offset as `data_ptr()`."""
+    is_freed = tensor.storage_offset() and not tensor.untyped_storage().nbytes()
+    return 0 if is_freed else tensor.data_ptr()
+
+
 def check_tensors(**tensors: Tensor) -> None:
     """All must be dense, on the device of the first, and outside autograd."""
     device = None
@@ -27,7 +33,7 @@ def check_tensors(**tensors: Tensor) -> None:
             raise TypeError(f"{name} must be a torch tensor, got {type(tensor).__name__}")
         if tensor.layout != torch.strided:
             raise TypeError(f"{name} must be dense, got layout {tensor.layout}")
-        if not tensor.data_ptr() and tensor.numel() and not tensor.is_meta:
+        if not address_of(tensor) and tensor.numel() and not tensor.is_meta:
             raise TypeError(
                 f"{name} has no memory of its own, as a wrapper such as a DTensor has none: "
                 "pass the plain tensor that holds its elements"
@@ -171,7 +177,10 @@ class Writing:
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if self._dense is not self._written and error is None:
-            self._written.copy_(self._dense)
+            with (
+                torch.inference_mode()
+            ):  # outside it, an inference tensor raises once it is written
+                self._written.copy_(self._dense)
         # So that autograd notices if a tensor that it saved has been overwritten.
         torch.autograd.graph.increment_version(self._written)
 

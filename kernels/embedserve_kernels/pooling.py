@@ -60,7 +60,8 @@ def pool_rows(
     with Writing(out, source, indices, bounds, *optional) as (sums, source, indices, bounds, *rest):
         backend.pool_rows(source, indices, bounds, sums, weights=rest[0] if rest else None)
         if mode == "mean":
-            sums /= bounds.diff().clamp_(min=1)[:, None]
+            with torch.inference_mode():  # `out` may be an inference tensor
+                sums /= bounds.diff().clamp_(min=1)[:, None]
     return out
 
 

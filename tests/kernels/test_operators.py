@@ -199,3 +199,19 @@ def test_bad_input_is_refused_and_changes_nothing(message):
     with pytest.raises((IndexError, TypeError, ValueError), match=message):
         REFUSALS[message](target)
     assert not target.any()
+
+
+def test_a_view_of_freed_storage_is_refused():
+    view = torch.zeros(100, 3)[10:]
+    view.untyped_storage().resize_(0)  # as FSDP does between passes
+    with pytest.raises(TypeError, match="target has no memory"):
+        kernels.index_add_(view, TWO, ROWS)
+
+
+@pytest.mark.parametrize("columns", [3, 6])
+def test_an_inference_tensor_is_written_like_any_other(columns):
+    with torch.inference_mode():
+        target, means = torch.zeros(100, columns)[:, :3], torch.zeros(1, columns)[:, :3]
+    kernels.index_add_(target, TWO, ROWS)
+    kernels.pool_rows(target, TWO, torch.tensor([0]), mode="mean", out=means)
+    assert torch.equal(target[TWO], ROWS) and torch.equal(means[0], ROWS.mean(0))

@@ -1,4 +1,5 @@
 import multiprocessing
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -46,3 +47,15 @@ def test_a_worker_s_failure_reaches_the_caller():
 def test_torch_sets_the_limit(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert (threads.count_parts(1000), threads.count_parts(2**40)) == (1, 3)
+
+
+def test_workers_treat_subnormals_as_their_caller_does():
+    def halved(_):
+        barrier.wait()
+        return sys.float_info.min / 2 > 0
+
+    barrier, kept = threading.Barrier(2, timeout=60), []
+    for flushes in (False, True, False):
+        torch.set_flush_denormal(flushes)
+        kept.append(threads.run_parts(halved, 2))
+    assert kept == [[True, True], [False, False], [True, True]]

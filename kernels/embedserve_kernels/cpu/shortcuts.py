@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from embedserve_kernels.arguments import address_of
 from embedserve_kernels.backend import Rule
 from embedserve_kernels.cpu.fold import ADD, fold_rows
 from embedserve_kernels.cpu.formats import FLOAT32, FORMATS
@@ -161,7 +162,7 @@ def _addresses(written: tuple[Tensor, ...], read: tuple[Tensor, ...]) -> list[in
                 or (tensor.requires_grad and torch.is_grad_enabled())
             ):
                 return None
-            address, size_bytes = tensor.data_ptr(), tensor.nbytes
+            address, size_bytes = address_of(tensor), tensor.nbytes
             if not (address and size_bytes):
                 return None
             for start, end in spans:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -27,7 +28,7 @@ def run_parts(task: Callable[[int], Result], parts: int) -> list[Result]:
     """`task(0)` to `task(parts - 1)`, side by side. A task must hold on to the tensors it uses."""
     if parts == 1:
         return [task(0)]
-    futures = _pool.submit(task, range(1, parts))
+    futures = _pool.submit(_in_callers_mode(task), range(1, parts))
     try:
         results = [task(0)]
         # Whatever no worker has begun is done here, so a busy pool never makes a caller wait.
@@ -45,6 +46,17 @@ def run_ranges(task: Callable[[int, int], Result], count: int, work_bytes: int) 
     if parts == 1:
         return [task(0, count)]
     return run_parts(lambda part: task(count * part // parts, count * (part + 1) // parts), parts)
+
+
+def _in_callers_mode(task: Callable[[int], Result]) -> Callable[[int], Result]:
+    """`set_flush_denormal` holds for one thread, and no result may depend on which does a part."""
+    flushes = sys.float_info.min / 2 == 0
+
+    def run(part: int) -> Result:
+        torch.set_flush_denormal(flushes)
+        return task(part)
+
+    return run
 
 
 class _Pool:
