@@ -82,7 +82,7 @@ class Server:
         try:
             directory = await self._open_directory()
             gateway = await self._open_gateway(directory)
-            await self._stopping.wait()
+            await self._work_until_stopped(gateway)
             await gateway.stop()
             await asyncio.gather(*(actor.stop() for actor in self.actors), return_exceptions=True)
         except Error as error:
@@ -132,10 +132,18 @@ class Server:
             await gateway.coordinator.admit(entry)
         for start, entry in zip(starts, gateway.coordinator.shards, strict=True):
             self.loop.start(self._supervise(gateway, entry, start))
-        await gateway.declare_ready()
-        self.gateway = gateway
-        self._world.note(f"serves with {count} shards")
         return gateway
+
+    async def _work_until_stopped(self, gateway: Gateway) -> None:
+        """A stop does not wait for a follower to be ready, since no shard is restarted after it."""
+        readying = asyncio.create_task(gateway.declare_ready())
+        stopping = asyncio.create_task(self._stopping.wait())
+        await asyncio.wait([readying, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if not readying.cancel():
+            readying.result()
+            self.gateway = gateway
+            self._world.note(f"serves with {len(self.actors)} shards")
+        await stopping
 
     def _spawn(self, actor: Actor, shard: int) -> None:
         """A new process for the shard, and another after each death."""
