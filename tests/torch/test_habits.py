@@ -421,9 +421,10 @@ def test_a_table_keeps_its_gradients_through_a_batch_that_leaves_it_out(counter,
 
 @pytest.mark.filterwarnings("ignore:Using backward")
 def test_a_zeroed_gradient_that_torch_replaces_is_no_penalty(counter, job):
-    module = Embedding(counter(), job)
+    module, sparse = Embedding(counter(), job), job.optimizer()
     for _ in range(4):
-        module(tensor([1])).sum().backward(create_graph=True), module.zero_grad(set_to_none=False)
+        module(tensor([1])).sum().backward(create_graph=True)
+        sparse.step(), module.zero_grad(set_to_none=False)
     job.flush()
     assert module.table.get([1]).item() == -4
 
