@@ -134,6 +134,14 @@ def test_a_scan_stays_with_the_server_that_began_it(ranker, fronts, name):
 
 def test_an_async_client_moves_all_its_callers(fronts, name, monkeypatch):
     monkeypatch.setattr(reader, "_PROBE_PERIOD_S", 60)  # or slow reads add probes as time passes
+    probe = replica.Replica.probe
+
+    async def slow_to_fail(self, timeout_s):
+        if (problem := await probe(self, timeout_s)) and self.session.closed:
+            await asyncio.sleep(0.2)
+        return problem
+
+    monkeypatch.setattr(replica.Replica, "probe", slow_to_fail)
 
     async def main():
         async with AsyncClient([front.address for front in fronts], direct=False) as ranker:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from embedserve.client.failover.replica import Replica
-from embedserve.client.failover.selector import POLL_S, Selector, as_one
+from embedserve.client.failover.selector import Selector, as_one
 from embedserve.core.deadline import Backoff, Deadline
 from embedserve.core.definition import TableRef
 from embedserve.core.errors import (
@@ -112,9 +112,8 @@ class Reader:
         self._is_closed = True
         for replica in self._selector.replicas:
             await replica.session.close()
-        deadline = Deadline(_LONGEST_STEP_S)  # an event loop must not be left with the task
-        while self._is_watching and deadline.left_s:
-            await self._runtime.sleep(POLL_S)
+        # With the connections closed, all tasks end soon. An event loop must not be left with one.
+        await self._selector.wait_until_idle(Deadline(_LONGEST_STEP_S))
 
     def _in_turn(self, best: Replica, tables: Collection[TableRef]) -> Iterator[Replica]:
         rest, current = self._selector.replicas, self._selector.current
@@ -147,7 +146,7 @@ class Reader:
     def _start_watching(self) -> None:
         with self._runtime.lock:
             if not (self._is_watching or self._is_closed):
-                self._runtime.spawn(self._watch())
+                self._selector.spawn(self._watch())
                 self._is_watching = True
 
     async def _watch(self) -> None:
@@ -162,7 +161,7 @@ class Reader:
                     await self._review_slow(slow[0].replica, min(each.step_s for each in slow))
                 elif selector.current is not selector.replicas[0] and now > next_return_at:
                     next_return_at = now + _PROBE_PERIOD_S
-                    self._runtime.spawn(selector.go_back(min(self._step_s, _LONGEST_STEP_S)))
+                    selector.spawn(selector.go_back(min(self._step_s, _LONGEST_STEP_S)))
         finally:
             self._is_watching = False
         if self._attempts:  # one has begun just as this ended

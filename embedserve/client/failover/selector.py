@@ -40,6 +40,23 @@ class Selector:
         self._answered_at = self._searched_at = -math.inf
         # Times, so that no interrupt can leave them set for good. 0 is not at all.
         self.paused_until = self._choosing_until = 0.0
+        self._running: set[object] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run it in the background, where `wait_until_idle` knows of it."""
+
+        async def run() -> None:
+            try:
+                await work
+            finally:
+                self._running.discard(work)
+
+        self._running.add(work)
+        self.runtime.spawn(run())
+
+    async def wait_until_idle(self, deadline: Deadline) -> None:
+        while self._running and deadline.left_s:
+            await self.runtime.sleep(POLL_S)
 
     def accepts_answer(self, was_current: Replica) -> bool:
         """An answer that comes after a move may be newer than what the new server has."""
@@ -184,7 +201,7 @@ class Selector:
                 with self.runtime.lock:
                     outcome.set(result)
 
-        self.runtime.spawn(run())
+        self.spawn(run())
         return outcome
 
 
