@@ -228,8 +228,10 @@ class ShardEngine:
                 cursor.abandon()
         return total
 
-    def save_snapshot(self, folder: str, table_ids: frozenset[int] | None = None) -> None:
-        self.stored.save_snapshot(folder, self.step, table_ids)
+    def save_snapshot(
+        self, folder: str, version: int, table_ids: frozenset[int] | None = None
+    ) -> None:
+        self.stored.save_snapshot(folder, version, self.step, table_ids)
 
     def purge(self, doomed: Mapping[int, Keys]) -> None:
         """Delete this shard's share of the keys, by table id, and let go of all earlier files."""

@@ -197,7 +197,9 @@ def test_a_change_that_one_shard_cannot_prepare_leaves_nothing_on_another(tmp_pa
             own = keys[shard_of(keys, 2) == 1 - refuser]
             other.shard.engine.push(Push([update(table, "add", own, np.ones((len(own), 2)))]))
             folder = directory.begin_snapshot("s")
-            await coordinator.shards.each(lambda control: control.save_snapshot(folder))
+            await coordinator.shards.each(
+                lambda control: control.save_snapshot(folder, coordinator.catalog.version)
+            )
             directory.finish_snapshot(folder, "s", coordinator.catalog)
             size_bytes = other.shard.engine.store.size_bytes
 

@@ -113,7 +113,7 @@ def test_restored_rows_have_the_ages_that_they_had_in_the_snapshot(tmp_path, clo
         write(engine, 2)
         clocks.jump(5 * DAY)  # which no sweep has noticed yet
         folder, catalog = engine.directory.begin_snapshot("s"), engine.store.catalog
-        engine.save_snapshot(folder)
+        engine.save_snapshot(folder, catalog.version)
         engine.directory.finish_snapshot(folder, "s", catalog)
         clocks.wait(30 * DAY)
         assert keys_after_sweep(engine) == []

@@ -99,7 +99,7 @@ def test_no_change_in_the_middle_of_a_compaction_is_lost(engine, monkeypatch, me
 def test_a_restore_counts_against_the_limit(engine):
     push(engine, "a", "set", KEYS)
     folder, catalog = engine.directory.begin_snapshot("s"), engine.store.catalog
-    engine.save_snapshot(folder)
+    engine.save_snapshot(folder, catalog.version)
     engine.directory.finish_snapshot(folder, "s", catalog)
     with pytest.raises(ResourceExhausted, match="max_shard_memory_bytes"):
         engine.prepare(catalog.restore(catalog.tables), {}, folder)

@@ -94,7 +94,7 @@ class Cluster:
     def snapshot(self, name):
         folder = self.directory.begin_snapshot(name)
         for shard in self.shards:
-            shard.save_snapshot(folder, directly)
+            shard.save_snapshot(folder, self.catalog.version, directly)
         return self.directory.finish_snapshot(folder, name, self.catalog)
 
     def prepare_restore(self, name, tables=None):

@@ -1,12 +1,13 @@
 import os
 from contextlib import closing
-from dataclasses import is_dataclass
+from dataclasses import asdict, is_dataclass
 from typing import get_args, get_type_hints
 
 import numpy as np
 import pytest
 
 from embedserve.core.catalog import Catalog
+from embedserve.core.definition import TableDefinition
 from embedserve.core.dtypes import DTYPES
 from embedserve.engine.storage import encoding
 from embedserve.engine.storage.disk import REAL_DISK
@@ -28,6 +29,18 @@ def test_whatever_a_catalog_can_hold_can_be_stored():
 def test_a_field_that_an_older_file_lacks_gets_its_default():
     text = b'{"$":"Catalog","version":3}'.ljust(32)
     assert encoding.decode(len(text).to_bytes(8, "little") + text) == Catalog(3)
+
+
+def test_a_definition_is_stored_without_its_defaults_which_never_change():
+    table = TableDefinition("t", 2, padding_key=0)
+    (payload,), _ = encoding.encode(table)
+    assert payload[8:].strip() == b'{"$":"TableDefinition","name":"t","dim":2,"padding_key":0}'
+    defaults = asdict(encoding.decode(payload))
+    assert {name: value for name, value in defaults.items() if value} == {
+        "name": "t",
+        "dim": 2,
+        "dtype": "float32",
+    }
 
 
 @pytest.mark.parametrize("at_most_bytes", [None, 1, 13])

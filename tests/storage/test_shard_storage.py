@@ -174,7 +174,9 @@ def test_a_checkpoint_never_touches_the_disk_under_the_lock(disk):
 
     with counted(disk, 3, fsync="interval") as cluster:
         cluster.shards[0].checkpoint(exclusively)
-        cluster.shards[0].save_snapshot(cluster.directory.begin_snapshot("s"), exclusively)
+        cluster.shards[0].save_snapshot(
+            cluster.directory.begin_snapshot("s"), cluster.catalog.version, exclusively
+        )
     assert under_lock == []
 
 

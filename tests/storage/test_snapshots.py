@@ -49,7 +49,7 @@ def test_any_name_is_kept_until_dropped_and_never_a_path(disk, name):
 def test_a_folder_id_cannot_lead_elsewhere(disk, folder):
     with counted(disk) as cluster:
         for attempt in (
-            lambda: cluster.shards[0].save_snapshot(folder, directly),
+            lambda: cluster.shards[0].save_snapshot(folder, cluster.catalog.version, directly),
             lambda: cluster.shards[0].prepare_restore(folder, cluster.catalog, directly),
             lambda: cluster.directory.finish_snapshot(folder, "s", cluster.catalog),
             lambda: cluster.directory.abandon_snapshot(folder),
@@ -62,28 +62,28 @@ def test_an_unfinished_snapshot_holds_its_name_but_is_not_listed(disk):
     with counted(disk, shard_count=2) as cluster:
         directory, catalog = cluster.directory, cluster.catalog
         folder = directory.begin_snapshot("s")
-        cluster.shards[0].save_snapshot(folder, directly)
+        cluster.shards[0].save_snapshot(folder, cluster.catalog.version, directly)
         with pytest.raises(AlreadyExists):
             directory.begin_snapshot("s")
         with pytest.raises(FailedPrecondition, match="shard 1 has not saved"):
             directory.finish_snapshot(folder, "s", catalog)
         cluster.create("late")
-        cluster.shards[1].save_snapshot(folder, directly)
         with pytest.raises(FailedPrecondition, match="tables changed"):
-            directory.finish_snapshot(folder, "s", catalog)
+            cluster.shards[1].save_snapshot(folder, catalog.version, directly)
         assert names(cluster) == []
         with Cluster(disk.after_kill()) as restarted:
             assert restarted.disk.names(ROOT / "snapshots") == []
 
         directory.abandon_snapshot(folder)
         with pytest.raises(NotFound):
-            cluster.shards[0].save_snapshot(folder, directly)
+            cluster.shards[0].save_snapshot(folder, cluster.catalog.version, directly)
         assert disk.names(ROOT / "snapshots") == []
         cluster.snapshot("s")
 
 
 def test_a_snapshot_that_does_not_fit_leaves_nothing(disk):
     with counted(disk, 1) as cluster:
+        cluster.push("n", "add", np.arange(100), np.ones((100, 1), np.int32))
         used_bytes = disk.used_bytes()
         disk.capacity_bytes = used_bytes + 500
         with pytest.raises(ResourceExhausted, match="No space left"):
@@ -108,7 +108,7 @@ def test_a_snapshot_takes_one_moment_whatever_is_written_meanwhile(disk, monkeyp
         for name in ("n", "other"):
             cluster.push(name, "set", np.arange(100), np.arange(100)[:, None])
         expected, folder = cluster.contents(), cluster.directory.begin_snapshot("s")
-        cluster.shards[0].save_snapshot(folder, exclusively)
+        cluster.shards[0].save_snapshot(folder, cluster.catalog.version, exclusively)
         cluster.directory.finish_snapshot(folder, "s", cluster.catalog)
         assert cluster.contents() != expected
         cluster.restore("s")

@@ -54,7 +54,7 @@ def test_a_snapshot_taken_while_new_keys_are_trained_is_of_one_moment(disk, monk
 
         step()
         folder = cluster.directory.begin_snapshot("busy")
-        cluster.shards[0].save_snapshot(folder, between_steps)
+        cluster.shards[0].save_snapshot(folder, cluster.catalog.version, between_steps)
         cluster.directory.finish_snapshot(folder, "busy", cluster.catalog)
         cluster.shards[0].checkpoint(between_steps)
     with Cluster(disk) as cluster:

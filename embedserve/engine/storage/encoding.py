@@ -1,7 +1,8 @@
 """A record's payload: JSON, then the bytes of the arrays that it mentions, in order.
 
 Only arrays and the dataclasses named to `stored` can be decoded. Their tags and their fields'
-names are part of the format. A new field needs a default, which older files will get.
+names are part of the format. A new field needs a default, which older files will get, so no
+default may change.
 """
 
 import json
@@ -9,7 +10,7 @@ import math
 import struct
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -61,6 +62,15 @@ stored("RowwiseAdagrad")(RowwiseAdagrad)
 stored("Adam")(Adam)
 
 
+def _brief(table: TableDefinition) -> dict[str, Any]:
+    """Without its defaults, and made only once, since every image lists every table."""
+    if (brief := vars(table).get("_stored")) is None:
+        given = ((field, getattr(table, field.name)) for field in fields(table))
+        changed = {field.name: value for field, value in given if value != field.default}
+        brief = vars(table)["_stored"] = {_TAG: _tags[TableDefinition]} | changed
+    return cast(dict[str, Any], brief)
+
+
 def encode(value: object) -> tuple[list[Bytes], int]:
     """The payload's buffers, which share the arrays' memory, and their total size."""
     buffers: list[Bytes] = [b""]
@@ -69,7 +79,8 @@ def encode(value: object) -> tuple[list[Bytes], int]:
     def describe(item: Any) -> dict[str, Any]:
         nonlocal size_bytes
         if not isinstance(item, np.ndarray):
-            kind = type(item)
+            if (kind := type(item)) is TableDefinition:
+                return _brief(item)
             return {_TAG: _tags[kind]} | {f: getattr(item, f) for f in _field_names[kind]}
         padding = -item.nbytes % ALIGNMENT
         buffers.append(np.ascontiguousarray(item))

@@ -140,17 +140,14 @@ def write_image(
 
 
 class ImageReader:
-    """Reads `summary` at once. `rows` reads the rest, once.
+    """Reads `summary` at once. `rows` reads the rest, once."""
 
-    Without a `ref` it is a file that this server has just written, whose definitions need no check.
-    """
-
-    def __init__(self, disk: Disk, path: Path, ref: FileRef | None) -> None:
+    def __init__(self, disk: Disk, path: Path, ref: FileRef) -> None:
         self.file = RecordReader(disk, path, b"IMAG", ref)
         self.rows: Iterator[Rows] = iter(())
         try:
             with reporting_damage(path):
-                self.summary = self._read_summary(is_trusted=ref is None)
+                self.summary = self._read_summary()
         except BaseException:
             self.close()
             raise
@@ -158,12 +155,12 @@ class ImageReader:
     def close(self) -> None:
         self.file.close()
 
-    def _read_summary(self, is_trusted: bool) -> Summary:
+    def _read_summary(self) -> Summary:
         values = self.file.values()
         head = next(values, None)
         if not isinstance(head, Head):
             raise self.file.damaged("it has no head")
-        for table in () if is_trusted else head.catalog.tables:
+        for table in head.catalog.tables:
             _check_definition(table)
         summary = Summary(head)
         for value in values:

@@ -235,9 +235,16 @@ class ShardStorage:
             yield
 
     def save_snapshot(
-        self, folder: str, exclusively: Exclusively, table_ids: frozenset[int] | None = None
+        self,
+        folder: str,
+        version: int,
+        exclusively: Exclusively,
+        table_ids: frozenset[int] | None = None,
     ) -> None:
-        """Write this shard's part of those tables, or of all, to the snapshot begun in `folder`."""
+        """Write this shard's part of those tables, or of all, to the snapshot begun in `folder`.
+
+        It refuses unless its catalog has that `version`, so that all shards save the same tables.
+        """
         disk, shard = self._folder.disk, self._folder.manifest.shard
         path = SnapshotFolder(disk, self._root, folder).unlisted / shard_name(shard)
         unfinished = path.with_suffix(UNFINISHED_SUFFIX)
@@ -248,6 +255,8 @@ class ShardStorage:
             capture = partial(Capture, self.store, guarded, table_ids=table_ids)
             with closing(guarded(capture)) as captured:
                 head = captured.summary.head
+                if head.catalog.version != version:
+                    raise FailedPrecondition(f"the tables changed while {path} was saved")
                 summary = Summary(
                     replace(head, forgotten_ms=0),
                     captured.summary.matrices if shard == 0 else {},

@@ -26,7 +26,7 @@ from embedserve.engine.storage.disk import Disk, make_durable_folder, writing
 from embedserve.engine.storage.encoding import stored
 from embedserve.engine.storage.image import ImageReader
 from embedserve.engine.storage.layout import SNAPSHOTS, shard_name
-from embedserve.engine.storage.records import FileRef, read_manifest, write_manifest
+from embedserve.engine.storage.records import FileRef, RecordReader, read_manifest, write_manifest
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ class Snapshots:
         place = self._folder(folder)
         if self._begun.get(folder) != name:
             raise NotFound(f"snapshot {name!r} was not begun in {place.unlisted}")
-        images = tuple(self._saved(place, shard, catalog) for shard in range(self.shard_count))
+        images = tuple(self._saved(place, shard) for shard in range(self.shard_count))
         tables = tuple(table.name for table in catalog.tables)
         manifest = SnapshotManifest(name, now_ms(), tables, images)
         with self._naming, writing(place.path):
@@ -185,14 +185,12 @@ class Snapshots:
     def _folder(self, id_: str) -> SnapshotFolder:
         return SnapshotFolder(self._disk, self.root, id_)
 
-    def _saved(self, place: SnapshotFolder, shard: int, catalog: Catalog) -> FileRef:
+    def _saved(self, place: SnapshotFolder, shard: int) -> FileRef:
         path = place.unlisted / shard_name(shard)
         if not self._disk.exists(path):
             raise FailedPrecondition(f"shard {shard} has not saved {path}")
-        with closing(ImageReader(self._disk, path, None)) as image:
-            if image.summary.head.catalog.version != catalog.version:
-                raise FailedPrecondition(f"the tables changed while {path} was saved")
-            return FileRef(shard, image.file.mark, image.file.size_bytes)
+        with closing(RecordReader(self._disk, path, b"IMAG")) as file:
+            return FileRef(shard, file.mark, file.size_bytes)
 
     def _survey(self) -> tuple[dict[str, Snapshot], list[str]]:
         """The whole snapshots, by folder, and what is wrong with the other folders."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 
 from embedserve.core.catalog import Catalog
@@ -61,10 +61,12 @@ class SnapshotService:
             catalog, shards = self._coordinator.catalog, self._coordinator.shards
             chosen = [catalog.resolve(TableRef(table)) for table in dict.fromkeys(names)]
             catalog = replace(catalog, tables=tuple(chosen or catalog.visible))
-            ids = frozenset(catalog.by_id)
+            ids = frozenset(table.id for table in catalog.tables)
             folder = await asyncio.to_thread(directory.begin_snapshot, name)
             try:
-                await shards.each(lambda control: control.save_snapshot(folder, ids))
+                await shards.each(
+                    lambda control: control.save_snapshot(folder, catalog.version, ids)
+                )
                 return await asyncio.to_thread(directory.finish_snapshot, folder, name, catalog)
             except Exception:
                 await asyncio.to_thread(directory.abandon_snapshot, folder)
@@ -72,13 +74,13 @@ class SnapshotService:
 
         snapshot = await self._coordinator.exclusively(save)
         _log.info("saved snapshot %r in %s", name, snapshot.path)
-        return pb.CreateSnapshotResponse(snapshot=asdict(snapshot))
+        return pb.CreateSnapshotResponse(snapshot=vars(snapshot))
 
     async def _list(
         self, _request: pb.ListSnapshotsRequest, _: memoryview
     ) -> pb.ListSnapshotsResponse:
         snapshots = await asyncio.to_thread(self._directory.snapshots)
-        return pb.ListSnapshotsResponse(snapshots=map(asdict, snapshots))
+        return pb.ListSnapshotsResponse(snapshots=map(vars, snapshots))
 
     async def _restore(
         self, request: pb.RestoreSnapshotRequest, _: memoryview

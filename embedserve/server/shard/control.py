@@ -90,8 +90,10 @@ class ShardControl:
     async def drop_group(self, table: TableDefinition, name: str) -> None:
         await asyncio.to_thread(self.engine.drop_group, table, name)
 
-    async def save_snapshot(self, folder: str, table_ids: frozenset[int] | None = None) -> None:
-        await asyncio.to_thread(self.engine.save_snapshot, folder, table_ids)
+    async def save_snapshot(
+        self, folder: str, version: int, table_ids: frozenset[int] | None = None
+    ) -> None:
+        await asyncio.to_thread(self.engine.save_snapshot, folder, version, table_ids)
 
     async def status(self) -> ShardStatus:
         return await asyncio.to_thread(self.engine.status, self._node)
