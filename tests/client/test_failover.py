@@ -134,6 +134,7 @@ def test_a_scan_stays_with_the_server_that_began_it(ranker, fronts, name):
 
 def test_an_async_client_moves_all_its_callers(fronts, name, monkeypatch):
     monkeypatch.setattr(reader, "_PROBE_PERIOD_S", 60)  # or slow reads add probes as time passes
+    monkeypatch.setattr(reader, "_CLOSE_S", 60)
     probe = replica.Replica.probe
 
     async def slow_to_fail(self, timeout_s):

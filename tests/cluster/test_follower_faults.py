@@ -5,13 +5,13 @@ import shutil
 import socket
 from contextlib import ExitStack
 from functools import partial
-from unittest.mock import create_autospec
+from unittest.mock import AsyncMock, create_autospec
 
 import numpy as np
 import pytest
 
 import embedserve
-from embedserve import Client, FailedPrecondition, Tls, Unauthenticated
+from embedserve import Client, FailedPrecondition, Tls, Unauthenticated, Unavailable
 from embedserve.cli.app import run
 from embedserve.client.failover import selector
 from embedserve.client.failover.selector import Selector
@@ -172,8 +172,8 @@ def test_lists_come_from_the_primary_unless_it_is_away(start, primary, monkeypat
         assert [model.name for model in client.list_models()] == ["model"]
 
 
-def test_lists_do_not_search_for_a_silent_primary_at_every_call(start, primary, monkeypatch):
-    monkeypatch.setattr(selector, "_SEARCH_S", 0.2)
+def test_lists_do_not_wait_long_for_a_silent_primary_at_every_call(start, primary, monkeypatch):
+    monkeypatch.setattr(selector, "_SEARCH_S", 0.3)
     monkeypatch.setattr(selector, "_SEARCH_PERIOD_S", 600)
     search = create_autospec(Selector.find_primary, side_effect=Selector.find_primary)
     monkeypatch.setattr(Selector, "find_primary", search)
@@ -183,7 +183,19 @@ def test_lists_do_not_search_for_a_silent_primary_at_every_call(start, primary, 
         Client([follower.address, f"127.0.0.1:{silent.getsockname()[1]}"]) as client,
     ):
         assert [len(client.list_tables()) for _ in range(3)] == [1, 1, 1]
-    assert search.call_count == 1
+    assert [call.args[2] for call in search.call_args_list] == [0.3, 0.25, 0.25]
+
+
+def test_lists_return_to_a_primary_that_a_search_has_missed(start, primary, monkeypatch):
+    monkeypatch.setattr(selector, "_SEARCH_PERIOD_S", 600)
+    monkeypatch.setattr(selector, "_BRIEF_SEARCH_S", 30)
+    primary.client.create_table("other", 1)
+    follower = start(follow=primary.address, follow_tables=["items"])
+    with Client([follower.address, primary.address]) as client:
+        with monkeypatch.context() as patch:
+            patch.setattr(Selector, "find_primary", AsyncMock(side_effect=Unavailable("away")))
+            assert len(client.list_tables()) == 1
+        eventually(lambda: len(client.list_tables()) == 2)
 
 
 def test_a_load_test_finds_the_primary_above_a_follower_and_shows_each_server_once(

@@ -30,6 +30,7 @@ _SHORTEST_STEP_S, _LONGEST_STEP_S = 0.1, 0.5
 # The least time between two probes of a server that no read has failed on.
 _PROBE_PERIOD_S = 1.0
 _TICK_S = 0.02
+_CLOSE_S = 0.5  # the longest wait for background tasks to end
 _IDLE_S = 5.0  # after which the background task ends
 
 
@@ -113,7 +114,7 @@ class Reader:
         for replica in self._selector.replicas:
             await replica.session.close()
         # With the connections closed, all tasks end soon. An event loop must not be left with one.
-        await self._selector.wait_until_idle(Deadline(_LONGEST_STEP_S))
+        await self._selector.wait_until_idle(Deadline(_CLOSE_S))
 
     def _in_turn(self, best: Replica, tables: Collection[TableRef]) -> Iterator[Replica]:
         rest, current = self._selector.replicas, self._selector.current

@@ -27,7 +27,8 @@ from embedserve.wire.runtime.interface import Promise, Runtime
 
 POLL_S = 0.005
 _SEARCH_S = 3.0  # for the primary, whose status takes 2 s if a shard is frozen
-_SEARCH_PERIOD_S = 15.0  # for callers that can do without the primary
+# Callers that can do without the primary wait that long only once per period.
+_BRIEF_SEARCH_S, _SEARCH_PERIOD_S = 0.25, 15.0
 _RETURN_PROBE_S = 0.5
 _STEPS_PER_REVIEW = 3  # it probes the suspect, probes the others, and waits for one to catch up
 
@@ -89,10 +90,10 @@ class Selector:
                     if not is_earlier or await self._move_if_caught_up(replica, Deadline(step_s)):
                         return
 
-    async def find_primary(self, timeout_s: float) -> Replica:
+    async def find_primary(self, timeout_s: float, probe_s: float = _SEARCH_S) -> Replica:
         """The last address that answers and is no follower."""
         replicas, problems = self.replicas[::-1], []
-        probes = self._probes(replicas, min(timeout_s / 2, _SEARCH_S))
+        probes = self._probes(replicas, min(timeout_s / 2, probe_s))
         for replica, probe in zip(replicas, probes, strict=True):
             outcome = await probe.wait(None)
             if replica.is_primary:
@@ -108,11 +109,12 @@ class Selector:
         )
 
     async def likely_primary(self, timeout_s: float) -> Replica | None:
-        """As the probes last found. It searches seldom, since a frozen address makes that slow."""
+        """As the probes last found. Most searches are brief, since an address may be frozen."""
         is_due = time.monotonic() > self._searched_at + _SEARCH_PERIOD_S
-        if is_due and not any(replica.is_primary for replica in self.replicas):
-            with suppress(Error):
-                await self.find_primary(timeout_s)
+        is_patient = is_due and not any(replica.is_primary for replica in self.replicas)
+        with suppress(Error):
+            await self.find_primary(timeout_s, _SEARCH_S if is_patient else _BRIEF_SEARCH_S)
+        if is_patient:
             self._searched_at = time.monotonic()
         return next((replica for replica in self.replicas[::-1] if replica.is_primary), None)
 
