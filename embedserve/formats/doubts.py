@@ -16,6 +16,7 @@ from embedserve.formats.source import naming
 
 # Times the largest element. Past the second, even repeats count: floats round large ids together.
 _OUT_OF_SCALE, _FAR_OUT_OF_SCALE = 2, 100
+_EXACT_IN_TEXT_UP_TO = 1e6  # `%g` prints six digits
 
 
 def check_for_other_ids(file: File, chunk: Chunk) -> list[str]:
@@ -43,12 +44,13 @@ def check_for_other_ids(file: File, chunk: Chunk) -> list[str]:
         if is_whole.all() or file.dim == 1:
             continue
         column, others = rows[:, end], np.delete(rows, end, axis=1)
-        is_far_out = is_whole[end] and _may_be_rounded(chunk.rows[:, end])
+        is_far_out = is_whole[end] and np.isfinite(column).all()
         is_far_out = is_far_out and _are_out_of_scale(column, others, _FAR_OUT_OF_SCALE)
         if not (is_far_out or _are_ids(column)):
             continue
         stands_out = _are_out_of_scale(column, others)
         stands_out |= is_counted and end == 0 and is_whole.sum() == 1
+        stands_out &= _are_ids(column) or _may_be_rounded(chunk.rows[:, end])
         if stands_out and file.dim > 2 and not file.source.is_keyed_first:
             raise several_keys([*taken, name])
         notes.append(
@@ -123,10 +125,10 @@ def _are_ids(values: Array) -> bool:
 
 
 def _may_be_rounded(values: Array) -> bool:
-    """Whether they are past the size up to which their type holds every integer."""
+    """Whether they are too large for their type, or for printed floats, to keep every digit."""
     if values.dtype.kind in "iub":
         return False
-    exact_up_to = 2.0 ** (ml_dtypes.finfo(values.dtype).nmant + 1)
+    exact_up_to = min(2.0 ** (ml_dtypes.finfo(values.dtype).nmant + 1), _EXACT_IN_TEXT_UP_TO)
     return bool(exact_up_to <= abs(values.astype(np.float64)).max() < np.inf)
 
 

@@ -291,6 +291,12 @@ def test_ids_that_floats_round_together_are_not_taken_for_an_element(importer, f
     importer.gives((ids, ROWS.tolist()), "t.csv", "--keys", "column 2")
 
 
+@pytest.mark.parametrize("rounded_id", [float(f"{1234567:g}"), np.float32(2**25 + 1)])
+def test_ids_that_were_rounded_before_saving_are_not_taken_for_an_element(importer, rounded_id):
+    np.save("t.npy", np.column_stack([[rounded_id] * 3, ROWS]).astype(np.float64))
+    assert "'column 1'" in importer.refusal("t.npy")
+
+
 def test_a_column_of_years_that_repeat_is_an_element(importer):
     rows = np.column_stack([ROWS, [1999, 1999, 2004]]).astype(np.float32)
     np.save("t.npy", rows)
