@@ -419,6 +419,16 @@ def test_a_table_keeps_its_gradients_through_a_batch_that_leaves_it_out(counter,
     assert [module.table.get([1]).item() for module in modules] == [-1, -1]
 
 
+def test_a_models_zero_grad_reaches_a_table_that_the_last_batch_left_out(counter, job):
+    modules = nn.ModuleList(Embedding(counter(), job) for _ in range(2))
+    sparse, dense = job.optimizer(), torch.optim.SGD([*modules.parameters(), *Model().parameters()])
+    first, second = modules
+    first(tensor([1])).sum().backward(), dense.step()
+    second(tensor([1])).sum().backward(), modules.zero_grad()
+    second(tensor([1])).sum().backward(), sparse.step(), job.flush()
+    assert [module.table.get([1]).item() for module in modules] == [0, -1]
+
+
 @pytest.mark.filterwarnings("ignore:Using backward")
 def test_a_zeroed_gradient_that_torch_replaces_is_no_penalty(counter, job):
     module, sparse = Embedding(counter(), job), job.optimizer()

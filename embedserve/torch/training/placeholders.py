@@ -47,6 +47,10 @@ class _Seen(NamedTuple):
     grad: Tensor
     version: int
 
+    @property
+    def is_unchanged(self) -> bool:
+        return self.placeholder.grad is self.grad and self.grad._version == self.version
+
 
 class PlaceholderWatch:
     """Follows the gradients of a job's placeholders from one backward pass to the next.
@@ -74,8 +78,10 @@ class PlaceholderWatch:
             if (grad := placeholder.grad) is not None:
                 self._seen[trained] = _Seen(placeholder, grad, grad._version)
                 self._inspectors[trained].note(trained, placeholder, grad)
-        # A table that this pass left out still has the gradients of the earlier ones.
-        self._stepped = set() if self._is_applied else self._stepped - placeholders.keys()
+        # A table that this pass left out keeps its gradients if another optimizer has cleared its
+        # placeholder's. If not, a later clearing is the script's.
+        left_out = () if self._is_applied else self._stepped - placeholders.keys()
+        self._stepped = {each for each in left_out if not self._seen[each].is_unchanged}
         self._is_applied, self._is_pushed = False, pushed
 
     def note_step(self) -> None:
@@ -112,13 +118,10 @@ class PlaceholderWatch:
         self._changed = []
 
     def _look(self) -> None:
-        for trained, (placeholder, earlier, version) in list(self._seen.items()):
-            if trained in self._stepped and not self._is_applied:
+        for trained, seen in list(self._seen.items()):
+            if seen.is_unchanged or (trained in self._stepped and not self._is_applied):
                 continue
-            grad = placeholder.grad
-            if grad is earlier and earlier._version == version:
-                continue
-            if grad is None or self._is_applied:
+            if seen.placeholder.grad is None or self._is_applied:
                 if not self._is_pushed:
                     trained.clear()
                 del self._seen[trained]
