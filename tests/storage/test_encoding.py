@@ -35,11 +35,12 @@ def test_a_definition_is_stored_without_its_defaults_which_never_change():
     table = TableDefinition("t", 2, padding_key=0)
     (payload,), _ = encoding.encode(table)
     assert payload[8:].strip() == b'{"$":"TableDefinition","name":"t","dim":2,"padding_key":0}'
-    defaults = asdict(encoding.decode(payload))
-    assert {name: value for name, value in defaults.items() if value} == {
-        "name": "t",
-        "dim": 2,
-        "dtype": "float32",
+    decoded = asdict(encoding.decode(payload))
+    zeros = ("id", "version", "restored_version", "adopted_id", "state_epoch", "published_version")
+    assert {name: value for name, value in decoded.items() if value is not None} == {
+        **{"name": "t", "dim": 2, "padding_key": 0, "dtype": "float32", "deterministic": False},
+        **{"projections": (), "former_ids": (), "model": ""},
+        **dict.fromkeys(zeros, 0),
     }
 
 
