@@ -1,6 +1,6 @@
 """What a table is, apart from its rows."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
@@ -101,6 +101,12 @@ class TableDefinition:
     def ref(self) -> TableRef:
         """Names this version of this table."""
         return TableRef(self.name, self.id, self.version)
+
+    @cached_property
+    def non_defaults(self) -> dict[str, Any]:
+        """The fields that are stored. Cached, since every image lists every table."""
+        given = ((each, getattr(self, each.name)) for each in fields(self))
+        return {each.name: value for each, value in given if value != each.default}
 
     @cached_property
     def numpy_dtype(self) -> DType:

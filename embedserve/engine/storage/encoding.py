@@ -10,7 +10,7 @@ import math
 import struct
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -62,15 +62,6 @@ stored("RowwiseAdagrad")(RowwiseAdagrad)
 stored("Adam")(Adam)
 
 
-def _brief(table: TableDefinition) -> dict[str, Any]:
-    """Without its defaults, and made only once, since every image lists every table."""
-    if (brief := vars(table).get("_stored")) is None:
-        given = ((field, getattr(table, field.name)) for field in fields(table))
-        changed = {field.name: value for field, value in given if value != field.default}
-        brief = vars(table)["_stored"] = {_TAG: _tags[TableDefinition]} | changed
-    return cast(dict[str, Any], brief)
-
-
 def encode(value: object) -> tuple[list[Bytes], int]:
     """The payload's buffers, which share the arrays' memory, and their total size."""
     buffers: list[Bytes] = [b""]
@@ -80,7 +71,7 @@ def encode(value: object) -> tuple[list[Bytes], int]:
         nonlocal size_bytes
         if not isinstance(item, np.ndarray):
             if (kind := type(item)) is TableDefinition:
-                return _brief(item)
+                return {_TAG: _tags[kind], **item.non_defaults}
             return {_TAG: _tags[kind]} | {f: getattr(item, f) for f in _field_names[kind]}
         padding = -item.nbytes % ALIGNMENT
         buffers.append(np.ascontiguousarray(item))
