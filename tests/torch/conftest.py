@@ -8,7 +8,7 @@ import torch
 from embedserve import SGD, Normal
 from embedserve.client.steps import StepWriter
 from embedserve.torch import Job, convert
-from tests.torch.twins import DIM, RATE, ROWS
+from tests.torch.twins import DIM, RATE, ROWS, Model
 
 _runs = itertools.count()
 
@@ -83,3 +83,13 @@ def converted(client, job, prefix):
         return convert(copy.deepcopy(model), client, options.pop("job", job), **options)
 
     return create
+
+
+@pytest.fixture
+def local():
+    return Model()
+
+
+@pytest.fixture
+def model(local, converted):
+    return converted(local)

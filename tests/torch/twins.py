@@ -1,9 +1,21 @@
 """torch's own modules, started from a table's rows, as the reference."""
 
 import torch
+from torch import nn
 
 ROWS, DIM, RATE = 12, 5, 0.1
 FLOAT32_UNIT_ROUNDOFF = 2**-24
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.items = nn.Embedding(ROWS, DIM, padding_idx=0)
+        self.history = nn.EmbeddingBag(ROWS, DIM, mode="mean", padding_idx=1)
+        self.top = nn.Linear(DIM, 1)
+
+    def forward(self, given):
+        return self.top(self.items(given[:, 0]) * self.history(given[:, 1:])).sin().mean()
 
 
 def rows_of(table):
