@@ -46,11 +46,12 @@ def check_for_other_ids(file: File, chunk: Chunk) -> list[str]:
         column, others = rows[:, end], np.delete(rows, end, axis=1)
         is_far_out = is_whole[end] and np.isfinite(column).all()
         is_far_out = is_far_out and _are_out_of_scale(column, others, _FAR_OUT_OF_SCALE)
-        if not (is_far_out or _are_ids(column)):
+        are_ids = _are_ids(column)
+        if not (is_far_out or are_ids):
             continue
         stands_out = _are_out_of_scale(column, others)
         stands_out |= is_counted and end == 0 and is_whole.sum() == 1
-        stands_out &= _are_ids(column) or _may_be_rounded(chunk.rows[:, end])
+        stands_out &= are_ids or _may_be_rounded(chunk.rows[:, end])
         if stands_out and file.dim > 2 and not file.source.is_keyed_first:
             raise several_keys([*taken, name])
         notes.append(
@@ -129,7 +130,7 @@ def _may_be_rounded(values: Array) -> bool:
     if values.dtype.kind in "iub":
         return False
     exact_up_to = min(2.0 ** (ml_dtypes.finfo(values.dtype).nmant + 1), _EXACT_IN_TEXT_UP_TO)
-    return bool(exact_up_to <= abs(values.astype(np.float64)).max() < np.inf)
+    return bool(exact_up_to <= abs(values.astype(np.float64)).max())
 
 
 def _are_out_of_scale(values: Array, rows: Array, factor: float = _OUT_OF_SCALE) -> bool:

@@ -177,9 +177,7 @@ class Writing:
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if self._dense is not self._written and error is None:
-            with (
-                torch.inference_mode()
-            ):  # outside it, an inference tensor raises once it is written
+            with torch.inference_mode():  # it may be an inference tensor
                 self._written.copy_(self._dense)
         # So that autograd notices if a tensor that it saved has been overwritten.
         torch.autograd.graph.increment_version(self._written)

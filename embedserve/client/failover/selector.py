@@ -25,7 +25,7 @@ from embedserve.core.deadline import Deadline
 from embedserve.core.errors import DeadlineExceeded, Error, FailedPrecondition, Unavailable
 from embedserve.wire.runtime.interface import Promise, Runtime
 
-POLL_S = 0.005
+_POLL_S = 0.005
 _SEARCH_S = 3.0  # for the primary, whose status takes 2 s if a shard is frozen
 # Callers that can do without the primary wait that long only once per period.
 _BRIEF_SEARCH_S, _SEARCH_PERIOD_S = 0.25, 15.0
@@ -57,7 +57,7 @@ class Selector:
 
     async def wait_until_idle(self, deadline: Deadline) -> None:
         while self._running and deadline.left_s:
-            await self.runtime.sleep(POLL_S)
+            await self.runtime.sleep(_POLL_S)
 
     def accepts_answer(self, was_current: Replica) -> bool:
         """An answer that comes after a move may be newer than what the new server has."""
@@ -70,7 +70,7 @@ class Selector:
     async def wait_out_pause(self, longest_s: float) -> None:
         until = time.monotonic() + longest_s
         while time.monotonic() < min(until, self.paused_until):
-            await self.runtime.sleep(POLL_S)
+            await self.runtime.sleep(_POLL_S)
 
     def review(self, suspect: Replica, step_s: float, is_hopeless: bool = False) -> Promise[bool]:
         """Whether it is healthy. If it is not, and another server is, its reads go there.
@@ -121,7 +121,7 @@ class Selector:
     async def _review(self, suspect: Replica, step_s: float, is_hopeless: bool) -> bool:
         current, waiting = self.current, Deadline(_STEPS_PER_REVIEW * step_s)
         while not self._begin_choosing(waiting.timeout_s):
-            await self.runtime.sleep(POLL_S)
+            await self.runtime.sleep(_POLL_S)
             if self.current is not current or not waiting.left_s:
                 return False
             if suspect.is_avoided and not self._choosing_until:
@@ -163,7 +163,7 @@ class Selector:
             if not self.paused_until and replica.lag_s > waiting.left_s:
                 return False
             self.paused_until = waiting.at
-            await self.runtime.sleep(POLL_S)
+            await self.runtime.sleep(_POLL_S)
             if not waiting.left_s or await replica.probe(waiting.left_s):
                 replica.avoid()  # so that reads do not pause for it again and again
                 return False
